@@ -1,0 +1,224 @@
+"""Lookups in many tables, in one native call."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from ._arrays import (
+    FLOAT32,
+    UINT8,
+    Array,
+    DType,
+    as_array,
+    as_choice,
+    as_integers,
+    as_out,
+    as_reals,
+    result_dtype,
+)
+from ._features import (
+    Name,
+    by_name,
+    check_batch,
+    column_slices,
+    one_for_each,
+    read_features,
+    read_offsets,
+    read_remapping,
+)
+from ._formats import FORMAT_OF_DTYPE, RowFormat, row_format
+from ._kernels.bag import Features
+from ._kernels.runtime import KernelRefusal
+from ._table import Table, as_rows
+
+POLICIES = ("raise", "skip", "row0")
+
+
+def _as_table(table: Any, name: str) -> Table | Array:
+    if isinstance(table, Table):
+        return table
+    array = as_array(table, name).view()
+    if array.ndim != 2:
+        raise ValueError(f"{name} must have 2 dimensions, not shape {array.shape}")
+    return array
+
+
+def _format_of(table: Table | Array) -> RowFormat:
+    if isinstance(table, Table):
+        return table._format
+    if table.dtype.name not in FORMAT_OF_DTYPE:
+        raise TypeError(f"a Table cannot hold {table.dtype} rows")
+    return row_format(FORMAT_OF_DTYPE[table.dtype.name], "torch", 4, 7)
+
+
+class TableBatch:
+    """Looks up many features at once, each in its own table or in a shared one.
+
+    It may be called from many threads, and pickles.
+
+    Args:
+        tables: A sequence, or a mapping by name, of `Table`s or float matrices. None is copied.
+        feature_table_map: Each feature's table, by position or name; a mapping also names the
+            features. By default there is one feature for each table.
+        pooling: "sum", "mean", "max" or "none"; or one of the first three for each feature.
+        dtype: float32, float16 or bfloat16.
+        index_remapping: For each table, by position or name: None, an array that takes an id to a
+            row or to -1, or for sparse ids a dict or a pair of arrays `(ids, rows)`.
+        on_bad_index: "raise"; "skip", which treats the index as pruned; or "row0", which uses 0.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Any] | Mapping[str, Any],
+        *,
+        feature_table_map: Sequence[Name] | Mapping[str, Name] | None = None,
+        pooling: str | Sequence[str] | Mapping[str, str] = "sum",
+        dtype: Any = "float32",
+        index_remapping: Sequence[Any] | Mapping[str, Any] | None = None,
+        on_bad_index: str = "raise",
+    ) -> None:
+        self._tables = {
+            name: _as_table(table, f"tables[{name!r}]") for name, table in by_name(tables).items()
+        }
+        names = list(self._tables)
+        self._features = read_features(names, feature_table_map, pooling)
+        self._pooled = self._features[0].pooling != "none"
+        self._has_max = any(feature.pooling == "max" for feature in self._features)
+        self._dtype = result_dtype(dtype, None) or FLOAT32
+        if self._dtype.itemsize > 4:
+            raise TypeError(f"dtype must be float32, float16 or bfloat16, not {self._dtype}")
+        self._policy = as_choice(on_bad_index, "on_bad_index", POLICIES)
+        given = {} if index_remapping is None else index_remapping
+        self._maps = {
+            name: read_remapping(entry, f"index_remapping[{name!r}]", len(self._tables[name]))
+            for name, entry in zip(
+                names, one_for_each(names, given, "index_remapping", "table"), strict=True
+            )
+        }
+        used = [feature.table for feature in self._features]
+        widths = [self._tables[name].shape[1] for name in used]
+        if not self._pooled and len(set(widths)) > 1:
+            raise ValueError(f"pooling 'none' needs tables of one width, not {sorted(set(widths))}")
+        self._columns = (
+            column_slices(widths) if self._pooled else (slice(0, widths[0]),) * len(widths)
+        )
+        self._native = Features(
+            [as_rows(self._tables[name], "tables") for name in used],
+            [f"tables[{name!r}]" for name in used],
+            [self._maps[name] for name in used],
+            [feature.pooling for feature in self._features],
+            self._policy,
+        )
+
+    @property
+    def features(self) -> tuple[Name, ...]:
+        """The features' names, or their positions if they have none."""
+        return tuple(feature.name for feature in self._features)
+
+    @property
+    def columns(self) -> tuple[slice, ...]:
+        """Each feature's columns in the result."""
+        return self._columns
+
+    @property
+    def bad_index_count(self) -> int:
+        """How many indices "skip" or "row0" has replaced, over all calls."""
+        return self._native.bad_ids
+
+    def __call__(
+        self,
+        indices: ArrayLike,
+        offsets: ArrayLike | None = None,
+        per_sample_weights: ArrayLike | None = None,
+        *,
+        lengths: ArrayLike | None = None,
+        out: Array | None = None,
+    ) -> Array:
+        """Returns (batch size, total width), or (len(indices), width) without pooling.
+
+        Args:
+            indices: The ids of all bags, feature by feature. -1 is a pruned entry.
+            offsets: Features * batch size + 1 positions in `indices`, from 0 to its length.
+            per_sample_weights: A factor for each index, under sum and mean pooling.
+            lengths: The size of each bag, in place of `offsets`.
+            out: Where to put the result.
+        """
+        weights = None
+        if per_sample_weights is not None:
+            if self._has_max or not self._pooled:
+                raise ValueError("per_sample_weights needs 'sum' or 'mean' pooling on all features")
+            weights = as_reals(per_sample_weights, "per_sample_weights")
+        return self._look_up(
+            indices, offsets, lengths, weights, self._pooled, self._dtype, as_out(out)
+        )
+
+    def take(
+        self,
+        indices: ArrayLike,
+        offsets: ArrayLike | None = None,
+        *,
+        lengths: ArrayLike | None = None,
+    ) -> Table:
+        """The stored row for each index, undecoded. Pruned entries give rows of zeros.
+
+        All tables must share a format, a layout and a width.
+        """
+        used = [self._tables[feature.table] for feature in self._features]
+        kinds = {(_format_of(table), table.shape[1]) for table in used}
+        if len(kinds) > 1:
+            raise ValueError("take needs tables of one format, layout and width")
+        packed = self._look_up(indices, offsets, lengths, None, False, UINT8, None)
+        return Table._wrap(packed, *kinds.pop())
+
+    def _look_up(
+        self,
+        indices: Any,
+        offsets: Any,
+        lengths: Any,
+        weights: Array | None,
+        pooled: bool,
+        dtype: DType,
+        out: Array | None,
+    ) -> Array:
+        ids = as_integers(indices, "indices", IndexError)
+        starts = read_offsets(offsets, lengths, len(self._features), ids.size)
+        try:
+            return self._native.look_up(ids, starts, weights, pooled, dtype, out)
+        except KernelRefusal:
+            limits = [self._id_limit(feature.table) for feature in self._features]
+            check_batch(ids, starts, self._features, limits)
+            for name, id_map in self._maps.items():
+                if id_map is not None and id_map.entries.ndim == 1:  # the caller can change these
+                    argument = f"index_remapping[{name!r}]"
+                    read_remapping(id_map.entries, argument, len(self._tables[name]))
+            raise
+
+    def _id_limit(self, table: Name) -> tuple[int, str] | None:
+        id_map, count = self._maps[table], len(self._tables[table])
+        if id_map is None:
+            return count, f"table {table!r} of {count} rows"
+        if id_map.entries.ndim > 1:
+            return None
+        size = len(id_map.entries)
+        return size, f"the {size} ids that index_remapping takes to table {table!r} of {count} rows"
+
+    def __repr__(self) -> str:
+        return f"TableBatch({len(self._tables)} tables, {len(self._features)} features)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "tables": self._tables,
+            "feature_table_map": {feature.name: feature.table for feature in self._features},
+            "pooling": [feature.pooling for feature in self._features],
+            "dtype": self._dtype.name,
+            "index_remapping": self._maps,
+            "on_bad_index": self._policy,
+            "bad_index_count": self.bad_index_count,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arguments = dict(state)
+        count = arguments.pop("bad_index_count")
+        TableBatch.__init__(self, **arguments)
+        self._native.bad_ids = count

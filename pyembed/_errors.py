@@ -1,0 +1,75 @@
+"""Finds the bad value after a kernel has refused its input, and puts it into words.
+
+Kernels only say that something is wrong, which keeps their loops short. Each function here raises
+if it finds a fault and returns if not.
+"""
+
+import numpy as np
+
+from ._arrays import Array
+
+_SEARCH_STEP = 1 << 20
+
+
+def first_outside(values: Array, low: int, stop: int) -> int | None:
+    """The flat position of the first value outside [low, stop)."""
+    for start in range(0, values.size, _SEARCH_STEP):
+        part = values.flat[start : start + _SEARCH_STEP]
+        limits = np.iinfo(part.dtype)
+        if low > limits.max or stop <= limits.min:
+            return start
+        outside = (part < max(low, limits.min)) | (part > min(stop - 1, limits.max))
+        if outside.any():
+            return start + int(outside.argmax())
+    return None
+
+
+def describe_item(values: Array, name: str, position: int) -> str:
+    where = ", ".join(map(str, np.unravel_index(position, values.shape or (1,))))
+    return f"{name}[{where}] = {values.flat[position]}"
+
+
+def check_indices(indices: Array, name: str, limit: int, what: str) -> None:
+    if (position := first_outside(indices, 0, limit)) is not None:
+        raise IndexError(
+            f"{describe_item(indices, name, position)} is out of range for {what}"
+        ) from None
+
+
+def check_lengths(lengths: Array, name: str) -> None:
+    if (position := first_outside(lengths, 0, 2**63)) is not None:
+        raise ValueError(f"{describe_item(lengths, name, position)} is not a length") from None
+
+
+def _offsets_fault(offsets: Array, name: str, count: int | None, of: str, closed: bool) -> str:
+    if not offsets.size:
+        if closed:
+            return f"{name} is empty; it needs at least the entry 0"
+        return f"{name} is empty, so the {count} entries of {of} are in no bag" if count else ""
+    falls = np.flatnonzero(offsets[1:] < offsets[:-1])
+    if falls.size:
+        at = int(falls[0]) + 1
+        return f"{name}[{at}] = {offsets[at]} is below {name}[{at - 1}] = {offsets[at - 1]}"
+    if offsets[0] != 0:
+        return f"{name}[0] = {offsets[0]}, but it must be 0"
+    if count is not None and (at_end := first_outside(offsets, 0, count + 1)) is not None:
+        return f"{name}[{at_end}] = {offsets[at_end]} is past the {count} entries of {of}"
+    if count is not None and closed and int(offsets[-1]) != count:
+        last = f"{name}[{offsets.size - 1}] = {offsets[-1]}"
+        return f"{last} is the last offset, which leaves out some of the {count} entries of {of}"
+    return ""
+
+
+def check_offsets(
+    offsets: Array, name: str, count: int | None, of: str = "", *, closed: bool = True
+) -> None:
+    """Offsets into `count` entries. Closed ones end with that count; open ones may stop short."""
+    fault = _offsets_fault(offsets, name, count, of, closed)
+    if not fault:
+        return
+    if offsets.size and offsets.min() >= 0 and offsets.sum(dtype=float) == count:
+        fault += (
+            f". They add up to {count}, so they look like lengths: "
+            "pyembed.lengths_to_offsets converts those"
+        )
+    raise ValueError(fault) from None

@@ -1,0 +1,130 @@
+"""Reads the arguments that say which table, pooling and remapping each feature has."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ._arrays import Array, as_choice, as_int, as_integer_vector, as_integers
+from ._errors import check_offsets, describe_item, first_outside
+from ._jagged import closed_offsets
+from ._kernels.bag import IdMap
+
+Name: TypeAlias = str | int
+POOLINGS = ("sum", "mean", "max", "none")
+
+
+class Feature(NamedTuple):
+    name: Name
+    table: Name
+    pooling: str
+
+
+def _as_list(values: Any, argument: str) -> list[Any]:
+    if isinstance(values, str | bytes) or not np.iterable(values):
+        raise TypeError(f"{argument} must be a sequence or a mapping, not {type(values).__name__}")
+    return list(values)
+
+
+def by_name(tables: Any) -> dict[Name, Any]:
+    """Tables in a sequence are named by their positions."""
+    if hasattr(tables, "shape") and len(tables.shape) < 3:
+        raise TypeError("tables must be a sequence or a mapping of tables; put one in a list")
+    named = dict(tables if isinstance(tables, Mapping) else enumerate(_as_list(tables, "tables")))
+    if not named:
+        raise ValueError("tables is empty")
+    return named
+
+
+def one_for_each(names: Sequence[Name], given: Any, argument: str, what: str) -> list[Any]:
+    """`given` is a sequence in the order of `names`, or a mapping; missing names get None."""
+    if isinstance(given, Mapping):
+        for unknown in given.keys() - set(names):
+            raise ValueError(f"{argument} has the key {unknown!r}, which names no {what}")
+        return [given.get(name) for name in names]
+    values = _as_list(given, argument)
+    if len(values) != len(names):
+        raise ValueError(f"{argument} has {len(values)} entries for {len(names)} {what}s")
+    return values
+
+
+def _table_named(tables: Sequence[Name], choice: Any) -> Name:
+    if not isinstance(choice, str):
+        choice = as_int(choice, "each entry of feature_table_map")
+    if choice in tables:
+        return choice  # type: ignore[no-any-return]
+    if isinstance(choice, int) and 0 <= choice < len(tables):
+        return tables[choice]
+    raise ValueError(f"feature_table_map asks for table {choice!r}; there are {list(tables)}")
+
+
+def read_features(tables: Sequence[Name], feature_table_map: Any, pooling: Any) -> list[Feature]:
+    if feature_table_map is None:
+        chosen = {name: name for name in tables}
+    elif isinstance(feature_table_map, Mapping):
+        chosen = dict(feature_table_map)
+    else:
+        chosen = dict(enumerate(_as_list(feature_table_map, "feature_table_map")))
+    if not chosen:
+        raise ValueError("feature_table_map is empty")
+    if feature_table_map is not None:
+        chosen = {name: _table_named(tables, choice) for name, choice in chosen.items()}
+    given = [pooling] * len(chosen) if isinstance(pooling, str) else pooling
+    poolings = [
+        as_choice(each, "pooling", POOLINGS)
+        for each in one_for_each(list(chosen), given, "pooling", "feature")
+    ]
+    if "none" in poolings and len(set(poolings)) > 1:
+        raise ValueError("pooling 'none' must be for all features or for no feature")
+    return list(map(Feature, chosen, chosen.values(), poolings))
+
+
+def column_slices(widths: Sequence[int]) -> tuple[slice, ...]:
+    ends = np.cumsum(widths).tolist()
+    return tuple(slice(end - width, end) for end, width in zip(ends, widths, strict=True))
+
+
+def read_remapping(remapping: Any, name: str, num_rows: int) -> IdMap | None:
+    """From a dense array, a mapping, or a pair of arrays: ids and their rows."""
+    if remapping is None or isinstance(remapping, IdMap):
+        return remapping
+    if isinstance(remapping, Mapping):
+        remapping = list(remapping), list(remapping.values())
+    ids = None
+    if isinstance(remapping, tuple) and len(remapping) == 2 and hasattr(remapping[0], "__len__"):
+        ids, remapping = as_integer_vector(remapping[0], name), remapping[1]
+    rows = as_integer_vector(remapping, name)
+    if (position := first_outside(rows, -1, num_rows)) is not None:
+        item = describe_item(rows, name, position)
+        raise ValueError(f"{item} is neither -1 nor one of the table's {num_rows} rows")
+    return IdMap(ids, rows)
+
+
+def read_offsets(offsets: Any, lengths: Any, num_features: int, num_ids: int) -> Array:
+    if (offsets is None) == (lengths is None):
+        raise TypeError("give either offsets or lengths")
+    if lengths is None:
+        return as_integers(offsets, "offsets")
+    sizes = as_integers(lengths, "lengths")
+    if not (sizes.shape[:-1] == (num_features,) or (sizes.ndim == 1 and sizes.size % num_features == 0)):
+        raise ValueError(
+            f"lengths has shape {sizes.shape}, but it must be ({num_features}, batch size) "
+            "or that flattened"
+        )
+    return closed_offsets(sizes, "lengths", num_ids, "indices")
+
+
+def check_batch(
+    ids: Array, offsets: Array, features: Sequence[Feature], limits: Sequence[tuple[int, str] | None]
+) -> None:
+    """`limits` holds each feature's number of ids and what they are ids of; None takes any id."""
+    check_offsets(offsets, "offsets", ids.size, "indices")
+    batch = (offsets.size - 1) // len(features)
+    for number, (feature, limit) in enumerate(zip(features, limits, strict=True)):
+        begin, end = int(offsets[number * batch]), int(offsets[(number + 1) * batch])
+        if limit and (found := first_outside(ids[begin:end], -1, limit[0])) is not None:
+            sample = np.searchsorted(offsets, begin + found, "right") - 1 - number * batch
+            raise IndexError(
+                f"{describe_item(ids, 'indices', begin + found)} (feature {feature.name!r}, "
+                f"sample {sample}) is out of range for {limit[1]}"
+            ) from None

@@ -1,0 +1,54 @@
+"""How a row is stored."""
+
+from typing import Any, NamedTuple
+
+from ._arrays import Array, as_choice, as_int
+from ._kernels.arrays import Rows, format_sizes
+
+FORMATS = ("fp32", "fp16", "bf16", "fp8", "int8", "int4", "int2")
+LAYOUTS = ("torch", "tbe")
+FORMAT_OF_DTYPE = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_DEFAULT_EXPONENT = (4, 7)
+
+
+class RowFormat(NamedTuple):
+    name: str
+    layout: str
+    exponent_bits: int
+    exponent_bias: int
+
+    @property
+    def _kernel_format(self) -> str:
+        return "int8-fp32" if (self.name, self.layout) == ("int8", "torch") else self.name
+
+    @property
+    def bits(self) -> int:
+        return format_sizes(self._kernel_format)[0]
+
+    @property
+    def params_bytes(self) -> int:
+        """The size of a row's scale and bias together."""
+        return format_sizes(self._kernel_format)[1]
+
+    def row_bytes(self, dim: int) -> int:
+        return (dim * self.bits + 7) // 8 + self.params_bytes
+
+    def widest_dim(self, row_bytes: int) -> int:
+        return (row_bytes - self.params_bytes) * 8 // self.bits
+
+    def describe(self, packed: Array, dim: int) -> Rows:
+        return Rows(packed, self._kernel_format, dim, self.layout == "tbe", *self[2:])
+
+
+def row_format(format: Any, layout: Any, exponent_bits: Any, exponent_bias: Any) -> RowFormat:
+    name = as_choice(format, "format", FORMATS)
+    bits, bias = as_int(exponent_bits, "exponent_bits"), as_int(exponent_bias, "exponent_bias")
+    if name != "fp8" and (bits, bias) != _DEFAULT_EXPONENT:
+        raise ValueError(f"exponent_bits and exponent_bias apply to 'fp8', not to {name!r}")
+    if not 1 <= bits <= 7:
+        raise ValueError(f"exponent_bits must be from 1 to 7, not {bits}")
+    # Within these limits every code is a normal float32 with room to spare.
+    lowest = max(0, 2**bits - 126)
+    if not lowest <= bias <= 119:
+        raise ValueError(f"exponent_bias must be from {lowest} to 119, not {bias}")
+    return RowFormat(name, as_choice(layout, "layout", LAYOUTS), bits, bias)

@@ -1,0 +1,31 @@
+"""What a bug report or a benchmark record needs to know about this installation."""
+
+import platform
+from typing import Any
+
+import numpy as np
+
+from ._dispatch import CPU, available_isas, get_isa
+from ._kernels import runtime
+from ._threads import get_num_threads
+from ._version import __version__
+
+
+def runtime_info() -> dict[str, Any]:
+    return {
+        "pyembed": __version__,
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+        "compiler": runtime.COMPILER,
+        "processor": CPU.get("brand_raw", platform.machine()),
+        "built ISAs": runtime.built_isas(),
+        "usable ISAs": available_isas(),
+        "active ISA": get_isa(),
+        "threads": get_num_threads(),
+    }
+
+
+def show_runtime() -> None:
+    """Print versions, the processor, the ISAs and the thread count."""
+    for name, value in runtime_info().items():
+        print(f"{name:12} {', '.join(value) if isinstance(value, tuple) else value}")

@@ -1,0 +1,160 @@
+"""Helpers for jagged data: flat values, divided into segments by lengths or offsets."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ._arrays import (
+    INT64,
+    Array,
+    DType,
+    as_array,
+    as_dtype,
+    as_int,
+    as_integer_vector,
+    as_integers,
+    as_out,
+    is_float,
+)
+from ._errors import check_indices, check_lengths, check_offsets
+from ._kernels import jagged
+from ._kernels.runtime import KernelRefusal
+
+
+def as_items(values: Any, name: str, rank: int = 1) -> Array:
+    """Numbers that are moved but never read; the axes past `rank` belong to each item."""
+    array = as_array(values, name)
+    if array.dtype.kind not in "iufbc" and array.dtype.type.__module__ != "ml_dtypes":
+        raise TypeError(f"{name} must hold numbers, not {array.dtype}")
+    if array.ndim < rank:
+        raise ValueError(f"{name} needs {rank} or more dimensions, not shape {array.shape}")
+    return array
+
+
+def running_total(lengths: Array, name: str, dtype: DType, out: Array | None = None) -> Array:
+    try:
+        return jagged.cumsum(lengths, dtype, out)
+    except KernelRefusal:
+        check_lengths(lengths, name)
+        if (total := lengths.sum(dtype=object)) > np.iinfo(dtype).max:
+            advice = "; ask for int64" if dtype != INT64 else ""
+            raise ValueError(f"{name} add up to {total}, which overflows {dtype}{advice}") from None
+        raise
+
+
+def closed_offsets(lengths: Array, name: str, count: int, of: str) -> Array:
+    """Offsets for lengths that must cover exactly `count` entries."""
+    offsets = running_total(lengths, name, INT64)
+    if offsets[-1] != count:
+        raise ValueError(f"{name} add up to {offsets[-1]}, but {of} has {count} entries")
+    return offsets
+
+
+def as_item_weights(weights: Any, values: Array) -> Array | None:
+    if weights is None:
+        return None
+    array = as_items(weights, "weights")
+    if len(array) != len(values):
+        raise ValueError(f"weights has {len(array)} entries, but values has {len(values)}")
+    return array
+
+
+def lengths_to_offsets(lengths: ArrayLike, *, dtype: Any = None, out: Array | None = None) -> Array:
+    """The running total of 1-D `lengths`, from 0: one entry longer.
+
+    `dtype` is int32 or int64; by default int32 lengths keep theirs. Overflow is a ValueError.
+    """
+    sizes, out = as_integer_vector(lengths, "lengths"), as_out(out)
+    if dtype is None:
+        dtype = out.dtype if out is not None else sizes.dtype if sizes.dtype == np.int32 else INT64
+    return running_total(sizes, "lengths", as_dtype(dtype), out)
+
+
+def permute_features(
+    permute: ArrayLike, lengths: ArrayLike, values: ArrayLike, weights: ArrayLike | None = None
+) -> tuple[Array, Array, Array | None]:
+    """Select features, in any order and with repeats, as FBGEMM's `permute_2D_sparse_data` does.
+
+    `lengths` is (features, batch size). Returns the new lengths, values and weights.
+    """
+    order, sizes = as_integers(permute, "permute", IndexError), as_integers(lengths, "lengths")
+    if order.ndim != 1 or sizes.ndim != 2:
+        raise ValueError(
+            f"permute and lengths must have 1 and 2 dimensions, not {order.ndim} and {sizes.ndim}"
+        )
+    items = as_items(values, "values")
+    item_weights = as_item_weights(weights, items)
+    order = order.copy()
+    check_indices(order, "permute", len(sizes), f"{len(sizes)} features")
+    order = order.astype(np.int64)
+    offsets = closed_offsets(sizes, "lengths", len(items), "values")
+    begins, ends = offsets[order * sizes.shape[1]], offsets[(order + 1) * sizes.shape[1]]
+    borders = running_total(ends - begins, "lengths", INT64)
+
+    def move(source: Array) -> Array:
+        # To the reordering kernel, each chosen feature is a request with one segment.
+        pieces = [source[a:b] for a, b in zip(begins.tolist(), ends.tolist(), strict=True)]
+        requests = np.arange(len(order) + 1)
+        return jagged.reorder(
+            pieces or [source[:0]], borders, borders, requests, False, None, None, None, None
+        )
+
+    return sizes[order], move(items), None if item_weights is None else move(item_weights)
+
+
+def _as_padding(value: Any, dtype: DType) -> bytes:
+    given = as_items(value, "padding_value", 0)
+    if given.ndim or (given.dtype.kind == "c" and dtype.kind != "c"):
+        raise TypeError(f"padding_value must be one number that {dtype} can hold")
+    with np.errstate(all="ignore"):
+        stored = given.astype(dtype)
+    may_round = is_float(dtype) or dtype.kind in "cV"
+    if np.isfinite(stored) != np.isfinite(given) if may_round else stored.item() != given.item():
+        raise ValueError(f"padding_value={value!r} does not fit {dtype}")
+    return stored.tobytes()
+
+
+def jagged_to_padded(
+    values: ArrayLike,
+    offsets: ArrayLike,
+    max_length: int | None = None,
+    padding_value: complex = 0,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """One row for each segment, padded or cut to `max_length`, which defaults to the longest.
+
+    `offsets` runs from 0 to `len(values)`. Returns (segments, max_length) + `values.shape[1:]`.
+    """
+    items, starts = as_items(values, "values"), as_integer_vector(offsets, "offsets")
+    if max_length is None:
+        check_offsets(starts, "offsets", len(items), "values")
+        max_length = int(np.diff(starts).max(initial=0))
+    max_length = as_int(max_length, "max_length")
+    if not 0 <= max_length < 2**63:
+        raise ValueError(f"max_length={max_length} is not a length")
+    padding = _as_padding(padding_value, items.dtype)
+    try:
+        return jagged.pad(items, starts, max_length, padding, as_out(out))
+    except KernelRefusal:
+        check_offsets(starts, "offsets", len(items), "values")
+        raise
+
+
+def padded_to_jagged(padded: ArrayLike, offsets: ArrayLike, *, out: Array | None = None) -> Array:
+    """The leading part of each row of `padded`, joined: the reverse of `jagged_to_padded`."""
+    rows, starts = as_items(padded, "padded", 2), as_integer_vector(offsets, "offsets")
+    if len(starts) != len(rows) + 1:
+        raise ValueError(f"offsets has {len(starts)} entries; {len(rows)} rows need one more")
+    try:
+        return jagged.unpad(rows, starts, as_out(out))
+    except KernelRefusal:
+        check_offsets(starts, "offsets", None)
+        lengths = np.diff(starts)
+        for row in np.flatnonzero(lengths > rows.shape[1])[:1]:
+            raise ValueError(
+                f"offsets asks for {lengths[row]} items from row {row} of padded, "
+                f"which has {rows.shape[1]}"
+            ) from None
+        raise

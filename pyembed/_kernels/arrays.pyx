@@ -1,0 +1,264 @@
+"""Describes arrays to the kernels and provides their results. Memory safety starts here."""
+
+cimport numpy as cnp
+from cpython.object cimport PyObject, PyTypeObject
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t, uint8_t, uintptr_t
+
+from . cimport contract as c
+
+import math
+import os
+
+import numpy as np
+
+cdef extern from "numpy/arrayobject.h":
+    PyTypeObject PyArray_Type
+    const int NPY_ITEM_HASOBJECT
+    object PyArray_NewFromDescr(
+        PyTypeObject *kind, cnp.dtype dtype, int rank, cnp.npy_intp *shape, cnp.npy_intp *strides,
+        void *data, int flags, PyObject *parent,
+    )
+
+cnp.import_array()
+
+cdef double PHYSICAL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+cdef Py_ssize_t ALIGNMENT = 64, WORTH_ALIGNING = 16384
+
+# For each kernel format: the C constant, the bits in a value, the bytes of scale and bias.
+cdef dict FORMATS = {
+    "fp32": (c.PE_ROW_F32, 32, 0),
+    "fp16": (c.PE_ROW_F16, 16, 0),
+    "bf16": (c.PE_ROW_BF16, 16, 0),
+    "fp8": (c.PE_ROW_FP8, 8, 0),
+    "int8-fp32": (c.PE_ROW_INT8_F32, 8, 8),
+    "int8": (c.PE_ROW_INT8, 8, 4),
+    "int4": (c.PE_ROW_INT4, 4, 4),
+    "int2": (c.PE_ROW_INT2, 2, 4),
+}
+
+
+class ResultTooLarge(MemoryError, ValueError):
+    """The arguments ask for an array that this machine cannot hold."""
+
+
+def format_sizes(str kernel_format):
+    return FORMATS[kernel_format][1:]
+
+
+cdef pe_type type_of(cnp.dtype dtype, str name) except *:
+    cdef Py_ssize_t size = dtype.itemsize
+    cdef int number = dtype.type_num
+    if not cnp.PyArray_ISNBO(dtype.byteorder):
+        raise ValueError(
+            f"{name} has the wrong byte order for this machine ({dtype.str}); "
+            f"convert it once with {name}.astype({name}.dtype.newbyteorder('='))"
+        )
+    if cnp.PyTypeNum_ISSIGNED(number):
+        return c.PE_I64 if size == 8 else c.PE_I32 if size == 4 else (
+            c.PE_I16 if size == 2 else c.PE_I8)
+    if cnp.PyTypeNum_ISUNSIGNED(number):
+        return c.PE_U64 if size == 8 else c.PE_U32 if size == 4 else (
+            c.PE_U16 if size == 2 else c.PE_U8)
+    if number == cnp.NPY_FLOAT32:
+        return c.PE_F32
+    if number == cnp.NPY_FLOAT16:
+        return c.PE_F16
+    if number == cnp.NPY_FLOAT64:
+        return c.PE_F64
+    if size == 2 and (<object>dtype).type.__name__ == "bfloat16":
+        return c.PE_BF16
+    raise TypeError(f"{name} has dtype {dtype}; floats must be float16, bfloat16, float32 or float64")
+
+
+cdef int describe_matrix(cnp.ndarray array, str name, pe_rows *rows) except -1:
+    if array.ndim != 2:
+        raise ValueError(f"{name} must have 2 dimensions, not shape {shape_of(array)}")
+    if array.shape[0] and array.shape[1] > 1 and array.strides[1] != cnp.PyArray_ITEMSIZE(array):
+        raise ValueError(
+            f"{name} cannot be read in place, because the values in a row are not adjacent "
+            f"(strides {(<object>array).strides}); copy it once with numpy.ascontiguousarray"
+        )
+    rows[0] = pe_rows(
+        data=<uint8_t *>array.data, count=array.shape[0], stride=array.strides[0],
+        dim=array.shape[1], row_bytes=array.shape[1] * cnp.PyArray_ITEMSIZE(array),
+        codes_at=0, params_at=0, format=c.PE_ROW_F32, exponent_bits=0, exponent_bias=0,
+    )
+    return 0
+
+
+cdef class Rows:
+    """Packed rows, checked once and kept alive."""
+
+    def __cinit__(
+        self, cnp.ndarray array not None, str kernel_format, int64_t dim, bint params_first,
+        int exponent_bits, int exponent_bias,
+    ):
+        format, bits, params_bytes = FORMATS[kernel_format]
+        if array.descr.type_num != cnp.NPY_UINT8:
+            raise TypeError(f"rows must be uint8, not {array.dtype}")
+        describe_matrix(array, "rows", &self.rows)
+        code_bytes = (<object>dim * bits + 7) // 8
+        if dim < 0 or code_bytes + params_bytes > array.shape[1]:
+            raise ValueError(f"rows of {array.shape[1]} bytes cannot hold dim={dim}")
+        if not (1 <= exponent_bits <= 7 and 0 <= exponent_bias <= 119):
+            raise ValueError("fp8 exponent out of range")
+        self.array = array
+        self.rows.format = format
+        self.rows.dim = dim
+        self.rows.row_bytes = code_bytes + params_bytes
+        self.rows.codes_at = params_bytes if params_first else 0
+        self.rows.params_at = 0 if params_first or not params_bytes else code_bytes
+        self.rows.exponent_bits = exponent_bits
+        self.rows.exponent_bias = exponent_bias
+
+
+cdef int describe_rows(object table, str name, pe_rows *rows) except -1:
+    """Takes Rows or a float matrix."""
+    if type(table) is Rows:
+        rows[0] = (<Rows>table).rows
+        return 0
+    cdef cnp.ndarray array = <cnp.ndarray?>table
+    cdef pe_type kind = type_of(array.descr, name)
+    if kind < c.PE_F64:
+        raise TypeError(
+            f"{name} must be a float array or a Table, not {array.dtype}; "
+            "wrap packed rows with Table.from_packed"
+        )
+    describe_matrix(array, name, rows)
+    rows.format = c.PE_ROW_F32 if kind == c.PE_F32 else c.PE_ROW_F16 if kind == c.PE_F16 else (
+        c.PE_ROW_BF16 if kind == c.PE_BF16 else c.PE_ROW_F64)
+    return 0
+
+
+cdef int describe_vector(cnp.ndarray array, str name, pe_vector *vector) except -1:
+    if array is None:
+        vector[0] = pe_vector(data=NULL, count=0, stride=0, run=0, run_stride=0, type=c.PE_I64)
+        return 0
+    if array.ndim != 1 and array.ndim != 2:
+        raise ValueError(f"{name} must have 1 or 2 dimensions, not shape {shape_of(array)}")
+    vector[0] = pe_vector(
+        data=<uint8_t *>array.data, count=cnp.PyArray_SIZE(array),
+        stride=array.strides[array.ndim - 1], run=0, run_stride=0,
+        type=type_of(array.descr, name),
+    )
+    if cnp.PyArray_IS_C_CONTIGUOUS(array):
+        vector.stride = cnp.PyArray_ITEMSIZE(array)
+    elif array.ndim == 2:
+        vector.run, vector.run_stride = array.shape[1], array.strides[0]
+    return 0
+
+
+cdef int describe_ints(cnp.ndarray array, str name, pe_vector *vector) except -1:
+    describe_vector(array, name, vector)
+    if vector.type >= c.PE_F64:
+        raise TypeError(f"{name} must hold integers, not {array.dtype}")
+    return 0
+
+
+cdef int describe_reals(cnp.ndarray array, str name, pe_vector *vector) except -1:
+    describe_vector(array, name, vector)
+    if array is not None and vector.type < c.PE_F64:
+        raise TypeError(f"{name} must hold floats, not {array.dtype}")
+    return 0
+
+
+cdef tuple shape_of(cnp.ndarray array):
+    return tuple([array.shape[axis] for axis in range(array.ndim)])
+
+
+cpdef cnp.ndarray allocate(tuple shape, cnp.dtype dtype):
+    """An uninitialised array. Large ones start on a cache line; NumPy asks for huge pages."""
+    cdef cnp.npy_intp[64] sizes
+    cdef double total = dtype.itemsize, ignoring_zeros = 16
+    cdef int rank = len(shape)
+    for size in shape:
+        total *= <double>size
+        ignoring_zeros *= max(<double>size, 1)
+    if total > PHYSICAL_MEMORY or ignoring_zeros >= 2.0 ** 63 or rank > 64:
+        raise ResultTooLarge(
+            f"an array of shape {shape} and dtype {dtype} would take "
+            f"{math.prod(shape) * dtype.itemsize:,} bytes, more than this machine can hold"
+        )
+    if dtype.flags & NPY_ITEM_HASOBJECT:
+        raise TypeError(f"dtype {dtype} holds Python objects")
+    for axis in range(rank):
+        sizes[axis] = shape[axis]
+    cdef cnp.ndarray storage = None
+    cdef char *start = NULL
+    cdef cnp.npy_intp padded = <cnp.npy_intp>total + ALIGNMENT
+    if total >= WORTH_ALIGNING:
+        storage = cnp.PyArray_EMPTY(1, &padded, cnp.NPY_UINT8, 0)
+        start = storage.data + (-<uintptr_t>storage.data & (ALIGNMENT - 1))
+    Py_INCREF(dtype)  # the array takes this reference
+    cdef cnp.ndarray array = PyArray_NewFromDescr(
+        &PyArray_Type, dtype, rank, sizes, NULL, start, cnp.NPY_ARRAY_WRITEABLE if start else 0, NULL
+    )
+    if start:
+        cnp.set_array_base(array, storage)
+    return array
+
+
+cpdef cnp.ndarray contiguous(cnp.ndarray array, cnp.dtype dtype):
+    """The array itself if it is in C order with this dtype, else such a copy."""
+    if cnp.PyArray_IS_C_CONTIGUOUS(array) and cnp.PyArray_EquivTypes(array.descr, dtype):
+        return array
+    cdef cnp.ndarray copy = allocate(shape_of(array), dtype)
+    cnp.PyArray_CopyInto(copy, array)
+    return copy
+
+
+cdef (uintptr_t, uintptr_t) extent(cnp.ndarray array) noexcept:
+    cdef uintptr_t low = <uintptr_t>array.data, high = low + cnp.PyArray_ITEMSIZE(array)
+    for axis in range(array.ndim):
+        if array.strides[axis] < 0:
+            low += array.strides[axis] * (array.shape[axis] - 1)
+        else:
+            high += array.strides[axis] * (array.shape[axis] - 1)
+    return low, high
+
+
+cdef bint overlap(cnp.ndarray out, cnp.ndarray other) except -1:
+    out_low, out_high = extent(out)
+    low, high = extent(other)
+    if out_high <= low or high <= out_low:
+        return False
+    try:
+        return np.shares_memory(out, other, max_work=10000)
+    except np.exceptions.TooHardError:
+        return True
+
+
+cdef cnp.ndarray open_result(cnp.ndarray out, tuple shape, cnp.dtype dtype, inputs, bint any_pitch):
+    """The array for a kernel to fill: C-ordered or, with any_pitch, a matrix of such rows."""
+    if out is None:
+        return allocate(shape, dtype)
+    if not cnp.PyArray_EquivTypes(out.descr, dtype):
+        raise TypeError(f"out has dtype {out.dtype}, but the result is {dtype}")
+    if shape_of(out) != shape:
+        raise ValueError(f"out has shape {shape_of(out)}, but the result has shape {shape}")
+    if not cnp.PyArray_ISWRITEABLE(out):
+        raise ValueError("out is read-only")
+    if not cnp.PyArray_SIZE(out):
+        return out
+    for other in inputs:
+        if other is not None and overlap(out, other.array if type(other) is Rows else other):
+            raise ValueError("out shares memory with an input, which it would overwrite")
+    if cnp.PyArray_IS_C_CONTIGUOUS(out):
+        return out
+    cdef Py_ssize_t reach = dtype.itemsize
+    for stride, size in sorted([(abs(out.strides[a]), out.shape[a]) for a in range(out.ndim)]):
+        if size > 1 and stride < reach:
+            raise ValueError(f"out overlaps itself (strides {(<object>out).strides})")
+        reach += stride * (size - 1)
+    if any_pitch and out.ndim == 2 and out.strides[1] == dtype.itemsize:
+        return out
+    return allocate(shape, dtype)
+
+
+cdef cnp.ndarray close_result(cnp.ndarray out, cnp.ndarray written):
+    if out is None:
+        return written
+    if written is not out:
+        cnp.PyArray_CopyInto(out, written)
+    return out

@@ -1,0 +1,7 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .arrays import Rows
+
+def encode(matrix: NDArray[Any], target: Rows, least_squares: bool) -> int | None: ...

@@ -1,0 +1,42 @@
+#include "cpu.h"
+
+#include <stddef.h>
+
+extern const pe_kernels pe_scalar;
+
+#ifdef PE_X86_VARIANTS
+#include <cpuid.h>
+
+extern const pe_kernels pe_avx512, pe_avx2, pe_sse4;
+static const pe_kernels *const variants[] = {&pe_avx512, &pe_avx2, &pe_sse4, &pe_scalar};
+
+static bool has(unsigned features, unsigned wanted) { return (features & wanted) == wanted; }
+
+/* Asks the processor itself: an emulator passes on its host's /proc/cpuinfo unchanged. */
+bool pe_can_run(const pe_kernels *variant) {
+    if (variant == &pe_scalar) return true;
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d)) return false;
+    if (!has(c, bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT)) return false;
+    if (variant == &pe_sse4) return true;
+
+    if (!has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return false;
+    enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6 };
+    unsigned saved_by_os;
+    __asm__ volatile("xgetbv" : "=a"(saved_by_os), "=d"(d) : "c"(0));
+    if (!has(saved_by_os, SAVES_YMM) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return false;
+    if (!has(b, bit_AVX2 | bit_BMI | bit_BMI2)) return false;
+    if (variant == &pe_avx2) return true;
+
+    return has(saved_by_os, SAVES_ZMM) &&
+           has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+}
+#else
+static const pe_kernels *const variants[] = {&pe_scalar};
+
+bool pe_can_run(const pe_kernels *variant) { return variant == &pe_scalar; }
+#endif
+
+const pe_kernels *pe_variant(int rank) {
+    return (size_t)rank < sizeof variants / sizeof *variants ? variants[rank] : NULL;
+}

@@ -1,0 +1,11 @@
+/* The variants in this build, and whether this CPU and OS can run them. */
+#ifndef PE_CPU_H
+#define PE_CPU_H
+
+#include "kernels.h"
+
+/* Best first; NULL past the last. */
+const pe_kernels *pe_variant(int rank);
+bool pe_can_run(const pe_kernels *variant);
+
+#endif

@@ -1,0 +1,166 @@
+/* Gathers items of 1 to 16 bytes. The last two axes form a plane; the others are only counted. */
+#ifndef PE_GATHER_H
+#define PE_GATHER_H
+
+#include "copy.h"
+#include "numbers.h"
+#include "prefetch.h"
+
+enum { STRIP_BYTES = 256, STRIP_AHEAD = 8 };
+
+typedef struct {
+    const uint8_t *source, *index;
+    uint8_t *out;
+} plane;
+
+/* One row of the result: item j comes from source + index[j] * step + j * source_stride. */
+typedef struct {
+    int64_t limit, step, source_stride, index_stride;
+} row_walk;
+
+PE_INLINE bool gather_row(int size, pe_type type, row_walk walk, plane at, int64_t count) {
+#define GATHER_ONE(j)                                                                              \
+    do {                                                                                           \
+        const int64_t index = pin(load_int(type, at.index + (j) * walk.index_stride));             \
+        if (rarely((uint64_t)index >= (uint64_t)walk.limit)) return false;                       \
+        memcpy(at.out + (j) * size, at.source + index * walk.step + (j) * walk.source_stride, size); \
+    } while (0)
+    for (; count >= 8; count -= 8) {
+        PE_UNROLL for (int j = 0; j < 8; j++) GATHER_ONE(j);
+        at.source += 8 * walk.source_stride, at.index += 8 * walk.index_stride, at.out += 8 * size;
+    }
+    for (int j = 0; j < count; j++) GATHER_ONE(j);
+    return true;
+#undef GATHER_ONE
+}
+
+PE_INLINE plane advance(plane at, const pe_axis *axis, int64_t steps) {
+    return (plane){at.source + steps * axis->source_stride, at.index + steps * axis->index_stride,
+                   at.out + steps * axis->out_stride};
+}
+
+PE_INLINE bool gather_rows(int size, pe_type type, row_walk walk, plane at, pe_axis down,
+                           int64_t width, bool is_strip) {
+    for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1)) {
+        if (is_strip) {
+            /* The hardware does not follow short runs that lie far apart. */
+            prefetch_row((uintptr_t)at.index + STRIP_AHEAD * down.index_stride, width * size_of(type));
+            prefetch_row((uintptr_t)at.out + STRIP_AHEAD * down.out_stride, width * size);
+        }
+        if (!gather_row(size, type, walk, at, width)) return false;
+    }
+    return true;
+}
+
+/* The commonest strides become literals. */
+PE_INLINE bool gather_sized(int size, pe_type type, row_walk walk, plane at, pe_axis down,
+                            int64_t width, bool is_strip) {
+    const int64_t limit = walk.limit, plain = size_of(type);
+    if (walk.index_stride == plain && walk.source_stride == 0 && walk.step == size)
+        return gather_rows(size, type, (row_walk){limit, size, 0, plain}, at, down, width, false);
+    if (walk.index_stride == plain && walk.source_stride == size)
+        return gather_rows(size, type, (row_walk){limit, walk.step, size, plain}, at, down, width, is_strip);
+    return gather_rows(size, type, walk, at, down, width, false);
+}
+
+PE_NOINLINE bool gather_block(const pe_gather *job, row_walk walk, plane at, pe_axis down,
+                              int64_t width, bool is_strip) {
+#define CASE(size)                                                                                 \
+    case size:                                                                                     \
+        return job->index_type == PE_I32 ? gather_sized(size, PE_I32, walk, at, down, width, is_strip) \
+                                         : gather_sized(size, PE_I64, walk, at, down, width, is_strip);
+    switch (job->item_bytes) { CASE(1) CASE(2) CASE(4) CASE(8) CASE(16) }
+#undef CASE
+    return false;
+}
+
+/* One index for each run of contiguous items, as in index_select. */
+PE_NOINLINE bool select_runs(const pe_gather *job, plane at, pe_axis down, int64_t width) {
+    const int64_t run = width * job->item_bytes, limit = job->limit, step = job->step;
+    const pe_type type = job->index_type == PE_I32 ? PE_I32 : PE_I64;
+    const int64_t ahead = rows_ahead(run);
+    for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1)) {
+        if (row + ahead < down.size) {
+            const plane later = advance(at, &down, ahead);
+            prefetch_row((uintptr_t)later.source + (uint64_t)load_int(type, later.index) * step, run);
+        }
+        const int64_t index = pin(load_int(type, at.index));
+        if (rarely((uint64_t)index >= (uint64_t)limit)) return false;
+        copy_bytes(at.out, at.source + index * step, run);
+    }
+    return true;
+}
+
+PE_INLINE plane plane_of(const pe_gather *job, int64_t number) {
+    plane at = {job->source, job->index, job->out};
+    for (int axis = job->rank - 3; axis >= 0 && number; axis--) {
+        at = advance(at, &job->axes[axis], number % job->axes[axis].size);
+        number /= job->axes[axis].size;
+    }
+    return at;
+}
+
+/* Reading down a column touches a line for each item, and at some strides they all fall in a few
+   cache sets. When the index visits most of a strip of columns, a compact copy of it pays.
+   Returns the strip's width in items, or 0. */
+PE_INLINE int64_t strip_width(const pe_gather *job, pe_axis down, pe_axis across) {
+    const int64_t size = job->item_bytes;
+    if (down.source_stride || across.source_stride != size || !across.index_stride) return 0;
+    if (down.size * 4 < job->limit || job->limit < 16) return 0;
+    for (int64_t bytes = STRIP_BYTES; bytes >= LINE; bytes /= 2)
+        if (job->limit <= PE_SCRATCH_BYTES / bytes)
+            return across.size * size > bytes ? bytes / size : 0;
+    return 0;
+}
+
+static bool gather_strips(const pe_gather *job, int64_t num_planes, int64_t strip, pe_task task) {
+    const pe_axis down = job->axes[job->rank - 2], across = job->axes[job->rank - 1];
+    const int64_t size = job->item_bytes, strips = ceil_div(across.size, strip), pitch = strip * size;
+    const row_walk walk = {job->limit, pitch, size, across.index_stride};
+    const span mine = share_of(num_planes * strips, task);
+    uint8_t *copy = task.scratch;
+    for (int64_t unit = mine.begin; unit < mine.end; unit++) {
+        const int64_t first = unit % strips * strip, width = min64(strip, across.size - first);
+        plane at = advance(plane_of(job, unit / strips), &across, first);
+        for (int64_t row = 0; row < job->limit; row++) {
+            prefetch_row((uintptr_t)at.source + (row + 2 * STRIP_AHEAD) * job->step, width * size);
+            copy_bytes(copy + row * pitch, at.source + row * job->step, width * size);
+        }
+        at.source = copy;
+        if (!gather_block(job, walk, at, down, width, true)) return false;
+    }
+    return true;
+}
+
+static bool gather_directly(const pe_gather *job, int64_t num_planes, pe_task task) {
+    const pe_axis down = job->axes[job->rank - 2], across = job->axes[job->rank - 1];
+    const row_walk walk = {job->limit, job->step, across.source_stride, across.index_stride};
+    const bool runs = !across.index_stride && across.source_stride == job->item_bytes;
+    span rows = {0, num_planes * down.size}, columns = {0, across.size};
+    span *divided = rows.end < task.count ? &columns : &rows;
+    *divided = share_of(divided->end, task);
+    const int64_t width = columns.end - columns.begin;
+    while (rows.begin < rows.end && width) {
+        const int64_t first = rows.begin % down.size;
+        const plane corner = advance(plane_of(job, rows.begin / down.size), &across, columns.begin);
+        const plane at = advance(corner, &down, first);
+        pe_axis part = down;
+        part.size = min64(down.size - first, rows.end - rows.begin);
+        if (!(runs ? select_runs(job, at, part, width) : gather_block(job, walk, at, part, width, false)))
+            return false;
+        rows.begin += part.size;
+    }
+    return true;
+}
+
+static pe_status gather_items(const void *untyped, pe_task task) {
+    const pe_gather *job = untyped;
+    int64_t num_planes = 1;
+    for (int axis = 0; axis < job->rank - 2; axis++) num_planes *= job->axes[axis].size;
+    const int64_t strip = strip_width(job, job->axes[job->rank - 2], job->axes[job->rank - 1]);
+    const bool in_range = strip ? gather_strips(job, num_planes, strip, task)
+                                : gather_directly(job, num_planes, task);
+    return in_range ? PE_OK : PE_BAD_INDEX;
+}
+
+#endif

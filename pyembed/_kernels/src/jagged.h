@@ -1,0 +1,106 @@
+/* Helpers for segments of varying length: offsets, padding and splitting ids by owner. */
+#ifndef PE_JAGGED_H
+#define PE_JAGGED_H
+
+#include "copy.h"
+#include "results.h"
+
+PE_INLINE pe_status accumulate(pe_type type, const pe_cumsum *job, int64_t *lengths) {
+    const uint64_t limit = type == PE_I32 ? INT32_MAX : INT64_MAX;
+    uint8_t *out = job->offsets;
+    uint64_t total = 0;
+    memset(out, 0, size_of(type));
+    for (int64_t at = 0; at < job->lengths.count; at += INT_BATCH) {
+        const int64_t count = min64(INT_BATCH, job->lengths.count - at);
+        read_ints(&job->lengths, at, count, lengths);
+        /* A negative length sets the top bit, and so does a total on its way to wrapping. */
+        uint64_t seen = 0;
+        for (int64_t i = 0; i < count; i++) {
+            total += lengths[i];
+            seen |= total | lengths[i];
+            memcpy(out += size_of(type), &total, size_of(type));
+        }
+        if (seen > limit) return PE_BAD_OFFSETS;
+    }
+    return PE_OK;
+}
+
+/* One task: each total needs the one before. */
+static pe_status lengths_to_offsets(const void *untyped, pe_task task) {
+    const pe_cumsum *job = untyped;
+    return job->type == PE_I32 ? accumulate(PE_I32, job, task.scratch)
+                               : accumulate(PE_I64, job, task.scratch);
+}
+
+static pe_status pad_segments(const void *untyped, pe_task task) {
+    const pe_pad job = *(const pe_pad *)untyped;
+    const span mine = share_of(job.offsets.count - 1, task);
+    const int64_t size = job.item_bytes, row_bytes = job.max_length * size;
+    uint8_t *filler = task.scratch;
+    int64_t filler_bytes = 0;
+    for (; job.padding && filler_bytes < min64(row_bytes, PATTERN_BYTES); filler_bytes += job.padding_bytes)
+        copy_bytes(filler + filler_bytes, job.padding, job.padding_bytes);
+    int64_t begin = int_at(&job.offsets, mine.begin);
+    if (begin < 0) return PE_BAD_OFFSETS;
+    for (int64_t segment = mine.begin; segment < mine.end; segment++) {
+        const int64_t end = int_at(&job.offsets, segment + 1);
+        if (end < begin || end > job.num_items) return PE_BAD_OFFSETS;
+        uint8_t *row = job.padded + segment * row_bytes;
+        const int64_t kept = min64(end - begin, job.max_length) * size;
+        if (job.padding) {
+            copy_bytes(row, job.jagged + begin * size, kept);
+            for (int64_t at = kept; at < row_bytes; at += filler_bytes)
+                copy_bytes(row + at, filler, min64(filler_bytes, row_bytes - at));
+        } else {
+            if (end - begin > job.max_length) return PE_BAD_OFFSETS;
+            copy_bytes(job.jagged + begin * size, row, kept);
+        }
+        begin = end;
+    }
+    return PE_OK;
+}
+
+/* Counts each owner's ids, or with `moving` puts them in their places. Drops the pruned id, -1. */
+PE_INLINE pe_status visit_ids(const pe_bucketize *job, bool moving) {
+    const int64_t num_bags = job->num_features * job->batch;
+    int64_t *next = job->cursors, *limits = job->cursors + job->num_owners, at = 0;
+    for (int64_t bag = 0; bag < num_bags; bag++) {
+        const pe_split split = job->splits[bag / job->batch];
+        const int64_t end = int_at(&job->offsets, bag + 1);
+        if (end < at || end > job->ids.count) return PE_BAD_OFFSETS;
+        for (; at < end; at++) {
+            const int64_t id = int_at(&job->ids, at);
+            if (id == -1 && job->ids.type != PE_U64) continue;
+            if (id < 0 || id >= split.num_rows) return PE_BAD_INDEX;
+            const int64_t part = id / split.block_rows, owner = split.first_owner + part;
+            if (!moving) {
+                job->lengths[owner * num_bags + bag]++;
+                limits[owner]++;
+                continue;
+            }
+            /* Only ids that changed since they were counted can overrun. */
+            if (next[owner] == limits[owner]) return PE_BAD_INDEX;
+            if (job->weights.data)
+                job->local_weights[next[owner]] =
+                    (float)load_real(job->weights.type, address_of(&job->weights, at));
+            job->local_ids[next[owner]++] = id - part * split.block_rows;
+        }
+    }
+    return at == job->ids.count && int_at(&job->offsets, 0) == 0 ? PE_OK : PE_BAD_OFFSETS;
+}
+
+/* One task. */
+static pe_status bucketize_ids(const void *untyped, pe_task task) {
+    (void)task;
+    const pe_bucketize *job = untyped;
+    const pe_status status = visit_ids(job, false);
+    if (status) return status;
+    int64_t *next = job->cursors, *limits = job->cursors + job->num_owners;
+    for (int64_t owner = 1; owner < job->num_owners; owner++) {
+        next[owner] = limits[owner - 1];
+        limits[owner] += next[owner];
+    }
+    return visit_ids(job, true);
+}
+
+#endif

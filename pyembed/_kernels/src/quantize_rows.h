@@ -1,0 +1,35 @@
+/* What both ways of choosing a scale and bias share. Lanes stand for rows here, and nothing is
+   fused or summed across lanes, so every ISA produces the same bytes. */
+#ifndef PE_QUANTIZE_ROWS_H
+#define PE_QUANTIZE_ROWS_H
+
+#include "results.h"
+#include "rows.h"
+
+/* A row's code for x is round((x - origin) * multiplier); it reads back as code * scale + bias. */
+typedef struct {
+    vec origin, multiplier, scale, bias;
+} row_grids;
+
+PE_INLINE float top_code(pe_format format) { return (float)((1 << bits_of(format)) - 1); }
+
+PE_INLINE vec round_to_half(vec value) { return vec_from_f16(bytes_from_f16(value)); }
+
+/* Adding this leaves the nearest integer, ties to even, in the low bits. */
+#define ROUNDER 0x1p23f
+
+PE_INLINE vec nearest_code_plus_rounder(vec x, vec origin, vec multiplier, float top) {
+    const vec unrounded = (x - origin) * multiplier;
+    return vec_min(vec_max(unrounded, vec_splat(0)), vec_splat(top)) + ROUNDER;
+}
+
+/* `count` values from a float row, at most LANES; the other lanes are zero. */
+PE_INLINE vec load_values(pe_format format, const uint8_t *row, int64_t column, int64_t count) {
+    const int size = bits_of(format) / 8;
+    const uint8_t *from = row + column * size;
+    const bytes raw = count >= LANES ? bytes_load(from, LANES * size)
+                                     : bytes_load_some(from, count * size, LANES * size);
+    return decode_floats(format, (minifloat){0, 0}, raw);
+}
+
+#endif

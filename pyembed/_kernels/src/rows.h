@@ -1,0 +1,124 @@
+/* Decodes each row format a chunk at a time. A chunk is the bytes that fill the lanes of one
+   vector; when a byte holds several codes it yields that many vectors, called parts. */
+#ifndef PE_ROWS_H
+#define PE_ROWS_H
+
+#include "minifloat.h"
+
+enum { MAX_PARTS = 4 };
+
+/* clang-format off */
+#define EACH_FORMAT(apply)                                                                         \
+    apply(PE_ROW_F32) apply(PE_ROW_F16) apply(PE_ROW_BF16) apply(PE_ROW_FP8) apply(PE_ROW_F64)     \
+    apply(PE_ROW_INT8_F32) apply(PE_ROW_INT8) apply(PE_ROW_INT4) apply(PE_ROW_INT2)
+/* clang-format on */
+
+PE_INLINE int bits_of(pe_format format) {
+    static const uint8_t bits[PE_NUM_FORMATS] = {
+        [PE_ROW_F32] = 32,     [PE_ROW_F16] = 16, [PE_ROW_BF16] = 16,
+        [PE_ROW_FP8] = 8,      [PE_ROW_INT8] = 8, [PE_ROW_INT4] = 4,
+        [PE_ROW_INT8_F32] = 8, [PE_ROW_INT2] = 2, [PE_ROW_F64] = 64,
+    };
+    return bits[format];
+}
+
+PE_INLINE bool is_scaled(pe_format format) {
+    return format >= PE_ROW_INT8_F32 && format <= PE_ROW_INT2;
+}
+
+PE_INLINE int params_bytes(pe_format format) {
+    return format == PE_ROW_INT8_F32 ? 8 : is_scaled(format) ? 4 : 0;
+}
+
+PE_INLINE int parts_of(pe_format format) {
+    return format == PE_ROW_INT4 ? 2 : format == PE_ROW_INT2 ? 4 : 1;
+}
+
+PE_INLINE int chunk_columns(pe_format format) { return LANES * parts_of(format); }
+PE_INLINE int chunk_bytes(pe_format format) { return chunk_columns(format) * bits_of(format) / 8; }
+
+PE_INLINE int64_t code_bytes(pe_format format, int64_t dim) {
+    return (dim * bits_of(format) + 7) >> 3;
+}
+
+PE_INLINE minifloat fp8_of(const pe_rows *table) {
+    return (minifloat){7 - table->exponent_bits, table->exponent_bias};
+}
+
+/* The scale in lane 0 and the bias in lane 1. */
+PE_INLINE quad load_params(pe_format format, const uint8_t *from) {
+    if (format == PE_ROW_INT8_F32) {
+        typedef double two_doubles __attribute__((vector_size(16)));
+        double pair;
+        memcpy(&pair, from, sizeof pair);
+        return (quad)(two_doubles){pair, 0};
+    }
+    uint32_t pair;
+    memcpy(&pair, from, sizeof pair);
+    return quad_from_f16(pair);
+}
+
+PE_INLINE vec decode_floats(pe_format format, minifloat fp8, bytes raw) {
+    if (format == PE_ROW_F32) return (vec)raw;
+    if (format == PE_ROW_F16) return vec_from_f16(raw);
+    if (format == PE_ROW_BF16) return (vec)(uvec_from_u16(raw) << 16);
+    const uvec code = uvec_from_u8(raw, 1);
+    return (vec)((uvec)minifloat_decode(fp8, code & 0x7f) | (code << 24 & 0x80000000));
+}
+
+/* A chunk's exact values, part by part. */
+PE_INLINE void decode_parts(pe_format format, minifloat fp8, bytes raw, quad params, vec *values) {
+    if (!is_scaled(format)) {
+        values[0] = decode_floats(format, fp8, raw);
+        return;
+    }
+    const int parts = parts_of(format), bits = bits_of(format);
+    const vec scale = vec_splat(params[0]), bias = vec_splat(params[1]);
+    const uvec packed = uvec_from_u8(raw, parts);
+    PE_UNROLL for (int part = 0; part < parts; part++) {
+        const uvec shifted = packed >> part * bits;
+        const vec code = part == parts - 1 ? vec_from_int(shifted) : vec_low_bits(shifted, bits);
+        /* A code times a float16 scale is exact, so there any multiply-add rounds once. */
+        values[part] = format == PE_ROW_INT8_F32 ? vec_fma_exact(code, scale, bias)
+                                                 : vec_fma(code, scale, bias);
+    }
+}
+
+/* Sums need not isolate each code. Part p adds up the low p + 1 codes of each byte as one number,
+   which takes no shift and for the top part no mask; separate_parts undoes that once a bag. */
+PE_INLINE void add_nested_parts(pe_format format, bytes raw, vec scale, vec *sums) {
+    const int parts = parts_of(format);
+    const uvec packed = uvec_from_u8(raw, parts);
+    PE_UNROLL for (int part = 0; part < parts; part++) {
+        const int bits = (part + 1) * bits_of(format);
+        const vec codes = bits == 8 ? vec_from_int(packed) : vec_low_bits(packed, bits);
+        sums[part] = vec_fma(codes, scale, sums[part]);
+    }
+}
+
+/* What a nested part gains when each of its columns gains 1. */
+PE_INLINE float nested_unit(pe_format format, int part) {
+    const int bits = bits_of(format);
+    return (float)(((1 << (part + 1) * bits) - 1) / ((1 << bits) - 1));
+}
+
+PE_INLINE void separate_parts(pe_format format, vec bias, vec *sums) {
+    PE_UNROLL for (int part = parts_of(format) - 1; part > 0; part--) {
+        const vec unit = vec_splat(1.0f / (1 << part * bits_of(format)));
+        sums[part] = vec_fma(sums[part] - sums[part - 1], unit, bias);
+    }
+    sums[0] += bias;
+}
+
+PE_INLINE void order_columns(pe_format format, vec *parts) {
+    if (parts_of(format) == 2) vec_zip(parts[0], parts[1], &parts[0], &parts[1]);
+    if (parts_of(format) == 4) {
+        vec even[2], odd[2];
+        vec_zip(parts[0], parts[2], &even[0], &even[1]);
+        vec_zip(parts[1], parts[3], &odd[0], &odd[1]);
+        vec_zip(even[0], odd[0], &parts[0], &parts[1]);
+        vec_zip(even[1], odd[1], &parts[2], &parts[3]);
+    }
+}
+
+#endif

@@ -1,0 +1,120 @@
+/* Lookups without pooling: each row is decoded straight into its place in the result. */
+#ifndef PE_SEQUENCE_H
+#define PE_SEQUENCE_H
+
+#include "copy.h"
+#include "plan.h"
+#include "results.h"
+#include "rows.h"
+#include "stage.h"
+
+typedef struct {
+    const row_address *rows;
+    int64_t count, ahead;
+    uint8_t *out;
+    int64_t out_stride;
+    pe_type out_type;
+} sequence_block;
+
+PE_INLINE void decode_chunk(pe_format format, minifloat fp8, bytes raw, quad params, vec *values) {
+    decode_parts(format, fp8, raw, params, values);
+    order_columns(format, values);
+}
+
+PE_INLINE void decode_row(pe_format format, pe_type type, const pe_rows *table, const uint8_t *row,
+                          uint8_t *out) {
+    const int size = chunk_bytes(format), columns = chunk_columns(format), parts = parts_of(format);
+    const int stored = LANES * size_of(type);
+    const minifloat fp8 = fp8_of(table);
+    const quad params = is_scaled(format) ? load_params(format, row + table->params_at) : (quad){0};
+    const uint8_t *codes = row + table->codes_at;
+    vec values[MAX_PARTS];
+    int64_t left = table->dim;
+    for (; left >= columns; left -= columns, codes += size, out += parts * stored) {
+        decode_chunk(format, fp8, bytes_load(codes, size), params, values);
+        PE_UNROLL for (int p = 0; p < parts; p++) store_floats(type, out + p * stored, values[p]);
+    }
+    if (!left) return;
+    decode_chunk(format, fp8, bytes_load_some(codes, code_bytes(format, left), size), params, values);
+    PE_UNROLL for (int p = 0; p < parts; p++, left -= LANES) {
+        const bytes encoded = encode_floats(type, values[p]);
+        if (left >= LANES)
+            bytes_store(out + p * stored, encoded, stored);
+        else if (left > 0)
+            bytes_store_some(out + p * stored, encoded, left * size_of(type));
+    }
+}
+
+/* PE_U8 copies the stored bytes. */
+PE_INLINE void write_sequence_as(pe_format format, pe_type type, const pe_rows *table_in,
+                                 const sequence_block *block_in) {
+    const pe_rows table = *table_in;
+    const sequence_block b = *block_in;
+    for (int64_t i = 0; i < b.count; i++) {
+        uint8_t *out = b.out + i * b.out_stride;
+        prefetch_row(b.rows[i + b.ahead], table.row_bytes);
+        if (rarely(b.rows[i] < 0))
+            memset(out, 0, type == PE_U8 ? table.row_bytes : table.dim * size_of(type));
+        else if (type == PE_U8)
+            copy_bytes(out, row_at(b.rows[i]), table.row_bytes);
+        else if (format == PE_ROW_F64)
+            write_doubles(type, &(results){row_at(b.rows[i]), 0, out, 0, 1, table.dim});
+        else
+            decode_row(format, type, &table, row_at(b.rows[i]), out);
+    }
+}
+
+PE_NOINLINE void copy_sequence(const pe_rows *table, const sequence_block *b) {
+    write_sequence_as(PE_ROW_F32, PE_U8, table, b);
+}
+
+PE_INLINE void write_sequence(pe_format format, const pe_rows *table, const sequence_block *b) {
+    const pe_type own_type = format == PE_ROW_F64    ? PE_F64
+                             : format == PE_ROW_F32  ? PE_F32
+                             : format == PE_ROW_F16  ? PE_F16
+                             : format == PE_ROW_BF16 ? PE_BF16
+                                                     : PE_U8;
+    if (b->out_type == own_type || b->out_type == PE_U8)
+        copy_sequence(table, b);
+    else if (b->out_type == PE_F32)
+        write_sequence_as(format, PE_F32, table, b);
+    else if (b->out_type == PE_F16)
+        write_sequence_as(format, PE_F16, table, b);
+    else if (b->out_type == PE_BF16)
+        write_sequence_as(format, PE_BF16, table, b);
+}
+
+typedef void sequence_kernel(const pe_rows *table, const sequence_block *b);
+
+#define DEFINE_SEQUENCE(format)                                                                    \
+    static void sequence_##format(const pe_rows *table, const sequence_block *b) {                 \
+        write_sequence(format, table, b);                                                          \
+    }
+#define LIST_SEQUENCE(format) [format] = sequence_##format,
+
+EACH_FORMAT(DEFINE_SEQUENCE)
+static sequence_kernel *const sequence_kernels[PE_NUM_FORMATS] = {EACH_FORMAT(LIST_SEQUENCE)};
+
+static pe_status sequence_lookup(const void *untyped, pe_task task) {
+    const pe_lookup *job = untyped;
+    stage *s = task.scratch;
+    /* Only the features' borders matter here, but bad offsets are an error all the same. */
+    if (!offsets_rise(&job->offsets, task)) return PE_BAD_OFFSETS;
+    const span mine = share_of(job->ids.count, task);
+    stage_start(s, job, 0, mine);
+    sequence_block b = {.out_stride = job->out_stride, .out_type = job->out_type};
+    for (int64_t at = mine.begin, number = 0; at < mine.end; at += b.count) {
+        while (job->starts[number + 1].position <= at) number++;
+        const pe_rows *table = &job->features[number].rows;
+        b.count = min64(PIECE, min64(mine.end, job->starts[number + 1].position) - at);
+        b.ahead = rows_ahead(table->row_bytes);
+        b.out = job->out + at * job->out_stride;
+        const pe_status status = stage_rows(s, at, b.count, &b.rows);
+        if (status) return status;
+        sequence_kernels[table->format](table, &b);
+    }
+    stage_report(s);
+    return PE_OK;
+}
+
+#endif

@@ -1,0 +1,73 @@
+/* AVX-512 F, BW, DQ and VL. vec.h says what each function does. */
+#include <immintrin.h>
+
+enum { MAX_SUMS = 20 };
+
+PE_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+PE_INLINE vec vec_fma_exact(vec a, vec b, vec c) { return vec_fma(a, b, c); }
+PE_INLINE vec vec_min(vec a, vec b) { return _mm512_min_ps(a, b); }
+PE_INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
+
+PE_INLINE vec vec_max_nan(vec a, vec b) {
+    return _mm512_mask_max_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b);
+}
+
+PE_INLINE ivec ivec_min(ivec a, ivec b) { return (ivec)_mm512_min_epi32((bytes)a, (bytes)b); }
+PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)_mm512_max_epi32((bytes)a, (bytes)b); }
+PE_INLINE int32_t ivec_least(ivec a) { return _mm512_reduce_min_epi32((bytes)a); }
+
+PE_INLINE bytes bytes_load(const void *from, int count) {
+    if (count == 16) return _mm512_castsi128_si512(_mm_loadu_si128(from));
+    if (count == 32) return _mm512_castsi256_si512(_mm256_loadu_si256(from));
+    return _mm512_loadu_si512(from);
+}
+
+/* A masked load still waits for every line under it, so use the narrowest that will do. */
+PE_INLINE bytes bytes_load_some(const void *from, int count, int at_most) {
+    const uint64_t mask = _bzhi_u64(~0ull, count);
+    if (at_most == 16) return _mm512_castsi128_si512(_mm_maskz_loadu_epi8(mask, from));
+    if (at_most == 32) return _mm512_castsi256_si512(_mm256_maskz_loadu_epi8(mask, from));
+    return _mm512_maskz_loadu_epi8(mask, from);
+}
+
+PE_INLINE void bytes_store_some(void *to, bytes value, int count) {
+    _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ull, count), value);
+}
+
+PE_INLINE uvec uvec_from_u8(bytes raw, int codes_per_byte) {
+    (void)codes_per_byte;
+    return (uvec)_mm512_cvtepu8_epi32(_mm512_castsi512_si128(raw));
+}
+
+PE_INLINE uvec uvec_from_u16(bytes raw) {
+    return (uvec)_mm512_cvtepu16_epi32(_mm512_castsi512_si256(raw));
+}
+
+PE_INLINE bytes bytes_from_u8(uvec value) {
+    return _mm512_castsi128_si512(_mm512_cvtepi32_epi8((bytes)value));
+}
+
+PE_INLINE bytes bytes_from_u16(uvec value) {
+    return _mm512_castsi256_si512(_mm512_cvtepi32_epi16((bytes)value));
+}
+
+PE_INLINE vec vec_from_f16(bytes raw) { return _mm512_cvtph_ps(_mm512_castsi512_si256(raw)); }
+
+PE_INLINE bytes bytes_from_f16(vec value) {
+    return _mm512_castsi256_si512(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+PE_INLINE quad quad_from_f16(uint32_t pair) { return _mm_cvtph_ps(_mm_cvtsi32_si128(pair)); }
+
+/* A permute looks at four bits of each lane, so it masks and converts in one step. */
+PE_INLINE vec vec_low_bits(uvec value, int bits) {
+    const uint32_t mask = (1u << bits) - 1;
+    if (bits > 4) return vec_from_int(value & mask);
+    return _mm512_permutexvar_ps((bytes)value, vec_from_int((uvec)lane_numbers() & mask));
+}
+
+PE_INLINE void vec_zip(vec even, vec odd, vec *first, vec *second) {
+    const ivec order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    *first = _mm512_permutex2var_ps(even, (bytes)order, odd);
+    *second = _mm512_permutex2var_ps(even, (bytes)(order + 8), odd);
+}

@@ -1,0 +1,66 @@
+/* Portable C: no intrinsics. The compiler maps four lanes to whatever the target has, such as
+   NEON. vec.h says what each function does. */
+#include <math.h>
+
+#include "vec_unmasked.h"
+
+enum { MAX_SUMS = 12 };
+
+typedef uint8_t sixteen_u8 __attribute__((vector_size(16)));
+typedef uint16_t eight_u16 __attribute__((vector_size(16)));
+
+/* Picks lanes of `raw` and, past its end, zeros. */
+#ifdef __clang__
+#define SHUFFLE(type, raw, ...) __builtin_shufflevector((type)raw, (type){0}, __VA_ARGS__)
+#else
+#define SHUFFLE(type, raw, ...) __builtin_shuffle((type)raw, (type){0}, (type){__VA_ARGS__})
+#endif
+
+PE_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
+
+PE_INLINE vec vec_fma_exact(vec a, vec b, vec c) {
+    PE_UNROLL for (int lane = 0; lane < LANES; lane++) c[lane] = fmaf(a[lane], b[lane], c[lane]);
+    return c;
+}
+
+PE_INLINE vec vec_min(vec a, vec b) { return vec_select(a < b, a, b); }
+PE_INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
+PE_INLINE vec vec_max_nan(vec a, vec b) { return vec_select((a > b) | (a != a), a, b); }
+PE_INLINE ivec ivec_min(ivec a, ivec b) { return (ivec)uvec_select(a < b, (uvec)a, (uvec)b); }
+PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)uvec_select(a > b, (uvec)a, (uvec)b); }
+PE_INLINE int32_t ivec_least(ivec a) { return min64(min64(a[0], a[1]), min64(a[2], a[3])); }
+
+PE_INLINE bytes bytes_load(const void *from, int count) {
+    return count == VEC_BYTES ? (bytes)vec_load(from) : (bytes){load_word(from, count), 0};
+}
+
+PE_INLINE bytes bytes_load_some(const void *from, int count, int at_most) {
+    return at_most <= 8 ? (bytes){load_word(from, count), 0} : load_two_words(from, count);
+}
+
+PE_INLINE uvec uvec_from_u16(bytes raw) {
+    return (uvec)SHUFFLE(eight_u16, raw, 0, 8, 1, 9, 2, 10, 3, 11);
+}
+
+PE_INLINE uvec uvec_from_u8(bytes raw, int codes_per_byte) {
+    (void)codes_per_byte;
+    return uvec_from_u16(
+        (bytes)SHUFFLE(sixteen_u8, raw, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
+}
+
+PE_INLINE bytes bytes_from_u16(uvec value) {
+    return (bytes)(uvec){value[0] | value[1] << 16, value[2] | value[3] << 16};
+}
+
+PE_INLINE bytes bytes_from_u8(uvec value) {
+    return (bytes)(uvec){value[0] | value[1] << 8 | value[2] << 16 | value[3] << 24};
+}
+
+PE_INLINE vec vec_low_bits(uvec value, int bits) { return vec_from_int(value & ~(~0u << bits)); }
+
+PE_INLINE void vec_zip(vec even, vec odd, vec *first, vec *second) {
+    *first = (vec){even[0], odd[0], even[1], odd[1]};
+    *second = (vec){even[2], odd[2], even[3], odd[3]};
+}
+
+#include "vec_soft_half.h"

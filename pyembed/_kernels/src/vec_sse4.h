@@ -1,0 +1,68 @@
+/* SSE up to 4.2. vec.h says what each function does. */
+#include <smmintrin.h>
+
+#include "vec_unmasked.h"
+
+enum { MAX_SUMS = 12 };
+
+PE_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
+
+/* The product is exact in float64. Rounding the sum to odd keeps the second rounding, to
+   float32, from differing from a single one. */
+PE_INLINE __m128 fma_low_pair(vec a, vec b, vec c) {
+    const __m128d product = _mm_cvtps_pd(a) * _mm_cvtps_pd(b), addend = _mm_cvtps_pd(c);
+    const __m128d sum = product + addend, added = sum - product;
+    const __m128d lost = (product - (sum - added)) + (addend - added);
+    const bytes inexact = (bytes)_mm_cmpgt_pd(lost * lost, _mm_setzero_pd());
+    const bytes overshot = (bytes)_mm_cmplt_pd(lost * sum, _mm_setzero_pd());
+    return _mm_cvtpd_ps((__m128d)(_mm_add_epi64((bytes)sum, overshot) | (inexact & 1)));
+}
+
+PE_INLINE vec vec_fma_exact(vec a, vec b, vec c) {
+    const vec high = fma_low_pair(_mm_movehl_ps(a, a), _mm_movehl_ps(b, b), _mm_movehl_ps(c, c));
+    return _mm_movelh_ps(fma_low_pair(a, b, c), high);
+}
+
+PE_INLINE vec vec_min(vec a, vec b) { return _mm_min_ps(a, b); }
+PE_INLINE vec vec_max(vec a, vec b) { return _mm_max_ps(a, b); }
+PE_INLINE vec vec_max_nan(vec a, vec b) { return _mm_or_ps(vec_max(a, b), _mm_cmpunord_ps(a, a)); }
+PE_INLINE ivec ivec_min(ivec a, ivec b) { return (ivec)_mm_min_epi32((bytes)a, (bytes)b); }
+PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)_mm_max_epi32((bytes)a, (bytes)b); }
+
+PE_INLINE int32_t ivec_least(ivec a) {
+    a = ivec_min(a, (ivec)_mm_shuffle_epi32((bytes)a, 0x4e));
+    return ivec_min(a, (ivec)_mm_shuffle_epi32((bytes)a, 0xb1))[0];
+}
+
+PE_INLINE bytes bytes_load(const void *from, int count) {
+    if (count == 4) return _mm_cvtsi32_si128(load_word(from, 4));
+    return count == 8 ? _mm_loadl_epi64(from) : _mm_loadu_si128(from);
+}
+
+PE_INLINE bytes bytes_load_some(const void *from, int count, int at_most) {
+    if (at_most <= 8) return _mm_cvtsi64_si128(load_word(from, count));
+    return load_two_words(from, count);
+}
+
+PE_INLINE uvec uvec_from_u8(bytes raw, int codes_per_byte) {
+    (void)codes_per_byte;
+    return (uvec)_mm_cvtepu8_epi32(raw);
+}
+
+PE_INLINE uvec uvec_from_u16(bytes raw) { return (uvec)_mm_cvtepu16_epi32(raw); }
+PE_INLINE bytes bytes_from_u16(uvec value) { return _mm_packus_epi32((bytes)value, (bytes)value); }
+
+PE_INLINE bytes bytes_from_u8(uvec value) {
+    return _mm_shuffle_epi8((bytes)value, _mm_cvtsi32_si128(0x0c080400));
+}
+
+PE_INLINE vec vec_low_bits(uvec value, int bits) {
+    return _mm_cvtepi32_ps((bytes)(value & ((1u << bits) - 1)));
+}
+
+PE_INLINE void vec_zip(vec even, vec odd, vec *first, vec *second) {
+    *first = _mm_unpacklo_ps(even, odd);
+    *second = _mm_unpackhi_ps(even, odd);
+}
+
+#include "vec_soft_half.h"

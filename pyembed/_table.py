@@ -1,0 +1,152 @@
+"""Table: packed rows together with their format."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ._arrays import FLOAT32, UINT8, Array, DType, as_array, as_int, as_integers
+from ._errors import check_indices
+from ._formats import RowFormat, row_format
+from ._kernels import bag
+from ._kernels.arrays import Rows, allocate
+from ._kernels.runtime import KernelRefusal
+
+_ROWS_PER_STEP = 1 << 16
+
+
+class Table:
+    """An embedding table in a stored format. `quantize`, `load` and `from_packed` make one."""
+
+    __slots__ = ("__weakref__", "_dim", "_format", "_rows")
+    _dim: int
+    _format: RowFormat
+    _rows: Rows
+
+    def __init__(self) -> None:
+        raise TypeError("make a Table with pyembed.quantize, pyembed.load or Table.from_packed")
+
+    @classmethod
+    def _wrap(cls, packed: Array, format: RowFormat, dim: int) -> "Table":
+        table = object.__new__(cls)
+        # A view of our own, so that reshaping the caller's array does not reach it.
+        table._rows, table._format, table._dim = format.describe(packed.view(), dim), format, dim
+        return table
+
+    @staticmethod
+    def from_packed(
+        rows: ArrayLike,
+        format: str,
+        *,
+        dim: int | None = None,
+        layout: str = "torch",
+        exponent_bits: int = 4,
+        exponent_bias: int = 7,
+    ) -> "Table":
+        """Wrap a uint8 matrix of stored rows, without a copy.
+
+        `layout` is "torch" (scale and bias last) or "tbe" (first). `dim` defaults to all that a
+        row can hold, so give it for padded "tbe" rows and when the last byte is partly used.
+        """
+        kind = row_format(format, layout, exponent_bits, exponent_bias)
+        packed = as_array(rows, "rows")
+        if packed.dtype != UINT8:
+            raise TypeError(
+                f"rows must be uint8, not {packed.dtype}; pyembed.quantize packs a float matrix"
+            )
+        if packed.ndim != 2:
+            raise ValueError(f"rows must have 2 dimensions, not shape {packed.shape}")
+        stored = packed.shape[1]
+        width = max(kind.widest_dim(stored), 1) if dim is None else as_int(dim, "dim")
+        if width < 1:
+            raise ValueError(f"dim must be at least 1, not {width}")
+        needed, may_be_padded = kind.row_bytes(width), layout == "tbe" and dim is not None
+        if needed > stored or (needed < stored and not may_be_padded):
+            raise ValueError(
+                f"rows are {stored} bytes long, but {format} rows with dim={width} "
+                f"take {needed} in the {layout} layout"
+            )
+        return Table._wrap(packed, kind, width)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of rows, and of values in each."""
+        return len(self), self._dim
+
+    @property
+    def format(self) -> str:
+        return self._format.name
+
+    @property
+    def layout(self) -> str:
+        return self._format.layout
+
+    @property
+    def exponent_bits(self) -> int:
+        """Matters to fp8 only, as `exponent_bias` does."""
+        return self._format.exponent_bits
+
+    @property
+    def exponent_bias(self) -> int:
+        return self._format.exponent_bias
+
+    @property
+    def packed(self) -> NDArray[np.uint8]:
+        """A view of the stored rows."""
+        return self._rows.array.view()
+
+    @property
+    def nbytes(self) -> int:
+        return self._rows.array.nbytes
+
+    def dequantize(self) -> NDArray[np.float32]:
+        """Every value, as float32."""
+        result = allocate(self.shape, FLOAT32)
+        for start in range(0, len(self), _ROWS_PER_STEP):
+            part = result[start : start + _ROWS_PER_STEP]
+            read_rows(np.arange(start, start + len(part)), "rows", self._rows, FLOAT32, part)
+        return result
+
+    def take(self, indices: ArrayLike) -> "Table":
+        """A new table of the rows at 1-D `indices`, copied without decoding."""
+        ids = as_integers(indices, "indices", IndexError)
+        if ids.ndim != 1:
+            raise ValueError(f"indices must have 1 dimension, not shape {ids.shape}")
+        packed = read_rows(ids, "indices", self._rows, UINT8, None)
+        return Table._wrap(packed, self._format, self._dim)
+
+    def __len__(self) -> int:
+        return len(self._rows.array)
+
+    def __array__(self, *args: Any, **options: Any) -> Array:
+        raise TypeError("a Table is not an array; use its dequantize() or packed")
+
+    def __repr__(self) -> str:
+        return f"Table(shape={self.shape}, format={self.format!r}, layout={self.layout!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.packed, self._dim, *self._format)
+
+
+def _unpickle(packed: Array, dim: int, *format: Any) -> Table:
+    # Stored pickles name this function and give these arguments.
+    return Table._wrap(packed, row_format(*format), dim)
+
+
+def as_rows(weight: Any, name: str) -> Rows | Array:
+    return weight._rows if isinstance(weight, Table) else as_array(weight, name)
+
+
+def check_row_numbers(ids: Array, name: str, rows: Rows | Array) -> None:
+    count = len(rows.array if isinstance(rows, Rows) else rows)
+    check_indices(ids, name, count, f"a table of {count} rows")
+
+
+def read_rows(
+    ids: Array, name: str, rows: Rows | Array, dtype: DType | None, out: Array | None
+) -> Array:
+    try:
+        return bag.sequence(ids, name, rows, dtype, out)
+    except KernelRefusal:
+        check_row_numbers(ids, name, rows)
+        raise

@@ -1,0 +1,84 @@
+"""Compile the kernels once for each ISA and link them all into one extension."""
+
+import os
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("pyembed/_kernels/src")
+HEADERS = sorted(map(str, SOURCES.glob("*.h")))
+IS_X86 = sysconfig.get_platform().endswith("x86_64")
+
+# -march comes after the user's CFLAGS and so cancels a -march=native there.
+BASELINE = ["-march=x86-64"] if IS_X86 else []
+SSE4 = [*BASELINE, "-msse4.2"]
+AVX2 = [*SSE4, "-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+X86_VARIANTS = {"avx512": (16, AVX512), "avx2": (8, AVX2), "sse4": (4, SSE4)}
+VARIANTS = {**(X86_VARIANTS if IS_X86 else {}), "scalar": (4, BASELINE)}
+
+# Contraction or fast-math would change the quantisers' bytes; LTO would mix the ISAs.
+COMMON = [
+    *("-Wall", "-Wextra", "-g0", "-fvisibility=hidden"),
+    *("-ffp-contract=off", "-fno-fast-math", "-fno-lto"),
+]
+
+
+class BuildVariants(build_ext):
+    """Extension has no per-file flags, so the variants reach the runtime as extra objects."""
+
+    def compile_variant(self, isa: str) -> str:
+        lanes, flags = VARIANTS[isa]
+        macros = [
+            ("PE_ISA", f'"{isa}"'),
+            ("PE_TABLE", f"pe_{isa}"),
+            ("PE_LANES", str(lanes)),
+            ("PE_VEC_HEADER", f'"vec_{isa}.h"'),
+        ]
+        (built,) = self.compiler.compile(
+            [str(SOURCES / "variant.c")],
+            output_dir=os.path.join(self.build_temp, isa),
+            macros=[*macros],
+            extra_postargs=["-O3", *COMMON, *flags],
+        )
+        return built
+
+    def build_extension(self, ext: Extension) -> None:
+        if ext.name.endswith(".runtime"):
+            with ThreadPoolExecutor(os.cpu_count()) as threads:
+                ext.extra_objects = list(threads.map(self.compile_variant, VARIANTS))
+        super().build_extension(ext)
+
+
+def extension(name: str, *c_files: str) -> Extension:
+    return Extension(
+        f"pyembed._kernels.{name}",
+        [f"pyembed/_kernels/{name}.pyx", *(str(SOURCES / file) for file in c_files)],
+        depends=[*HEADERS, str(SOURCES / "variant.c")],
+        include_dirs=[str(SOURCES), np.get_include()],
+        define_macros=[
+            ("NPY_NO_DEPRECATED_API", "NPY_1_23_API_VERSION"),
+            *([("PE_X86_VARIANTS", "1")] if IS_X86 else []),
+        ],
+        libraries=["m"],
+        extra_compile_args=["-O2", "-pthread", *COMMON, *BASELINE],
+        extra_link_args=["-pthread"],
+    )
+
+
+setup(
+    cmdclass={"build_ext": BuildVariants},
+    ext_modules=cythonize(
+        [
+            extension("runtime", "cpu.c", "pool.c"),
+            *map(extension, ["arrays", "bag", "quantize", "jagged", "gather"]),
+        ],
+        build_dir="build/cython",
+        compiler_directives={"binding": False, "auto_pickle": False, "cdivision": True},
+    ),
+)

@@ -1,0 +1,26 @@
+import zlib
+
+import numpy as np
+import pytest
+
+import pyembed as pe
+
+
+@pytest.fixture(params=["avx512", "avx2", "sse4", "scalar"])
+def isa(request):
+    if request.param not in pe.available_isas():
+        pytest.skip(f"this machine cannot run {request.param}")
+    with pe.use_isa(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(autouse=True)
+def restore_threads():
+    before = pe.get_num_threads()
+    yield
+    pe.set_num_threads(before)

@@ -1,0 +1,68 @@
+"""Inputs that many tests need."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import reference
+
+import pyembed as pe
+
+ROOT = Path(__file__).parent.parent
+W = np.repeat(np.float32([[1], [10], [100], [1000]]), 8, axis=1)
+
+
+def make_table(rng, fmt, dim, layout="torch", rows=50):
+    """Encoded by the oracle, so that a lookup's test does not lean on our quantisers."""
+    packed = reference.encode(rng.standard_normal((rows, dim)), fmt, layout)
+    return pe.Table.from_packed(packed, fmt, dim=dim, layout=layout)
+
+
+def make_bags(rng, rows, lengths, dtype=np.int64):
+    offsets = reference.offsets_of(lengths)
+    return rng.integers(0, rows, offsets[-1]).astype(dtype), offsets
+
+
+def pool(ids, table, offsets, mode="sum", weights=None, **options):
+    return pe.embedding_bag(
+        ids, table, offsets, mode=mode, per_sample_weights=weights, include_last_offset=True, **options
+    )
+
+
+def unaligned(array):
+    storage = np.empty(array.nbytes + 1, np.uint8)
+    copy = storage[1:].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def spread(array):
+    """The same values, with gaps and a negative stride along the first axis."""
+    return np.repeat(array[::-1], 2, axis=0)[::-2]
+
+
+def read_only(array):
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy
+
+
+def byte_swapped(array):
+    return array.astype(array.dtype.newbyteorder())
+
+
+def run_python(code, *, prefix=(), check=True, timeout=120, cwd=None, **environment):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYEMBED", "OMP_"))}
+    done = subprocess.run(
+        [*prefix, sys.executable, "-c", textwrap.dedent(code)],
+        env=inherited | environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+    )
+    assert done.returncode == 0 or not check, done.stderr
+    return done
