@@ -104,7 +104,8 @@ cdef class Rows:
         if not (1 <= exponent_bits <= 7 and 0 <= exponent_bias <= 119):
             raise ValueError("fp8 exponent out of range")
         self.array = array
-        self.rows.format = format
+        is_e4m3 = (kernel_format, exponent_bits, exponent_bias) == ("fp8", 4, 7)
+        self.rows.format = c.PE_ROW_E4M3 if is_e4m3 else format
         self.rows.dim = dim
         self.rows.row_bytes = code_bytes + params_bytes
         self.rows.codes_at = params_bytes if params_first else 0

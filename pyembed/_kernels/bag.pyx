@@ -18,7 +18,7 @@ import numpy as np
 
 
 cdef extern from "plan.h":
-    c.pe_status plan_lookup(const c.pe_lookup *job, bint pooled, c.pe_start *starts)
+    c.pe_status plan_lookup(c.pe_lookup *job, bint pooled, c.pe_start *starts)
 
 cdef extern from "id_map.h":
     int64_t find_slot(const c.pe_map *map, int64_t id)

@@ -19,7 +19,7 @@ cdef extern from "kernels.h" nogil:
         pe_type type
 
     ctypedef enum pe_format:
-        PE_ROW_F32, PE_ROW_F16, PE_ROW_BF16, PE_ROW_FP8, PE_ROW_F64
+        PE_ROW_F32, PE_ROW_F16, PE_ROW_BF16, PE_ROW_FP8, PE_ROW_E4M3, PE_ROW_F64
         PE_ROW_INT8_F32, PE_ROW_INT8, PE_ROW_INT4, PE_ROW_INT2
 
     ctypedef struct pe_rows:

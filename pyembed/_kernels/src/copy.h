@@ -15,6 +15,12 @@ PE_INLINE void copy_ends(uint8_t *to, const uint8_t *from, int64_t count, int si
 PE_INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, int64_t count) {
     if (count >= VEC_BYTES) {
         if (count > 8 * VEC_BYTES) {
+#ifdef LOOP
+            if (count <= 16384) {
+            copy_vector(to, from);
+            for (int64_t at = VEC_BYTES - ((uintptr_t)to & (VEC_BYTES - 1)); at + VEC_BYTES < count; at += VEC_BYTES) { copy_vector(to + at, from + at); pin_memory(); }
+            copy_vector(to + count - VEC_BYTES, from + count - VEC_BYTES); return; }
+#endif
             memcpy(to, from, count);
             return;
         }
@@ -26,6 +32,10 @@ PE_INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, in
         copy_vector(to + count - VEC_BYTES, from + count - VEC_BYTES);
         return;
     }
+    if (HAS_BYTE_MASKS) {
+        bytes_store_some(to, bytes_load_some(from, count, VEC_BYTES), count);
+        return;
+    }
     PE_UNROLL for (int size = VEC_BYTES / 2; size; size /= 2) {
         if (count < size) continue;
         copy_ends(to, from, count, size);
@@ -35,6 +45,8 @@ PE_INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, in
 
 enum { PATTERN_BYTES = 4096, FILL_STEP = 4 * VEC_BYTES };
 
+PE_INLINE uint32_t wrap_around(uint32_t at, uint32_t period) { return at < period ? at : at - period; }
+
 /* Writes `times` copies of a run. `pattern` is scratch of 2 * PATTERN_BYTES. */
 PE_INLINE void repeat_bytes(uint8_t *to, const uint8_t *from, int64_t count, int64_t times,
                             uint8_t *pattern) {
@@ -43,20 +55,26 @@ PE_INLINE void repeat_bytes(uint8_t *to, const uint8_t *from, int64_t count, int
         for (int64_t at = 0; at < total; at += count) copy_bytes(to + at, from, count);
         return;
     }
-    /* With the run laid out a few times over, every store can be whole and aligned. */
-    int64_t period = 0, filled = 0;
-    while (period < FILL_STEP) period += count;
-    for (; filled < period; filled += count) copy_bytes(pattern + filled, from, count);
-    for (int64_t at = 0; at < FILL_STEP; at += count)
-        copy_bytes(pattern + period + at, from, min64(count, FILL_STEP - at));
+    /* With the run followed by its own start, any vector of the result is one load away, and
+       every store can be whole and aligned. */
+    int64_t period = 0;
+    for (; period < VEC_BYTES; period += count) copy_bytes(pattern + period, from, count);
+    for (int64_t at = 0; at < VEC_BYTES; at += count)
+        copy_bytes(pattern + period + at, from, min64(count, VEC_BYTES - at));
     copy_vector(to, pattern);
-    int64_t at = -(uintptr_t)to & (VEC_BYTES - 1), phase = at;
+    int64_t at = -(uintptr_t)to & (VEC_BYTES - 1);
+    const uint32_t wrap = period, step = FILL_STEP % wrap;
+    uint32_t phases[4] = {at};
+    PE_UNROLL for (int v = 1; v < 4; v++) phases[v] = wrap_around(phases[v - 1] + VEC_BYTES, wrap);
     for (; at + FILL_STEP <= total; at += FILL_STEP) {
-        PE_UNROLL for (int v = 0; v < FILL_STEP; v += VEC_BYTES)
-            copy_vector(to + at + v, pattern + phase + v);
-        phase += phase + FILL_STEP < period ? FILL_STEP : FILL_STEP - period;
+        PE_UNROLL for (int v = 0; v < 4; v++) {
+            copy_vector(to + at + v * VEC_BYTES, pattern + phases[v]);
+            phases[v] = wrap_around(phases[v] + step, wrap);
+        }
     }
-    copy_bytes(to + at, pattern + phase, total - at);
+    PE_UNROLL for (int v = 0; v < 3; v++)
+        if (at + (v + 1) * VEC_BYTES <= total) copy_vector(to + at + v * VEC_BYTES, pattern + phases[v]);
+    copy_vector(to + total - VEC_BYTES, pattern + period - VEC_BYTES);
 }
 
 #endif

@@ -44,8 +44,8 @@ PE_INLINE bool gather_rows(int size, pe_type type, row_walk walk, plane at, pe_a
     for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1)) {
         if (is_strip) {
             /* The hardware does not follow short runs that lie far apart. */
-            prefetch_row((uintptr_t)at.index + STRIP_AHEAD * down.index_stride, width * size_of(type));
-            prefetch_row((uintptr_t)at.out + STRIP_AHEAD * down.out_stride, width * size);
+            prefetch_row(FAR, (uintptr_t)at.index + STRIP_AHEAD * down.index_stride, width * size_of(type));
+            prefetch_row(FAR, (uintptr_t)at.out + STRIP_AHEAD * down.out_stride, width * size);
         }
         if (!gather_row(size, type, walk, at, width)) return false;
     }
@@ -82,7 +82,7 @@ PE_NOINLINE bool select_runs(const pe_gather *job, plane at, pe_axis down, int64
     for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1)) {
         if (row + ahead < down.size) {
             const plane later = advance(at, &down, ahead);
-            prefetch_row((uintptr_t)later.source + (uint64_t)load_int(type, later.index) * step, run);
+            prefetch_row(FAR, (uintptr_t)later.source + (uint64_t)load_int(type, later.index) * step, run);
         }
         const int64_t index = pin(load_int(type, at.index));
         if (rarely((uint64_t)index >= (uint64_t)limit)) return false;
@@ -123,7 +123,7 @@ static bool gather_strips(const pe_gather *job, int64_t num_planes, int64_t stri
         const int64_t first = unit % strips * strip, width = min64(strip, across.size - first);
         plane at = advance(plane_of(job, unit / strips), &across, first);
         for (int64_t row = 0; row < job->limit; row++) {
-            prefetch_row((uintptr_t)at.source + (row + 2 * STRIP_AHEAD) * job->step, width * size);
+            prefetch_row(FAR, (uintptr_t)at.source + (row + 2 * STRIP_AHEAD) * job->step, width * size);
             copy_bytes(copy + row * pitch, at.source + row * job->step, width * size);
         }
         at.source = copy;

@@ -37,6 +37,7 @@ typedef enum {
     PE_ROW_F16,
     PE_ROW_BF16,
     PE_ROW_FP8,
+    PE_ROW_E4M3, /* fp8 with the default exponent, which decodes faster */
     PE_ROW_INT8_F32, /* float32 scale and bias; the other integer rows have float16 ones */
     PE_ROW_INT8,
     PE_ROW_INT4,
@@ -101,6 +102,7 @@ typedef struct {
     int64_t bag_size;
     int64_t padding; /* a row that is skipped and not counted, or -1 */
     pe_policy policy;
+    bool in_cache; /* all the tables together are small enough to stay in L2 */
     uint8_t *out;
     int64_t out_stride;
     pe_type out_type; /* PE_U8 asks a sequence for the stored bytes */

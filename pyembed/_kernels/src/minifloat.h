@@ -19,6 +19,10 @@ PE_INLINE vec minifloat_decode(minifloat kind, uvec code) {
     return vec_min(normal, vec_fma(normal, vec_splat(2), -power_of_two(1 - kind.bias)));
 }
 
+PE_INLINE vec fp8_decode(minifloat kind, uvec code) {
+    return (vec)((uvec)minifloat_decode(kind, code & 0x7f) | (code << 24 & 0x80000000));
+}
+
 /* Rounds ties to even. A magnitude that is too large gives a code that is too large. */
 PE_INLINE uvec minifloat_encode(minifloat kind, vec magnitude) {
     const int dropped = 23 - kind.mantissa_bits;

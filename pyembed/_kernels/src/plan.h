@@ -18,13 +18,17 @@ PE_INLINE int64_t bag_start(const pe_lookup *job, int64_t bag) {
     return bag < job->offsets.count ? int_at(&job->offsets, bag) : job->ids.count;
 }
 
-/* Fills `starts`. A sequence writes a result for each id, a pooled lookup for each bag. */
-static inline pe_status plan_lookup(const pe_lookup *job, bool pooled, pe_start *starts) {
+enum { CACHED_BYTES = 512 * 1024 };
+
+/* Fills `starts` and `in_cache`. A sequence writes a result for each id, a pooled lookup for each bag. */
+static inline pe_status plan_lookup(pe_lookup *job, bool pooled, pe_start *starts) {
     starts[0] = (pe_start){0, 0};
     const bool no_bags = job->batch == 0 || job->num_features == 0;
     if (no_bags && job->ids.count) return PE_BAD_OFFSETS;
     if (bag_start(job, 0) != 0) return PE_BAD_OFFSETS;
+    double table_bytes = 0;
     for (int64_t f = 0; f < job->num_features; f++) {
+        table_bytes += (double)job->features[f].rows.count * job->features[f].rows.row_bytes;
         const int64_t end = bag_start(job, (f + 1) * job->batch);
         if (end < starts[f].position || end > job->ids.count) return PE_BAD_OFFSETS;
         const int64_t count = end - starts[f].position;
@@ -32,6 +36,7 @@ static inline pe_status plan_lookup(const pe_lookup *job, bool pooled, pe_start 
                             (pooled ? job->batch : count) * result_cost(&job->features[f]);
         starts[f + 1] = (pe_start){end, starts[f].cost + cost};
     }
+    job->in_cache = table_bytes <= CACHED_BYTES;
     return starts[job->num_features].position == job->ids.count ? PE_OK : PE_BAD_OFFSETS;
 }
 

@@ -76,7 +76,7 @@ PE_INLINE void encode_codes(pe_format from, const pe_rows *target, const uint8_t
         const int64_t width = min64(CODE_BUFFER, dim - first);
         uint8_t *codes = bits == 8 ? out + first : buffer;
         for (int64_t c = 0; c < width; c += LANES) {
-            prefetch((uintptr_t)row + (first + c) * size + QUANTIZE_AHEAD);
+            prefetch(FAR, (uintptr_t)row + (first + c) * size + QUANTIZE_AHEAD);
             const vec x = load_values(from, row, first + c, width - c);
             const vec code = nearest_code_plus_rounder(x, vec_splat(origin), vec_splat(multiplier), top);
             store_at_most(codes + c, bytes_from_u8((uvec)code & 0xff), LANES, width - c);
@@ -139,7 +139,7 @@ PE_INLINE int64_t encode_float_rows(pe_format from, const pe_quantize *job, span
             const int64_t left = source.dim - c;
             const vec x = load_values(from, row, c, left);
             bad |= ~(vec_abs(x) < limit);
-            if (target.format == PE_ROW_FP8) {
+            if (bits_of(target.format) == 8) {
                 const uvec code = minifloat_encode(fp8_of(&target), vec_abs(x));
                 bad |= (ivec)code > 0x7f;
                 store_at_most(out + c, bytes_from_u8((code & 0x7f) | ((uvec)x >> 24 & 0x80)), LANES, left);

@@ -18,63 +18,58 @@ PE_INLINE int64_t offset_at(int width, const uint8_t *offsets, int64_t at) {
 typedef struct {
     int source_width, target_width;
     const uint8_t *source, *target;
+    int64_t source_count, target_count;
 } offset_pair;
 
 PE_INLINE ivec int32s_at(const uint8_t *offsets, int64_t at) { return (ivec)vec_load(offsets + at * 4); }
 
-/* Whether `count` source segments from i on have no negative length and match the target's from
-   j on, given that the first offsets are `shift` apart. */
-PE_INLINE bool lengths_match(offset_pair o, int64_t i, int64_t j, int64_t count, int64_t shift) {
-    if (!o.source_width) return true;
-    if (o.source_width == 4 && o.target_width == 4 && count >= LANES) {
-        ivec wrong = {0};
-        for (int64_t next = 0; next < count; next += LANES) {
-            const int64_t k = min64(next, count - LANES);
-            const ivec end = int32s_at(o.source, i + k + 1);
-            wrong |= (end < int32s_at(o.source, i + k)) |
-                     ((uvec)int32s_at(o.target, j + k + 1) != (uvec)end + (uint32_t)shift);
-        }
-        return !ivec_least(wrong);
-    }
-    if (count < LANES) {
-        int64_t begin = offset_at(o.source_width, o.source, i);
-        for (int64_t k = 1; k <= count; k++) {
-            const int64_t end = offset_at(o.source_width, o.source, i + k);
-            if (rarely(end < begin)) return false;
-            if (rarely((uint64_t)offset_at(o.target_width, o.target, j + k) != (uint64_t)end + shift))
-                return false;
-            begin = end;
-        }
-        return true;
-    }
-    uint64_t wrong = 0;
-    for (int64_t k = 1; k <= count; k++) {
-        const int64_t end = offset_at(o.source_width, o.source, i + k);
-        wrong |= (end < offset_at(o.source_width, o.source, i + k - 1)) |
-                 (offset_at(o.target_width, o.target, j + k) ^ ((uint64_t)end + shift));
-    }
-    return !wrong;
+PE_INLINE ivec int32_mismatches(offset_pair o, int64_t i, int64_t j, int64_t shift) {
+    const ivec end = int32s_at(o.source, i + 1);
+    return (end < int32s_at(o.source, i)) | (int32s_at(o.target, j + 1) ^ (ivec)((uvec)end + (uint32_t)shift));
 }
 
-/* Whether `count` target segments from j on, which start at `first`, all have this length. */
-PE_INLINE bool lengths_are(offset_pair o, int64_t j, int64_t count, int64_t first, int64_t length) {
-    if (!o.target_width) return true;
+/* Nonzero unless `count` source segments from i on have no negative length and match the target's
+   from j on, given that the first offsets are `shift` apart. */
+PE_INLINE ivec mismatches(offset_pair o, int64_t i, int64_t j, int64_t count, int64_t shift) {
+    ivec wrong = {0};
+    if (!o.source_width) return wrong;
+    const bool int32 = o.source_width == 4 && o.target_width == 4;
+    if (int32 && count >= LANES) {
+        for (int64_t k = 0; k < count - LANES; k += LANES) wrong |= int32_mismatches(o, i + k, j + k, shift);
+        return wrong | int32_mismatches(o, i + count - LANES, j + count - LANES, shift);
+    }
+    if (int32 && i + LANES < o.source_count && j + LANES < o.target_count)
+        return int32_mismatches(o, i, j, shift) & (lane_numbers() < (int32_t)count);
+    uint64_t any = 0;
+    for (int64_t k = 1; k <= count; k++) {
+        const int64_t end = offset_at(o.source_width, o.source, i + k);
+        any |= (end < offset_at(o.source_width, o.source, i + k - 1)) |
+               (offset_at(o.target_width, o.target, j + k) ^ ((uint64_t)end + shift));
+    }
+    return (ivec)(bytes){any};
+}
+
+/* Nonzero unless `count` target segments from j on, starting at `first`, all have this length. */
+PE_INLINE ivec other_lengths(offset_pair o, int64_t j, int64_t count, int64_t first, int64_t length) {
+    ivec wrong = {0};
+    if (!o.target_width) return wrong;
     if (o.target_width == 4 && count >= LANES) {
         const uvec steps = ((uvec)lane_numbers() + 1) * (uint32_t)length;
-        ivec wrong = {0};
-        for (int64_t next = 0; next < count; next += LANES) {
-            const int64_t k = min64(next, count - LANES);
-            wrong |= (uvec)int32s_at(o.target, j + k + 1) != steps + (uint32_t)(first + k * length);
-        }
-        return !ivec_least(wrong);
+        uvec ends = steps + (uint32_t)first;
+        for (int64_t k = 0; k < count - LANES; k += LANES, ends += (uint32_t)length * LANES)
+            wrong |= int32s_at(o.target, j + k + 1) ^ (ivec)ends;
+        ends = steps + (uint32_t)(first + (count - LANES) * length);
+        return wrong | (int32s_at(o.target, j + count - LANES + 1) ^ (ivec)ends);
     }
-    uint64_t wrong = 0, expected = first;
+    uint64_t any = 0, expected = first;
     for (int64_t k = 1; k <= count; k++) {
         expected += length;
-        wrong |= offset_at(o.target_width, o.target, j + k) ^ expected;
+        any |= offset_at(o.target_width, o.target, j + k) ^ expected;
     }
-    return !wrong;
+    return (ivec)(bytes){any};
 }
+
+PE_INLINE pe_status status_of(ivec wrong) { return ivec_least(wrong != 0) ? PE_BAD_OFFSETS : PE_OK; }
 
 /* The request that holds a candidate. */
 PE_INLINE int64_t request_of(const pe_reorder *job, int64_t candidate) {
@@ -86,70 +81,86 @@ PE_INLINE int64_t request_of(const pe_reorder *job, int64_t candidate) {
     return low;
 }
 
-PE_INLINE pe_status reorder_feature(const pe_reorder *job, offset_pair o, bool shared, int64_t f,
-                                    span candidates, uint8_t *pattern) {
+/* Some of one request's candidates, for neighbouring features that are all broadcast or all not. */
+PE_INLINE pe_status move_runs(const pe_reorder *job, offset_pair o, bool shared, int64_t b,
+                              span candidates, span features, uint8_t *pattern) {
+    const pe_request request = job->requests[b];
+    const int64_t first = request.first_candidate, own = job->requests[b + 1].first_candidate - first;
     const int64_t num_shared = job->shared_before[job->num_features];
-    const int64_t num_own = job->num_features - num_shared;
-    const int64_t shared_before = job->shared_before[f], own_before = f - shared_before;
-    const int64_t size = job->item_bytes, out_items = job->out_items, column = f * job->batch;
-    const pe_request *requests = job->requests;
+    const int64_t shared_before = job->shared_before[features.begin];
+    const int64_t count = candidates.end - candidates.begin, size = job->item_bytes, batch = job->batch;
+    const uint64_t out_items = job->out_items;
     uint8_t *out = job->out;
-    int64_t at = candidates.begin;
-    int64_t to = pin(offset_at(o.target_width, o.target, column + at));
-    if (to < 0 || to > out_items) return PE_BAD_OFFSETS;
-    for (int64_t b = request_of(job, at); at < candidates.end; b++) {
-        const pe_request *request = &requests[b];
-        const int64_t first = request->first_candidate, after = request[1].first_candidate;
-        const int64_t count = min64(after, candidates.end) - at;
-        const int64_t i = first * num_own + b * num_shared + (after - first) * own_before +
-                          shared_before + (shared ? 0 : at - first);
-        const int64_t begin = pin(offset_at(o.source_width, o.source, i));
-        const int64_t end = pin(offset_at(o.source_width, o.source, i + (shared ? 1 : count)));
-        if (rarely(begin < request->first_item || end < begin ||
-                     end - request->first_item > request->num_items))
+    int64_t i = first * (job->num_features - num_shared) + b * num_shared + shared_before +
+                own * (features.begin - shared_before) + (shared ? 0 : candidates.begin - first);
+    ivec wrong = {0};
+    const int64_t stop = features.end * batch + candidates.begin;
+    for (int64_t j = features.begin * batch + candidates.begin; j < stop; j += batch) {
+        const uint64_t begin = pin(offset_at(o.source_width, o.source, i));
+        const uint64_t length = pin(offset_at(o.source_width, o.source, i + (shared ? 1 : count))) - begin;
+        const uint64_t to = pin(offset_at(o.target_width, o.target, j)), from = begin - request.first_item;
+        uint64_t moved = length;
+        if (shared && __builtin_mul_overflow(length, (uint64_t)count, &moved)) return PE_BAD_OFFSETS;
+        if (rarely(from > (uint64_t)request.num_items || length > request.num_items - from ||
+                   to > out_items || moved > out_items - to))
             return PE_BAD_OFFSETS;
-        int64_t moved = end - begin;
-        if (shared && __builtin_mul_overflow(moved, count, &moved)) return PE_BAD_OFFSETS;
-        if (rarely(moved > out_items - to)) return PE_BAD_OFFSETS;
-        const uint8_t *from = request->items + (begin - request->first_item) * size;
         if (shared) {
-            if (!lengths_are(o, column + at, count, to, end - begin)) return PE_BAD_OFFSETS;
-            repeat_bytes(out + to * size, from, (end - begin) * size, count, pattern);
+            wrong |= other_lengths(o, j, count, to, length);
+            repeat_bytes(out + to * size, request.items + from * size, length * size, count, pattern);
         } else {
-            if (!lengths_match(o, i, column + at, count, to - begin)) return PE_BAD_OFFSETS;
-            copy_bytes(out + to * size, from, moved * size);
+            wrong |= mismatches(o, i, j, count, to - begin);
+            copy_bytes(out + to * size, request.items + from * size, length * size);
         }
-        to += moved;
-        at += count;
+        i += shared ? 1 : own;
     }
-    return PE_OK;
+    return status_of(wrong);
+}
+
+PE_INLINE pe_status move_request(const pe_reorder *job, offset_pair o, int64_t b, span candidates,
+                                 span features, uint8_t *pattern) {
+    const int64_t *before = job->shared_before;
+    const int64_t num_shared = before[features.end] - before[features.begin];
+    const bool alike = num_shared == 0 || num_shared == features.end - features.begin;
+    pe_status status = PE_OK;
+    for (span run = {features.begin, 0}; run.begin < features.end && !status; run.begin = run.end) {
+        const bool shared = before[run.begin + 1] > before[run.begin];
+        run.end = alike ? features.end : run.begin + 1;
+        while (run.end < features.end && before[run.end + 1] - before[run.end] == shared) run.end++;
+        status = shared ? move_runs(job, o, true, b, candidates, run, pattern)
+                        : move_runs(job, o, false, b, candidates, run, pattern);
+    }
+    return status;
 }
 
 /* The segments that fill a feature up to the batch size are empty; as lengths, they are zero. */
-PE_INLINE pe_status pad_feature(const pe_reorder *job, offset_pair o, int64_t f, span padding) {
-    const int64_t j = f * job->batch + padding.begin, count = padding.end - padding.begin;
-    if (!o.target_width) memset(job->out + j * job->item_bytes, 0, count * job->item_bytes);
-    return lengths_are(o, j, count, offset_at(o.target_width, o.target, j), 0) ? PE_OK : PE_BAD_OFFSETS;
+PE_INLINE pe_status pad_features(const pe_reorder *job, offset_pair o, span padding, span features) {
+    const int64_t count = padding.end - padding.begin;
+    ivec wrong = {0};
+    for (int64_t f = features.begin; f < features.end && count > 0; f++) {
+        const int64_t j = f * job->batch + padding.begin;
+        if (!o.target_width) memset(job->out + j * job->item_bytes, 0, count * job->item_bytes);
+        wrong |= other_lengths(o, j, count, offset_at(o.target_width, o.target, j), 0);
+    }
+    return status_of(wrong);
 }
 
 PE_INLINE pe_status reorder_share(const pe_reorder *job, int source_width, int target_width,
                                   pe_task task) {
-    const offset_pair o = {source_width, target_width, job->source.data, job->target.data};
-    const int64_t num_candidates = job->requests[job->num_requests].first_candidate;
-    const span mine = share_of(job->num_features * job->batch, task);
-    pe_status status = PE_OK;
-    if (mine.begin == mine.end) return status;
-    for (int64_t f = mine.begin / job->batch; f * job->batch < mine.end && !status; f++) {
-        const int64_t begin = max64(mine.begin - f * job->batch, 0);
-        const int64_t end = min64(mine.end - f * job->batch, job->batch);
-        const span real = {begin, min64(end, num_candidates)};
-        status = job->shared_before[f + 1] > job->shared_before[f]
-                     ? reorder_feature(job, o, true, f, real, task.scratch)
-                     : reorder_feature(job, o, false, f, real, task.scratch);
-        if (!status && end > num_candidates)
-            status = pad_feature(job, o, f, (span){max64(begin, num_candidates), end});
+    const offset_pair o = {source_width,     target_width,      job->source.data,
+                           job->target.data, job->source.count, job->target.count};
+    span features = {0, job->num_features}, candidates = {0, job->batch};
+    span *divided = features.end >= min64(task.count, candidates.end) ? &features : &candidates;
+    *divided = share_of(divided->end, task);
+    const int64_t real = min64(candidates.end, job->requests[job->num_requests].first_candidate);
+    int64_t at = candidates.begin;
+    for (int64_t b = request_of(job, at); at < real; b++) {
+        const span mine = {at, min64(real, job->requests[b + 1].first_candidate)};
+        if (mine.begin == mine.end) continue;
+        const pe_status status = move_request(job, o, b, mine, features, task.scratch);
+        if (status) return status;
+        at = mine.end;
     }
-    return status;
+    return pad_features(job, o, (span){at, candidates.end}, features);
 }
 
 static pe_status reorder_segments(const void *untyped, pe_task task) {

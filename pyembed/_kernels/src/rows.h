@@ -10,14 +10,15 @@ enum { MAX_PARTS = 4 };
 /* clang-format off */
 #define EACH_FORMAT(apply)                                                                         \
     apply(PE_ROW_F32) apply(PE_ROW_F16) apply(PE_ROW_BF16) apply(PE_ROW_FP8) apply(PE_ROW_F64)     \
-    apply(PE_ROW_INT8_F32) apply(PE_ROW_INT8) apply(PE_ROW_INT4) apply(PE_ROW_INT2)
+    apply(PE_ROW_INT8_F32) apply(PE_ROW_INT8) apply(PE_ROW_INT4) apply(PE_ROW_INT2)                \
+    apply(PE_ROW_E4M3)
 /* clang-format on */
 
 PE_INLINE int bits_of(pe_format format) {
     static const uint8_t bits[PE_NUM_FORMATS] = {
         [PE_ROW_F32] = 32,     [PE_ROW_F16] = 16, [PE_ROW_BF16] = 16,
         [PE_ROW_FP8] = 8,      [PE_ROW_INT8] = 8, [PE_ROW_INT4] = 4,
-        [PE_ROW_INT8_F32] = 8, [PE_ROW_INT2] = 2, [PE_ROW_F64] = 64,
+        [PE_ROW_INT8_F32] = 8, [PE_ROW_INT2] = 2, [PE_ROW_F64] = 64, [PE_ROW_E4M3] = 8,
     };
     return bits[format];
 }
@@ -58,18 +59,20 @@ PE_INLINE quad load_params(pe_format format, const uint8_t *from) {
     return quad_from_f16(pair);
 }
 
+PE_INLINE float missing_factor(pe_format format) { return format == PE_ROW_E4M3 ? E4M3_FACTOR : 1; }
+
+/* The values, but for missing_factor, which a sum can apply once for a whole row. */
 PE_INLINE vec decode_floats(pe_format format, minifloat fp8, bytes raw) {
     if (format == PE_ROW_F32) return (vec)raw;
     if (format == PE_ROW_F16) return vec_from_f16(raw);
     if (format == PE_ROW_BF16) return (vec)(uvec_from_u16(raw) << 16);
-    const uvec code = uvec_from_u8(raw, 1);
-    return (vec)((uvec)minifloat_decode(fp8, code & 0x7f) | (code << 24 & 0x80000000));
+    return format == PE_ROW_E4M3 ? vec_from_e4m3(raw) : fp8_decode(fp8, uvec_from_u8(raw, 1));
 }
 
 /* A chunk's exact values, part by part. */
 PE_INLINE void decode_parts(pe_format format, minifloat fp8, bytes raw, quad params, vec *values) {
     if (!is_scaled(format)) {
-        values[0] = decode_floats(format, fp8, raw);
+        values[0] = decode_floats(format, fp8, raw) * missing_factor(format);
         return;
     }
     const int parts = parts_of(format), bits = bits_of(format);

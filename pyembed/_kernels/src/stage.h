@@ -8,6 +8,7 @@
 #include "id_map.h"
 #include "numbers.h"
 #include "prefetch.h"
+#include "vec.h"
 
 enum {
     PIECE = 256, /* the most rows that a kernel takes at once */
@@ -15,7 +16,7 @@ enum {
     MAP_AHEAD = 32,
 };
 
-/* A row's address, or SKIPPED: not an address at all, so prefetching it costs nothing. */
+/* A row's address, or negative for a skipped row: no address at all, so it is free to prefetch. */
 typedef int64_t row_address;
 #define SKIPPED INT64_MIN
 
@@ -31,19 +32,27 @@ typedef struct {
     bool cold;
 } stage;
 
-/* The usual case, with no branches so that it vectorises. False if some id names no row. */
-PE_INLINE bool address_all(const pe_rows *table, bool padded, int64_t padding,
-                           const int64_t *restrict ids, int64_t count, row_address *restrict rows) {
+typedef uint64_t wide_ids __attribute__((vector_size(VEC_BYTES)));
+
+/* The usual case: at least a vector of contiguous ids, with no map. False if one names no row. */
+PE_INLINE bool address_all(pe_type type, const pe_rows *table, int64_t padding, const uint8_t *ids,
+                           int64_t count, row_address *rows) {
+    enum { STEP = LANES / 2 };
     const uint64_t base = (uintptr_t)table->data, last = table->count - 1;
-    const uint32_t stride = table->stride;
-    uint64_t outside = 0;
-    for (int64_t i = 0; i < count; i++) {
-        const uint64_t id = ids[i];
+    const bytes stride = (bytes){0} + table->stride;
+    wide_ids outside = {0};
+    for (int64_t next = 0; next < count; next += STEP) {
+        const int64_t i = min64(next, count - STEP);
+        /* Zero-extended, a negative int32 is past the last row. */
+        const bytes raw = type == PE_I64 ? bytes_load(ids + i * 8, VEC_BYTES)
+                                         : u64_from_u32(bytes_load(ids + i * 4, VEC_BYTES / 2));
+        const wide_ids id = (wide_ids)bytes_pin(raw);
         outside |= id | (last - id);
-        const row_address row = base + (uint64_t)(uint32_t)id * stride;
-        rows[i] = padded && ids[i] == padding ? SKIPPED : row;
+        wide_ids row = (wide_ids)u64_multiply_u32((bytes)id, stride) + base;
+        if (padding >= 0) row |= (wide_ids)(id == (uint64_t)padding) & (uint64_t)SKIPPED;
+        memcpy(rows + i, &row, sizeof row);
     }
-    return !(outside >> 63);
+    return ivec_least((ivec)(outside & (uint64_t)SKIPPED)) == 0;
 }
 
 enum { PRUNED = -1, NO_SUCH_ID = -2 };
@@ -58,14 +67,15 @@ PE_INLINE int64_t mapped_row(pe_map_kind kind, const pe_map *map, int64_t id) {
 
 PE_INLINE void prefetch_mapping(pe_map_kind kind, const pe_map *map, int64_t id) {
     const uint64_t entries = (uintptr_t)map->entries;
-    if (kind == PE_HASHED) prefetch(entries + home_slot(map, id) * sizeof(pe_slot));
-    if (kind == PE_DENSE_I32) prefetch(entries + (uint64_t)id * 4);
-    if (kind == PE_DENSE_I64) prefetch(entries + (uint64_t)id * 8);
+    if (kind == PE_HASHED) prefetch(FAR, entries + home_slot(map, id) * sizeof(pe_slot));
+    if (kind == PE_DENSE_I32) prefetch(FAR, entries + (uint64_t)id * 4);
+    if (kind == PE_DENSE_I64) prefetch(FAR, entries + (uint64_t)id * 8);
 }
 
 PE_INLINE pe_status address_each(pe_map_kind kind, stage *s, const pe_feature *feature,
-                                 const int64_t *ids, int64_t count, row_address *rows) {
+                                 int64_t count, row_address *rows) {
     const pe_lookup *job = s->job;
+    const int64_t *ids = s->ids;
     const pe_rows table = feature->rows;
     const pe_map map = feature->map;
     const int64_t padding = job->padding;
@@ -87,21 +97,29 @@ PE_INLINE pe_status address_each(pe_map_kind kind, stage *s, const pe_feature *f
     return PE_OK;
 }
 
-PE_INLINE pe_status address_rows(stage *s, const pe_feature *feature, const int64_t *ids, int64_t count,
+PE_INLINE pe_status address_rows(stage *s, const pe_feature *feature, int64_t count,
                                  row_address *rows) {
     const pe_rows *table = &feature->rows;
+    const pe_vector *ids = &s->job->ids;
     const int64_t padding = s->job->padding;
-    switch (feature->map.kind) {
-    case PE_DENSE_I32: return address_each(PE_DENSE_I32, s, feature, ids, count, rows);
-    case PE_DENSE_I64: return address_each(PE_DENSE_I64, s, feature, ids, count, rows);
-    case PE_HASHED: return address_each(PE_HASHED, s, feature, ids, count, rows);
-    case PE_NO_MAP: break;
+    const bool fits_31_bits = !((table->count | table->stride) >> 31);
+    if (feature->map.kind == PE_NO_MAP && fits_31_bits && count >= LANES / 2) {
+        const uint8_t *first = ids->data + s->filled * ids->stride;
+        if (is_plain(ids, PE_I64) && address_all(PE_I64, table, padding, first, count, rows))
+            return PE_OK;
+        if (is_plain(ids, PE_I32) && address_all(PE_I32, table, padding, first, count, rows))
+            return PE_OK;
     }
-    const bool fits_32_bits = !((table->count | table->stride) >> 32);
-    if (fits_32_bits && (padding < 0 ? address_all(table, false, 0, ids, count, rows)
-                                     : address_all(table, true, padding, ids, count, rows)))
-        return PE_OK;
-    return address_each(PE_NO_MAP, s, feature, ids, count, rows);
+    if (count == 1)
+        s->ids[0] = int_at(ids, s->filled);
+    else
+        read_ints(ids, s->filled, count, s->ids);
+    switch (feature->map.kind) {
+    case PE_DENSE_I32: return address_each(PE_DENSE_I32, s, feature, count, rows);
+    case PE_DENSE_I64: return address_each(PE_DENSE_I64, s, feature, count, rows);
+    case PE_HASHED: return address_each(PE_HASHED, s, feature, count, rows);
+    default: return address_each(PE_NO_MAP, s, feature, count, rows);
+    }
 }
 
 /* Asks for the next `count` numbers, which the hardware would fetch too late among the rows. */
@@ -109,7 +127,7 @@ PE_INLINE void prefetch_numbers(const pe_vector *numbers, int64_t at, int64_t co
     if (numbers->run || numbers->stride <= 0 || numbers->stride > 8) return;
     const uint64_t from = (uintptr_t)numbers->data + at * numbers->stride;
     const int64_t length = min64(count, numbers->count - at) * numbers->stride;
-    for (int64_t done = 0; done < length; done += LINE) prefetch(from + done);
+    for (int64_t done = 0; done < length; done += LINE) prefetch(FAR, from + done);
 }
 
 PE_INLINE void stage_start(stage *s, const pe_lookup *job, int64_t feature, span positions) {
@@ -118,7 +136,7 @@ PE_INLINE void stage_start(stage *s, const pe_lookup *job, int64_t feature, span
     s->base = s->filled = positions.begin;
     s->end = positions.end;
     s->bad_ids = s->counted = 0;
-    s->cold = true;
+    s->cold = !job->in_cache;
 }
 
 PE_INLINE void stage_rewind(stage *s, int64_t feature, int64_t position) {
@@ -135,7 +153,6 @@ PE_NOINLINE pe_status stage_fill(stage *s, int64_t begin, int64_t goal) {
     }
     const int64_t first = s->filled, stop = min64(goal, s->end);
     if (first < stop) {
-        read_ints(&job->ids, first, stop - first, s->ids);
         prefetch_numbers(&job->ids, stop, stop - first);
         if (job->weights.data) prefetch_numbers(&job->weights, first, stop - first);
     }
@@ -144,13 +161,13 @@ PE_NOINLINE pe_status stage_fill(stage *s, int64_t begin, int64_t goal) {
         const pe_feature *feature = &job->features[s->feature];
         const int64_t count = min64(stop, job->starts[s->feature + 1].position) - s->filled;
         row_address *rows = s->rows + (s->filled - s->base);
-        const pe_status status = address_rows(s, feature, s->ids + (s->filled - first), count, rows);
+        const pe_status status = address_rows(s, feature, count, rows);
         if (status) return status;
         if (s->cold) {
             /* No kernel has looked ahead to the first rows. */
             const int64_t bytes = feature->rows.row_bytes;
             const int64_t unseen = min64(count, rows_ahead(bytes) - (s->filled - first));
-            for (int64_t i = 0; i < unseen; i++) prefetch_row(rows[i], bytes);
+            for (int64_t i = 0; i < unseen; i++) prefetch_row(FAR, rows[i], bytes);
         }
         s->filled += count;
     }

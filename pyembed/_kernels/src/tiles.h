@@ -9,6 +9,9 @@
 #include "rows.h"
 #include "stage.h"
 
+#ifndef MAXON
+#define MAXON 1
+#endif
 enum {
     MAX_TILE_COLUMNS = MAX_SUMS * LANES,
     DOUBLE_COLUMNS = MAX_TILE_COLUMNS / 2,
@@ -27,7 +30,8 @@ typedef struct {
     const row_address *rows;
     const void *weights; /* float, or double for a float64 table */
     const int64_t *ends; /* of each bag, counted from rows[0] */
-    int64_t num_bags, ahead;
+    int64_t num_bags;
+    int64_t ahead; /* how far to prefetch from memory; 0 when the tables fit in the cache */
     bool mean, skipped_rows_count;
     uint8_t *sums;
     int64_t sums_stride;
@@ -91,7 +95,7 @@ PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *ta
         params *= weight;
         *params_sum += params;
     }
-    const vec factor = vec_splat(is_scaled(format) ? params[0] : weight);
+    const vec factor = vec_splat(is_scaled(format) ? params[0] : weight * missing_factor(format));
     const uint8_t *first = row + t->first_at;
     const int loads = chunks ? chunks : 1;
     PE_UNROLL for (int chunk = 0; chunk < loads; chunk++) {
@@ -111,13 +115,13 @@ PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *ta
     }
 }
 
-PE_INLINE void prefetch_tile(pe_format format, int chunks, const tile *t, row_address row) {
+PE_INLINE void prefetch_tile(pe_format format, int chunks, const tile *t, reach to, row_address row) {
     const int lines = ceil_div(chunks * chunk_bytes(format) + params_bytes(format), LINE);
     PE_UNROLL for (int line = 0; line < lines; line++) {
         const int64_t at = t->fetch_at + line * LINE;
-        prefetch(row + (line && line == lines - 1 ? min64(at, t->fetch_last) : at));
+        prefetch(to, row + (line && line == lines - 1 ? min64(at, t->fetch_last) : at));
     }
-    prefetch(row + t->fetch_last);
+    prefetch(to, row + t->fetch_last);
 }
 
 PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const pe_rows *table_in,
@@ -130,6 +134,10 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const 
     const int chunks = exact_chunks ? exact_chunks : 1, parts = parts_of(format);
     const int count = chunks * parts;
     const bool folds = is_scaled(format) && !max;
+    const bool far = b->ahead;
+    /* A wide row fills the instruction window, so its TLB miss would overlap with no other
+       unless many are requested together. */
+    const int burst = count * LANES > 256 || chunks * chunk_bytes(format) > 4 * LINE ? BURST_ROWS : 1;
     uint8_t *out = b->sums;
     int64_t i = 0, used = 0;
     for (int64_t bag = 0; bag < b->num_bags; bag++, out += b->sums_stride) {
@@ -140,7 +148,10 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const 
         used = length;
         for (;;) {
             for (const int64_t stop = folds ? min64(end, i + FOLD_ROWS) : end; i < stop; i++) {
-                prefetch_tile(format, chunks, &t, later[i]);
+                
+                if (far && !(i & (burst - 1)))
+                    for (int k = 0; k < burst; k++) prefetch_tile(format, chunks, &t, FAR, later[i + k]);
+                prefetch_tile(format, chunks, &t, NEAR, rows[i + NEAR_AHEAD]);
                 if (rarely(rows[i] < 0))
                     used--;
                 else
@@ -198,7 +209,7 @@ PE_INLINE int64_t pool_doubles(bool max, const tile *t, const block *b) {
         const int64_t length = b->ends[bag] - i;
         for (int64_t c = 0; c < width; c++) sums[c] = 0;
         for (used = 0; i < b->ends[bag]; i++) {
-            prefetch_row(b->rows[i + b->ahead] + t->first_at, width * 8);
+            prefetch_row(FAR, b->rows[i + b->ahead] + t->first_at, width * 8);
             if (b->rows[i] < 0) continue;
             const uint8_t *restrict row = row_at(b->rows[i]) + t->first_at;
             const double weight = weights[i];
@@ -225,7 +236,7 @@ PE_INLINE int64_t pool_format(pe_format format, bool max, const pe_rows *table, 
         return pool_format(format, false, table, t, b);                                            \
     }                                                                                              \
     static int64_t max_##format(const pe_rows *table, const tile *t, const block *b) {             \
-        return pool_format(format, true, table, t, b);                                             \
+        return MAXON ? pool_format(format, true, table, t, b) : 0;                                             \
     }
 #define LIST_KERNELS(format) [format] = {sum_##format, max_##format},
 

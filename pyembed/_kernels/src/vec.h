@@ -1,6 +1,7 @@
 /* The vector vocabulary. Arithmetic uses C's operators; each ISA's header supplies the rest:
 
    MAX_SUMS                       accumulators that fit in registers beside a kernel's temporaries
+   HAS_BYTE_MASKS                 whether partial loads and stores are single instructions
    vec_fma, vec_fma_exact         a * b + c; the second always rounds once
    vec_min, vec_max               b when either is NaN
    vec_max_nan                    NaN when either is NaN
@@ -8,6 +9,9 @@
    bytes_load                     a literal LANES, 2 * LANES or 4 * LANES bytes
    bytes_load_some, _store_some   fewer bytes than a vector, touching no others
    uvec_from_u8, _u16, bytes_from_u8, _u16      widen and narrow
+   u64_from_u32, u64_multiply_u32               on 64-bit lanes, for addresses
+   bytes_pin                      as pin does for one integer
+   vec_from_e4m3                  the default fp8 format, divided by E4M3_FACTOR
    vec_from_f16, bytes_from_f16, quad_from_f16  half precision
    vec_low_bits                   the low bits of each lane, as a float
    vec_zip                        interleaves two vectors

@@ -3,7 +3,7 @@
 
 #include "vec_unmasked.h"
 
-enum { MAX_SUMS = 12 };
+enum { MAX_SUMS = 12, E4M3_FACTOR = 256 };
 
 PE_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 PE_INLINE vec vec_fma_exact(vec a, vec b, vec c) { return vec_fma(a, b, c); }
@@ -52,6 +52,20 @@ PE_INLINE bytes bytes_from_u16(uvec value) {
 PE_INLINE bytes bytes_from_u8(uvec value) {
     const bytes words = bytes_from_u16(value);
     return _mm256_packus_epi16(words, words);
+}
+
+PE_INLINE bytes bytes_pin(bytes value) {
+    __asm__ volatile("" : "+x"(value));
+    return value;
+}
+
+PE_INLINE bytes u64_from_u32(bytes raw) { return _mm256_cvtepu32_epi64(_mm256_castsi256_si128(raw)); }
+PE_INLINE bytes u64_multiply_u32(bytes a, bytes b) { return _mm256_mul_epu32(a, b); }
+
+/* Moved into a half's sign, exponent and mantissa, only the exponent's bias is off. */
+PE_INLINE vec vec_from_e4m3(bytes raw) {
+    const __m128i wide = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm256_castsi256_si128(raw)), 7);
+    return _mm256_cvtph_ps(wide & _mm_set1_epi16(~0x4000));
 }
 
 PE_INLINE vec vec_from_f16(bytes raw) { return _mm256_cvtph_ps(_mm256_castsi256_si128(raw)); }

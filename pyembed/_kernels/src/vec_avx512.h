@@ -1,7 +1,7 @@
 /* AVX-512 F, BW, DQ and VL. vec.h says what each function does. */
 #include <immintrin.h>
 
-enum { MAX_SUMS = 20 };
+enum { MAX_SUMS = 20, HAS_BYTE_MASKS = true, E4M3_FACTOR = 256 };
 
 PE_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 PE_INLINE vec vec_fma_exact(vec a, vec b, vec c) { return vec_fma(a, b, c); }
@@ -49,6 +49,20 @@ PE_INLINE bytes bytes_from_u8(uvec value) {
 
 PE_INLINE bytes bytes_from_u16(uvec value) {
     return _mm512_castsi256_si512(_mm512_cvtepi32_epi16((bytes)value));
+}
+
+PE_INLINE bytes bytes_pin(bytes value) {
+    __asm__ volatile("" : "+v"(value));
+    return value;
+}
+
+PE_INLINE bytes u64_from_u32(bytes raw) { return _mm512_cvtepu32_epi64(_mm512_castsi512_si256(raw)); }
+PE_INLINE bytes u64_multiply_u32(bytes a, bytes b) { return _mm512_mul_epu32(a, b); }
+
+/* Moved into a half's sign, exponent and mantissa, only the exponent's bias is off. */
+PE_INLINE vec vec_from_e4m3(bytes raw) {
+    const __m256i wide = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm512_castsi512_si128(raw)), 7);
+    return _mm512_cvtph_ps(wide & _mm256_set1_epi16(~0x4000));
 }
 
 PE_INLINE vec vec_from_f16(bytes raw) { return _mm512_cvtph_ps(_mm512_castsi512_si256(raw)); }

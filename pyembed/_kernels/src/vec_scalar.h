@@ -56,6 +56,13 @@ PE_INLINE bytes bytes_from_u8(uvec value) {
     return (bytes)(uvec){value[0] | value[1] << 8 | value[2] << 16 | value[3] << 24};
 }
 
+PE_INLINE bytes bytes_pin(bytes value) { return (bytes){pin(value[0]), pin(value[1])}; }
+PE_INLINE bytes u64_from_u32(bytes raw) { return (bytes){((uvec)raw)[0], ((uvec)raw)[1]}; }
+
+PE_INLINE bytes u64_multiply_u32(bytes a, bytes b) {
+    return (bytes){(uint64_t)(uint32_t)a[0] * (uint32_t)b[0], (uint64_t)(uint32_t)a[1] * (uint32_t)b[1]};
+}
+
 PE_INLINE vec vec_low_bits(uvec value, int bits) { return vec_from_int(value & ~(~0u << bits)); }
 
 PE_INLINE void vec_zip(vec even, vec odd, vec *first, vec *second) {

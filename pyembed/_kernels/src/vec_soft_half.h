@@ -16,3 +16,9 @@ PE_INLINE bytes bytes_from_f16(vec value) {
 }
 
 PE_INLINE quad quad_from_f16(uint32_t pair) { return vec_from_f16((bytes)(uvec){pair}); }
+
+enum { E4M3_FACTOR = 1 };
+
+PE_INLINE vec vec_from_e4m3(bytes raw) {
+    return fp8_decode((minifloat){.mantissa_bits = 3, .bias = 7}, uvec_from_u8(raw, 1));
+}

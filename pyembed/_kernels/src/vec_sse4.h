@@ -56,6 +56,14 @@ PE_INLINE bytes bytes_from_u8(uvec value) {
     return _mm_shuffle_epi8((bytes)value, _mm_cvtsi32_si128(0x0c080400));
 }
 
+PE_INLINE bytes bytes_pin(bytes value) {
+    __asm__ volatile("" : "+x"(value));
+    return value;
+}
+
+PE_INLINE bytes u64_from_u32(bytes raw) { return _mm_cvtepu32_epi64(raw); }
+PE_INLINE bytes u64_multiply_u32(bytes a, bytes b) { return _mm_mul_epu32(a, b); }
+
 PE_INLINE vec vec_low_bits(uvec value, int bits) {
     return _mm_cvtepi32_ps((bytes)(value & ((1u << bits) - 1)));
 }

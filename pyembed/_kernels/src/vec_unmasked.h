@@ -1,5 +1,7 @@
 /* Partial loads and stores for ISAs without byte masks. */
 
+enum { HAS_BYTE_MASKS = false };
+
 typedef long long two_words __attribute__((vector_size(16)));
 
 /* 0 to 8 bytes, by two loads that may overlap. */
