@@ -84,6 +84,8 @@ def as_integers(value: Any, name: str, too_large: type[Exception] = ValueError) 
 
 
 def as_integer_vector(value: Any, name: str) -> Array:
+    if type(value) is np.ndarray and value.ndim == 1 and value.dtype in _INTEGERS:
+        return value
     array = as_integers(value, name)
     if array.ndim != 1:
         raise ValueError(f"{name} must have 1 dimension, not shape {array.shape}")

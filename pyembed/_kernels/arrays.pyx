@@ -164,6 +164,10 @@ cdef int describe_reals(cnp.ndarray array, str name, pe_vector *vector) except -
     return 0
 
 
+cdef bint holds_objects(cnp.dtype dtype) noexcept:
+    return dtype.flags & NPY_ITEM_HASOBJECT != 0
+
+
 cdef tuple shape_of(cnp.ndarray array):
     return tuple([array.shape[axis] for axis in range(array.ndim)])
 
@@ -181,7 +185,7 @@ cpdef cnp.ndarray allocate(tuple shape, cnp.dtype dtype):
             f"an array of shape {shape} and dtype {dtype} would take "
             f"{math.prod(shape) * dtype.itemsize:,} bytes, more than this machine can hold"
         )
-    if dtype.flags & NPY_ITEM_HASOBJECT:
+    if holds_objects(dtype):
         raise TypeError(f"dtype {dtype} holds Python objects")
     for axis in range(rank):
         sizes[axis] = shape[axis]
@@ -202,7 +206,9 @@ cpdef cnp.ndarray allocate(tuple shape, cnp.dtype dtype):
 
 cpdef cnp.ndarray contiguous(cnp.ndarray array, cnp.dtype dtype):
     """The array itself if it is in C order with this dtype, else such a copy."""
-    if cnp.PyArray_IS_C_CONTIGUOUS(array) and cnp.PyArray_EquivTypes(array.descr, dtype):
+    if cnp.PyArray_IS_C_CONTIGUOUS(array) and (
+        array.descr is dtype or cnp.PyArray_EquivTypes(array.descr, dtype)
+    ):
         return array
     cdef cnp.ndarray copy = allocate(shape_of(array), dtype)
     cnp.PyArray_CopyInto(copy, array)

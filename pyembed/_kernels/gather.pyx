@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stdint cimport uint8_t
 
 from . cimport contract as c
-from .arrays cimport close_result, contiguous, open_result, shape_of, type_of
+from .arrays cimport close_result, contiguous, holds_objects, open_result, shape_of, type_of
 from .runtime cimport active_kernels, run
 
 import numpy as np
@@ -60,7 +60,7 @@ def gather(
     """When selecting, index is 1-D and serves every position on the other axes."""
     cdef c.pe_gather job
     job.item_bytes = cnp.PyArray_ITEMSIZE(source)
-    if job.item_bytes not in (1, 2, 4, 8, 16) or source.dtype.hasobject:
+    if job.item_bytes not in (1, 2, 4, 8, 16) or holds_objects(source.descr):
         raise TypeError(
             f"input has dtype {source.dtype}; items must be 1, 2, 4, 8 or 16 bytes long "
             "and hold no Python objects"

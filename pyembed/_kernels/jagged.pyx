@@ -6,12 +6,15 @@ from libc.stdint cimport int64_t, uint8_t
 
 from . cimport contract as c
 from .arrays cimport (
-    allocate, close_result, contiguous, describe_ints, describe_reals, open_result, shape_of,
-    type_of,
+    allocate, close_result, contiguous, describe_ints, describe_reals, holds_objects, open_result,
+    shape_of, type_of,
 )
 from .runtime cimport active_kernels, check, run
 
 import numpy as np
+
+cdef extern from *:
+    ctypedef long long product "__int128"  # of two sizes, which cannot overflow
 
 cnp.import_array()
 
@@ -36,7 +39,7 @@ cdef cnp.ndarray plain_offsets(cnp.ndarray offsets, c.pe_vector *vector):
 
 
 cdef int64_t item_bytes(cnp.ndarray items, int leading_axes) except -1:
-    require(items.ndim >= leading_axes and not items.dtype.hasobject)
+    require(items.ndim >= leading_axes and not holds_objects(items.descr))
     cdef int64_t size = cnp.PyArray_ITEMSIZE(items)
     for axis in range(leading_axes, items.ndim):
         size *= items.shape[axis]
@@ -109,20 +112,22 @@ def reorder(
 
     cdef int64_t segments = items.shape[0] if source is None else job.source.count - 1
     cdef int64_t each = job.num_requests if shared is True else candidates
+    cdef int64_t num_shared
     if type(shared) is list:
-        job.num_features = len(shared)
-        num_shared = sum(shared)
+        job.num_features, num_shared = len(shared), sum(shared)
     else:
         job.num_features = segments // each if each else (
             (job.target.count - 1) // job.batch if job.batch and job.target.count else 0)
         num_shared = job.num_features if shared else 0
-    # In Python's integers, which cannot overflow.
-    require(segments == num_shared * job.num_requests + (job.num_features - num_shared) * candidates)
-    out_items = <object>job.num_features * job.batch
-    if target is not None:
-        require(out_items == job.target.count - 1)
-        out_items = c.int_at(&job.target, job.target.count - 1)
-        require(out_items == 0 or (out_items > 0 and job.target.count > 1))
+    require(segments == (
+        <product>num_shared * job.num_requests + <product>(job.num_features - num_shared) * candidates))
+    if target is None:
+        out_items = <object>job.num_features * job.batch
+    else:
+        require(<product>job.num_features * job.batch == job.target.count - 1)
+        job.out_items = c.int_at(&job.target, job.target.count - 1)
+        require(job.out_items == 0 or (job.out_items > 0 and job.target.count > 1))
+        out_items = job.out_items
     require(total is None or total == out_items)
     shape = (out_items,) if items.ndim == 1 else (out_items, *shape_of(items)[1:])
     cdef cnp.ndarray result = open_result(out, shape, items.descr, inputs, False)

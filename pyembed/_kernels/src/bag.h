@@ -197,7 +197,7 @@ PE_INLINE pe_status pool_feature(const pooler *p, span samples, int64_t *positio
 PE_INLINE pooler pooler_for(const pe_lookup *job, int64_t number, bag_scratch *scratch) {
     const pe_feature *feature = &job->features[number];
     const pe_rows *table = &feature->rows;
-    const tiling plan = tiling_of(table);
+    const tiling plan = tiling_of(table, feature->pooling == PE_MAX);
     return (pooler){
         .job = job,
         .feature = feature,

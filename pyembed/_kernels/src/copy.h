@@ -12,22 +12,30 @@ PE_INLINE void copy_ends(uint8_t *to, const uint8_t *from, int64_t count, int si
     memcpy(to + count - size, from + count - size, size);
 }
 
+/* Past this, the C library's copy repays its start-up. */
+enum { LONG_COPY = 16384 };
+
+PE_NOINLINE void copy_many_vectors(uint8_t *restrict to, const uint8_t *restrict from, int64_t count) {
+    if (count > LONG_COPY) {
+        memcpy(to, from, count);
+        return;
+    }
+    copy_vector(to, from);
+    for (int64_t at = VEC_BYTES - (uintptr_t)to % VEC_BYTES; at + VEC_BYTES < count; at += VEC_BYTES)
+        vec_store(to + at, (vec)bytes_pin((bytes)vec_load(from + at))); /* or it becomes a memcpy */
+    copy_vector(to + count - VEC_BYTES, from + count - VEC_BYTES);
+}
+
 PE_INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, int64_t count) {
+    if (count > 4 * VEC_BYTES) {
+        copy_many_vectors(to, from, count);
+        return;
+    }
     if (count >= VEC_BYTES) {
-        if (count > 8 * VEC_BYTES) {
-#ifdef LOOP
-            if (count <= 16384) {
-            copy_vector(to, from);
-            for (int64_t at = VEC_BYTES - ((uintptr_t)to & (VEC_BYTES - 1)); at + VEC_BYTES < count; at += VEC_BYTES) { copy_vector(to + at, from + at); pin_memory(); }
-            copy_vector(to + count - VEC_BYTES, from + count - VEC_BYTES); return; }
-#endif
-            memcpy(to, from, count);
-            return;
-        }
         copy_vector(to, from);
-        PE_UNROLL for (int at = VEC_BYTES; at < 7 * VEC_BYTES; at += VEC_BYTES) {
-            if (at + VEC_BYTES >= count) break;
-            copy_vector(to + at, from + at);
+        if (count > 2 * VEC_BYTES) {
+            copy_vector(to + VEC_BYTES, from + VEC_BYTES);
+            copy_vector(to + count - 2 * VEC_BYTES, from + count - 2 * VEC_BYTES);
         }
         copy_vector(to + count - VEC_BYTES, from + count - VEC_BYTES);
         return;

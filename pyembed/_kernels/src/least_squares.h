@@ -44,17 +44,22 @@ typedef struct {
     float top;
 } search;
 
+/* With ROUNDER still added. */
+PE_INLINE vec nearest_code(vec unrounded, float top) {
+    return vec_min(vec_max(unrounded, vec_splat(0)), vec_splat(top)) + ROUNDER;
+}
+
 /* One round: the best line through the codes that `start` gives. */
 static fit refit(const search *s, fit start) {
     const vec multiplier = 1 / start.scale, middle = vec_splat((int)(s->top / 2) + ROUNDER);
     const vec offset = (s->mean - start.bias) * multiplier, mean = s->mean;
-    const vec top = vec_splat(s->top);
+    const float top = s->top;
     vec codes = {0}, squares = {0}, products = {0};
     for (int64_t first = 0; first < s->rows->source->dim; first += PANEL_COLUMNS) {
         const int64_t width = load_panel(s->rows, first);
         for (int64_t c = 0; c < width; c++) {
             const vec x = (s->rows->columns[c] - mean) * multiplier;
-            const vec code = (vec_min(vec_max(x + offset, vec_splat(0)), top) + ROUNDER) - middle;
+            const vec code = nearest_code(x + offset, top) - middle;
             codes += code;
             squares += code * code;
             products += code * x;
@@ -81,8 +86,7 @@ static vec squared_error(const search *s, const row_grids *grids) {
         const int64_t width = load_panel(s->rows, first);
         for (int64_t c = 0; c < width; c++) {
             const vec x = s->rows->columns[c];
-            const vec code =
-                nearest_code_plus_rounder(x, grids->origin, grids->multiplier, s->top) - ROUNDER;
+            const vec code = nearest_code((x - grids->origin) * grids->multiplier, s->top) - ROUNDER;
             const vec error = (vec_fma_exact(code, grids->scale, grids->bias) - x) * s->unit;
             total += error * error;
         }

@@ -5,14 +5,9 @@
 #include "least_squares.h"
 #include "prefetch.h"
 
-enum { CODE_BUFFER = 4096, QUANTIZE_AHEAD = 8192 };
+enum { QUANTIZE_AHEAD = 16384 };
 
-typedef struct {
-    panel panel;
-    uint8_t codes[CODE_BUFFER + VEC_BYTES];
-} quantize_scratch;
-
-_Static_assert(sizeof(quantize_scratch) <= PE_SCRATCH_BYTES, "scratch is too small");
+_Static_assert(sizeof(panel) <= PE_SCRATCH_BYTES, "scratch is too small");
 
 /* Maps floats to integers of the same order, with NaN outermost, and back. */
 PE_INLINE ivec order_key(ivec bits) { return bits ^ (ivec)((uvec)(bits >> 31) >> 1); }
@@ -23,6 +18,7 @@ PE_INLINE void find_range(pe_format from, const uint8_t *row, int64_t dim, int32
     const ivec present = lane_numbers() < (int32_t)min64(dim, LANES);
     ivec low = order_key((ivec)vec_select(present, last, vec_splat(last[0]))), high = low;
     for (int64_t column = 0; column < dim - LANES; column += LANES) {
+        prefetch(FAR, (uintptr_t)row + code_bytes(from, column) + QUANTIZE_AHEAD);
         const ivec key = order_key((ivec)load_values(from, row, column, LANES));
         low = ivec_min(low, key);
         high = ivec_max(high, key);
@@ -53,45 +49,48 @@ PE_INLINE void store_at_most(uint8_t *to, bytes value, int size, int64_t room) {
         bytes_store_some(to, value, room);
 }
 
-/* Packs one code a byte, followed by a vector of zeros, into `count` bytes. */
-PE_INLINE void pack_codes(int bits, const uint8_t *codes, uint8_t *out, int64_t count) {
-    for (int64_t at = 0; at < count; at += bits * LANES / 2, codes += VEC_BYTES) {
-        const uvec four = (uvec)vec_load(codes);
-        if (bits == 4) {
-            const uvec pairs = (four | four >> 4) & 0x00ff00ff;
-            store_at_most(out + at, bytes_from_u16((pairs | pairs >> 8) & 0xffff), 2 * LANES, count - at);
-        } else {
-            const uvec pairs = four | four >> 6;
-            store_at_most(out + at, bytes_from_u8((pairs | pairs >> 12) & 0xff), LANES, count - at);
-        }
+/* From one code a byte. */
+PE_INLINE bytes pack_codes(int bits, uvec codes) {
+    if (bits == 8) return (bytes)codes;
+    if (bits == 4) {
+        const uvec pairs = (codes | codes >> 4) & 0x00ff00ff;
+        return bytes_from_u16((pairs | pairs >> 8) & 0xffff);
     }
+    const uvec pairs = codes | codes >> 6;
+    return bytes_from_u8((pairs | pairs >> 12) & 0xff);
 }
 
-PE_INLINE void encode_codes(pe_format from, const pe_rows *target, const uint8_t *row, float origin,
-                            float multiplier, uint8_t *out, uint8_t *buffer) {
-    const int bits = bits_of(target->format), size = bits_of(from) / 8;
-    const float top = top_code(target->format);
-    const int64_t dim = target->dim;
-    for (int64_t first = 0; first < dim; first += CODE_BUFFER) {
-        const int64_t width = min64(CODE_BUFFER, dim - first);
-        uint8_t *codes = bits == 8 ? out + first : buffer;
-        for (int64_t c = 0; c < width; c += LANES) {
-            prefetch(FAR, (uintptr_t)row + (first + c) * size + QUANTIZE_AHEAD);
-            const vec x = load_values(from, row, first + c, width - c);
-            const vec code = nearest_code_plus_rounder(x, vec_splat(origin), vec_splat(multiplier), top);
-            store_at_most(codes + c, bytes_from_u8((uvec)code & 0xff), LANES, width - c);
-        }
-        if (bits == 8) continue;
-        vec_store(buffer + width, vec_splat(0));
-        if (bits == 4) pack_codes(4, buffer, out + first / 2, (width + 1) / 2);
-        if (bits == 2) pack_codes(2, buffer, out + first / 4, (width + 3) / 4);
+/* Up to four vectors of values. The spare codes in a row's last byte are 0. */
+PE_INLINE bytes encode_some(pe_format from, pe_format to, const uint8_t *values, int64_t count,
+                            float origin, float multiplier) {
+    vec unrounded[4] = {0};
+    PE_UNROLL for (int v = 0; v < 4; v++) {
+        const int64_t left = count - v * LANES;
+        if (left <= 0) break;
+        const vec x = load_values(from, values, v * LANES, left);
+        unrounded[v] = vec_min((x - origin) * multiplier, vec_splat(top_code(to)));
+        if (left < LANES) unrounded[v] = (vec)((ivec)unrounded[v] & (lane_numbers() < (int32_t)left));
     }
+    return pack_codes(bits_of(to), (uvec)round_to_u8(unrounded));
+}
+
+PE_INLINE void encode_codes(pe_format from, pe_format to, const uint8_t *row, int64_t dim,
+                            float origin, float multiplier, uint8_t *out) {
+    enum { STEP = 4 * LANES };
+    const int read = code_bytes(from, STEP), written = code_bytes(to, STEP);
+    for (; dim >= STEP; dim -= STEP, row += read, out += written) {
+        PE_UNROLL for (int at = 0; at < read; at += LINE) prefetch(NEAR, (uintptr_t)row + at + QUANTIZE_AHEAD / 2);
+        bytes_store(out, encode_some(from, to, row, STEP, origin, multiplier), written);
+    }
+    if (dim)
+        store_at_most(out, encode_some(from, to, row, dim, origin, multiplier), written, code_bytes(to, dim));
 }
 
 /* These return the first row that cannot be stored, or -1. */
 PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, span group,
-                                     quantize_scratch *scratch) {
-    const pe_rows *source = &job->source, *target = &job->target;
+                                     panel *scratch) {
+    const pe_quantize copy = *job; /* which the stores below cannot alias */
+    const pe_rows *source = &copy.source, *target = &copy.target;
     const int count = group.end - group.begin;
     const uint8_t *rows = source->data + group.begin * source->stride;
     int32_t low_keys[LANES] = {0}, high_keys[LANES] = {0};
@@ -105,18 +104,25 @@ PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, spa
     for (int r = 0; r < count; r++)
         if (!finite[r]) return group.begin + r;
     if (job->least_squares) {
-        scratch->panel.source = source;
-        scratch->panel.first_row = group.begin;
-        scratch->panel.num_rows = count;
-        scratch->panel.loaded = -1;
-        improve_grids(target->format, &scratch->panel, low, high, &grids);
+        scratch->source = &job->source;
+        scratch->first_row = group.begin;
+        scratch->num_rows = count;
+        scratch->loaded = -1;
+        improve_grids(target->format, scratch, low, high, &grids);
     }
     const uvec halves = uvec_from_u16(bytes_from_f16(grids.scale)) |
                         uvec_from_u16(bytes_from_f16(grids.bias)) << 16;
     for (int r = 0; r < count; r++) {
         uint8_t *out = target->data + (group.begin + r) * target->stride;
-        encode_codes(from, target, rows + r * source->stride, grids.origin[r], grids.multiplier[r],
-                     out + target->codes_at, scratch->codes);
+        const uint8_t *row = rows + r * source->stride;
+        const float origin = grids.origin[r], multiplier = grids.multiplier[r];
+        uint8_t *codes = out + target->codes_at;
+        if (target->format == PE_ROW_INT4)
+            encode_codes(from, PE_ROW_INT4, row, source->dim, origin, multiplier, codes);
+        else if (target->format == PE_ROW_INT2)
+            encode_codes(from, PE_ROW_INT2, row, source->dim, origin, multiplier, codes);
+        else
+            encode_codes(from, PE_ROW_INT8, row, source->dim, origin, multiplier, codes);
         if (target->format == PE_ROW_INT8_F32)
             memcpy(out + target->params_at, (float[]){grids.scale[r], grids.bias[r]}, 8);
         else

@@ -15,14 +15,6 @@ PE_INLINE float top_code(pe_format format) { return (float)((1 << bits_of(format
 
 PE_INLINE vec round_to_half(vec value) { return vec_from_f16(bytes_from_f16(value)); }
 
-/* Adding this leaves the nearest integer, ties to even, in the low bits. */
-#define ROUNDER 0x1p23f
-
-PE_INLINE vec nearest_code_plus_rounder(vec x, vec origin, vec multiplier, float top) {
-    const vec unrounded = (x - origin) * multiplier;
-    return vec_min(vec_max(unrounded, vec_splat(0)), vec_splat(top)) + ROUNDER;
-}
-
 /* `count` values from a float row, at most LANES; the other lanes are zero. */
 PE_INLINE vec load_values(pe_format format, const uint8_t *row, int64_t column, int64_t count) {
     const int size = bits_of(format) / 8;

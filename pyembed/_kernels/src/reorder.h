@@ -18,58 +18,68 @@ PE_INLINE int64_t offset_at(int width, const uint8_t *offsets, int64_t at) {
 typedef struct {
     int source_width, target_width;
     const uint8_t *source, *target;
-    int64_t source_count, target_count;
 } offset_pair;
 
-PE_INLINE ivec int32s_at(const uint8_t *offsets, int64_t at) { return (ivec)vec_load(offsets + at * 4); }
+/* Checks leave a trace in one of these, which is looked at once for many runs. */
+typedef uint32_t trace __attribute__((vector_size(16)));
 
-PE_INLINE ivec int32_mismatches(offset_pair o, int64_t i, int64_t j, int64_t shift) {
-    const ivec end = int32s_at(o.source, i + 1);
-    return (end < int32s_at(o.source, i)) | (int32s_at(o.target, j + 1) ^ (ivec)((uvec)end + (uint32_t)shift));
+PE_INLINE trace trace_of(uint64_t wrong) { return (trace){wrong != 0}; }
+
+PE_INLINE pe_status status_of(trace wrong) {
+    return wrong[0] | wrong[1] | wrong[2] | wrong[3] ? PE_BAD_OFFSETS : PE_OK;
 }
+
+/* 32-bit arithmetic is enough for int32 offsets, as the run is known to lie inside the result. */
+#define MISMATCHES(vector, o, i, j, shift)                                                         \
+    ({                                                                                             \
+        const vector begins = LOAD_AS(vector, o.source + 4 * (i));                                 \
+        const vector ends = LOAD_AS(vector, o.source + 4 * (i) + 4);                               \
+        const vector moved_ends = LOAD_AS(vector, o.target + 4 * (j) + 4);                         \
+        ((ends - begins) | ends) >> 31 | (moved_ends ^ (ends + (uint32_t)(shift)));                \
+    })
 
 /* Nonzero unless `count` source segments from i on have no negative length and match the target's
    from j on, given that the first offsets are `shift` apart. */
-PE_INLINE ivec mismatches(offset_pair o, int64_t i, int64_t j, int64_t count, int64_t shift) {
-    ivec wrong = {0};
-    if (!o.source_width) return wrong;
+PE_INLINE trace mismatches(offset_pair o, int64_t i, int64_t j, int64_t count, uint64_t shift) {
+    if (!o.source_width) return trace_of(0);
     const bool int32 = o.source_width == 4 && o.target_width == 4;
-    if (int32 && count >= LANES) {
-        for (int64_t k = 0; k < count - LANES; k += LANES) wrong |= int32_mismatches(o, i + k, j + k, shift);
-        return wrong | int32_mismatches(o, i + count - LANES, j + count - LANES, shift);
+    if (int32 && count >= 2 * LANES) {
+        uvec wrong = MISMATCHES(uvec, o, i + count - LANES, j + count - LANES, shift);
+        for (int64_t k = 0; k < count - LANES; k += LANES) wrong |= MISMATCHES(uvec, o, i + k, j + k, shift);
+        return trace_of(ivec_least(wrong != 0));
     }
-    if (int32 && i + LANES < o.source_count && j + LANES < o.target_count)
-        return int32_mismatches(o, i, j, shift) & (lane_numbers() < (int32_t)count);
-    uint64_t any = 0;
+    if (int32 && count >= 4) {
+        trace wrong = MISMATCHES(trace, o, i + count - 4, j + count - 4, shift);
+        for (int64_t k = 0; k < count - 4; k += 4) wrong |= MISMATCHES(trace, o, i + k, j + k, shift);
+        return wrong;
+    }
+    uint64_t wrong = 0;
     for (int64_t k = 1; k <= count; k++) {
         const int64_t end = offset_at(o.source_width, o.source, i + k);
-        any |= (end < offset_at(o.source_width, o.source, i + k - 1)) |
-               (offset_at(o.target_width, o.target, j + k) ^ ((uint64_t)end + shift));
+        wrong |= (end < offset_at(o.source_width, o.source, i + k - 1)) |
+                 (offset_at(o.target_width, o.target, j + k) ^ ((uint64_t)end + shift));
     }
-    return (ivec)(bytes){any};
+    return trace_of(wrong);
 }
 
 /* Nonzero unless `count` target segments from j on, starting at `first`, all have this length. */
-PE_INLINE ivec other_lengths(offset_pair o, int64_t j, int64_t count, int64_t first, int64_t length) {
-    ivec wrong = {0};
-    if (!o.target_width) return wrong;
+PE_INLINE trace other_lengths(offset_pair o, int64_t j, int64_t count, uint64_t first, uint64_t length) {
+    if (!o.target_width) return trace_of(0);
     if (o.target_width == 4 && count >= LANES) {
         const uvec steps = ((uvec)lane_numbers() + 1) * (uint32_t)length;
-        uvec ends = steps + (uint32_t)first;
-        for (int64_t k = 0; k < count - LANES; k += LANES, ends += (uint32_t)length * LANES)
-            wrong |= int32s_at(o.target, j + k + 1) ^ (ivec)ends;
-        ends = steps + (uint32_t)(first + (count - LANES) * length);
-        return wrong | (int32s_at(o.target, j + count - LANES + 1) ^ (ivec)ends);
+        const uint8_t *ends = o.target + 4 * (j + 1);
+        uvec due = steps + (uint32_t)first, wrong = {0};
+        for (int64_t k = 0; k < count - LANES; k += LANES, due += (uint32_t)length * LANES)
+            wrong |= LOAD_AS(uvec, ends + 4 * k) ^ due;
+        due = steps + (uint32_t)(first + (count - LANES) * length);
+        wrong |= LOAD_AS(uvec, ends + 4 * (count - LANES)) ^ due;
+        return trace_of(ivec_least(wrong != 0));
     }
-    uint64_t any = 0, expected = first;
-    for (int64_t k = 1; k <= count; k++) {
-        expected += length;
-        any |= offset_at(o.target_width, o.target, j + k) ^ expected;
-    }
-    return (ivec)(bytes){any};
+    uint64_t wrong = 0;
+    for (int64_t k = 1; k <= count; k++)
+        wrong |= offset_at(o.target_width, o.target, j + k) ^ (first + k * length);
+    return trace_of(wrong);
 }
-
-PE_INLINE pe_status status_of(ivec wrong) { return ivec_least(wrong != 0) ? PE_BAD_OFFSETS : PE_OK; }
 
 /* The request that holds a candidate. */
 PE_INLINE int64_t request_of(const pe_reorder *job, int64_t candidate) {
@@ -93,7 +103,7 @@ PE_INLINE pe_status move_runs(const pe_reorder *job, offset_pair o, bool shared,
     uint8_t *out = job->out;
     int64_t i = first * (job->num_features - num_shared) + b * num_shared + shared_before +
                 own * (features.begin - shared_before) + (shared ? 0 : candidates.begin - first);
-    ivec wrong = {0};
+    trace wrong = {0};
     const int64_t stop = features.end * batch + candidates.begin;
     for (int64_t j = features.begin * batch + candidates.begin; j < stop; j += batch) {
         const uint64_t begin = pin(offset_at(o.source_width, o.source, i));
@@ -135,7 +145,7 @@ PE_INLINE pe_status move_request(const pe_reorder *job, offset_pair o, int64_t b
 /* The segments that fill a feature up to the batch size are empty; as lengths, they are zero. */
 PE_INLINE pe_status pad_features(const pe_reorder *job, offset_pair o, span padding, span features) {
     const int64_t count = padding.end - padding.begin;
-    ivec wrong = {0};
+    trace wrong = {0};
     for (int64_t f = features.begin; f < features.end && count > 0; f++) {
         const int64_t j = f * job->batch + padding.begin;
         if (!o.target_width) memset(job->out + j * job->item_bytes, 0, count * job->item_bytes);
@@ -146,8 +156,7 @@ PE_INLINE pe_status pad_features(const pe_reorder *job, offset_pair o, span padd
 
 PE_INLINE pe_status reorder_share(const pe_reorder *job, int source_width, int target_width,
                                   pe_task task) {
-    const offset_pair o = {source_width,     target_width,      job->source.data,
-                           job->target.data, job->source.count, job->target.count};
+    const offset_pair o = {source_width, target_width, job->source.data, job->target.data};
     span features = {0, job->num_features}, candidates = {0, job->batch};
     span *divided = features.end >= min64(task.count, candidates.end) ? &features : &candidates;
     *divided = share_of(divided->end, task);

@@ -9,9 +9,6 @@
 #include "rows.h"
 #include "stage.h"
 
-#ifndef MAXON
-#define MAXON 1
-#endif
 enum {
     MAX_TILE_COLUMNS = MAX_SUMS * LANES,
     DOUBLE_COLUMNS = MAX_TILE_COLUMNS / 2,
@@ -44,11 +41,14 @@ typedef struct {
     int64_t count, chunks_each, num_larger; /* the first num_larger tiles have one chunk more */
 } tiling;
 
-PE_INLINE tiling tiling_of(const pe_rows *table) {
+/* Narrower tiles keep the code small where decoding costs far more than another pass does. */
+PE_INLINE int most_sums(pe_format format, bool max) { return max || format == PE_ROW_FP8 ? 8 : MAX_SUMS; }
+
+PE_INLINE tiling tiling_of(const pe_rows *table, bool max) {
     if (table->format == PE_ROW_F64) return (tiling){ceil_div(table->dim, DOUBLE_COLUMNS), 0, 0};
     const int shift = __builtin_ctz(parts_of(table->format));
     const int64_t chunks = (ceil_div(table->dim, LANES) + (1 << shift) - 1) >> shift;
-    const int64_t most = MAX_SUMS >> shift;
+    const int64_t most = most_sums(table->format, max) >> shift;
     if (chunks <= most) return (tiling){chunks > 0, chunks, 0};
     const int64_t count = ceil_div(chunks, most);
     return (tiling){count, chunks / count, chunks % count};
@@ -74,6 +74,12 @@ PE_INLINE tile tile_of(const pe_rows *table, tiling plan, int64_t visit) {
     t.width = min64(chunks * chunk_columns(format), table->dim - t.column);
     t.first_at = table->codes_at + first * size;
     t.last_at = t.chunks ? table->codes_at + end - size : t.first_at;
+    if (t.chunks == 1) { /* a lone last chunk steps back into the tile before it */
+        const int64_t columns_back = (t.first_at - t.last_at) * 8 / bits_of(format);
+        t.column -= columns_back;
+        t.width += columns_back;
+        t.first_at = t.last_at;
+    }
     t.last_column = (t.last_at - t.first_at) * 8 >> __builtin_ctz(bits_of(format));
     t.fetch_at = number == 0 ? 0 : t.first_at;
     t.fetch_last = (number == plan.count - 1 ? table->row_bytes : table->codes_at + end) - 1;
@@ -186,7 +192,7 @@ PE_INLINE int64_t pool_any_tile(pe_format format, bool max, const pe_rows *table
                                 const block *b) {
 #define CASE(chunks)                                                                               \
     case chunks:                                                                                   \
-        if (chunks * parts_of(format) > MAX_SUMS) __builtin_unreachable();                         \
+        if (chunks * parts_of(format) > most_sums(format, max)) __builtin_unreachable();                         \
         return pool_tile(format, max, chunks, table, t, b);
 #define FOUR_CASES(n) CASE((n + 1)) CASE((n + 2)) CASE((n + 3)) CASE((n + 4))
     _Static_assert(MAX_SUMS <= 20, "add cases");
@@ -236,7 +242,7 @@ PE_INLINE int64_t pool_format(pe_format format, bool max, const pe_rows *table, 
         return pool_format(format, false, table, t, b);                                            \
     }                                                                                              \
     static int64_t max_##format(const pe_rows *table, const tile *t, const block *b) {             \
-        return MAXON ? pool_format(format, true, table, t, b) : 0;                                             \
+        return pool_format(format, true, table, t, b);                                             \
     }
 #define LIST_KERNELS(format) [format] = {sum_##format, max_##format},
 

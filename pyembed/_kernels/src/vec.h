@@ -13,6 +13,7 @@
    bytes_pin                      as pin does for one integer
    vec_from_e4m3                  the default fp8 format, divided by E4M3_FACTOR
    vec_from_f16, bytes_from_f16, quad_from_f16  half precision
+   round_to_u8                    four vectors, at most 255, to the nearest bytes; 0 if negative
    vec_low_bits                   the low bits of each lane, as a float
    vec_zip                        interleaves two vectors
 
@@ -30,6 +31,9 @@ typedef int32_t ivec __attribute__((vector_size(VEC_BYTES)));
 typedef uint32_t uvec __attribute__((vector_size(VEC_BYTES)));
 typedef long long bytes __attribute__((vector_size(VEC_BYTES)));
 typedef float quad __attribute__((vector_size(16)));
+
+/* Adding this to a small positive float leaves the nearest integer, ties to even, in the low bits. */
+#define ROUNDER 0x1p23f
 
 PE_INLINE vec vec_splat(float value) { return value - (vec){0}; }
 PE_INLINE vec vec_from_int(uvec value) { return __builtin_convertvector((ivec)value, vec); }

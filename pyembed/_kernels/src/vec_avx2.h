@@ -54,6 +54,13 @@ PE_INLINE bytes bytes_from_u8(uvec value) {
     return _mm256_packus_epi16(words, words);
 }
 
+PE_INLINE bytes round_to_u8(const vec *four) {
+    const bytes low = _mm256_packs_epi32(_mm256_cvtps_epi32(four[0]), _mm256_cvtps_epi32(four[1]));
+    const bytes high = _mm256_packs_epi32(_mm256_cvtps_epi32(four[2]), _mm256_cvtps_epi32(four[3]));
+    const ivec order = {0, 4, 1, 5, 2, 6, 3, 7};
+    return _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), (bytes)order);
+}
+
 PE_INLINE bytes bytes_pin(bytes value) {
     __asm__ volatile("" : "+x"(value));
     return value;

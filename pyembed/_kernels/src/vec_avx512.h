@@ -51,6 +51,13 @@ PE_INLINE bytes bytes_from_u16(uvec value) {
     return _mm512_castsi256_si512(_mm512_cvtepi32_epi16((bytes)value));
 }
 
+PE_INLINE bytes round_to_u8(const vec *four) {
+    const bytes low = _mm512_packs_epi32(_mm512_cvtps_epi32(four[0]), _mm512_cvtps_epi32(four[1]));
+    const bytes high = _mm512_packs_epi32(_mm512_cvtps_epi32(four[2]), _mm512_cvtps_epi32(four[3]));
+    const ivec order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return _mm512_permutexvar_epi32((bytes)order, _mm512_packus_epi16(low, high));
+}
+
 PE_INLINE bytes bytes_pin(bytes value) {
     __asm__ volatile("" : "+v"(value));
     return value;

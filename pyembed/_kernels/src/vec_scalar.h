@@ -56,6 +56,15 @@ PE_INLINE bytes bytes_from_u8(uvec value) {
     return (bytes)(uvec){value[0] | value[1] << 8 | value[2] << 16 | value[3] << 24};
 }
 
+PE_INLINE bytes round_to_u8(const vec *four) {
+    uvec words = {0};
+    PE_UNROLL for (int v = 0; v < 4; v++) {
+        const uvec codes = (uvec)(vec_max(four[v], vec_splat(0)) + ROUNDER) & 0xff;
+        words[v] = ((uvec)bytes_from_u8(codes))[0];
+    }
+    return (bytes)words;
+}
+
 PE_INLINE bytes bytes_pin(bytes value) { return (bytes){pin(value[0]), pin(value[1])}; }
 PE_INLINE bytes u64_from_u32(bytes raw) { return (bytes){((uvec)raw)[0], ((uvec)raw)[1]}; }
 

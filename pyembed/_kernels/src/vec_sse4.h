@@ -56,6 +56,11 @@ PE_INLINE bytes bytes_from_u8(uvec value) {
     return _mm_shuffle_epi8((bytes)value, _mm_cvtsi32_si128(0x0c080400));
 }
 
+PE_INLINE bytes round_to_u8(const vec *four) {
+    return _mm_packus_epi16(_mm_packs_epi32(_mm_cvtps_epi32(four[0]), _mm_cvtps_epi32(four[1])),
+                            _mm_packs_epi32(_mm_cvtps_epi32(four[2]), _mm_cvtps_epi32(four[3])));
+}
+
 PE_INLINE bytes bytes_pin(bytes value) {
     __asm__ volatile("" : "+x"(value));
     return value;
