@@ -1,6 +1,7 @@
 """Fast embedding lookups on the CPU, over float and 8-, 4- and 2-bit tables."""
 
 from importlib.util import find_spec as _find_spec
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _find_spec("._kernels.runtime", __name__) is None:
     raise ImportError(
@@ -26,6 +27,22 @@ from ._table import Table
 from ._threads import get_num_threads, set_num_threads
 from ._version import __version__
 
+if _TYPE_CHECKING:
+    from ._files import load, save
+else:
+
+    def __getattr__(name):
+        # What files need would add half again to the time that importing takes.
+        if name not in ("load", "save"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _files
+
+        return getattr(_files, name)
+
+    def __dir__():
+        return __all__
+
+
 __all__ = [
     "Table",
     "TableBatch",
@@ -40,6 +57,7 @@ __all__ = [
     "index_select",
     "jagged_to_padded",
     "lengths_to_offsets",
+    "load",
     "padded_to_jagged",
     "permute_features",
     "quantize",
@@ -47,6 +65,7 @@ __all__ = [
     "reorder_batched_ad_lengths",
     "reorder_batched_sequence_embeddings",
     "reorder_requests",
+    "save",
     "set_num_threads",
     "show_runtime",
     "use_isa",

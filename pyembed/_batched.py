@@ -14,7 +14,6 @@ from ._arrays import (
     as_choice,
     as_integers,
     as_out,
-    as_reals,
     result_dtype,
 )
 from ._features import (
@@ -26,30 +25,22 @@ from ._features import (
     read_features,
     read_offsets,
     read_remapping,
+    read_weights,
 )
-from ._formats import FORMAT_OF_DTYPE, RowFormat, row_format
 from ._kernels.bag import Features
 from ._kernels.runtime import KernelRefusal
-from ._table import Table, as_rows
+from ._table import Table, as_rows, as_table
 
 POLICIES = ("raise", "skip", "row0")
 
 
-def _as_table(table: Any, name: str) -> Table | Array:
+def _as_matrix(table: Any, name: str) -> Table | Array:
     if isinstance(table, Table):
         return table
     array = as_array(table, name).view()
     if array.ndim != 2:
         raise ValueError(f"{name} must have 2 dimensions, not shape {array.shape}")
     return array
-
-
-def _format_of(table: Table | Array) -> RowFormat:
-    if isinstance(table, Table):
-        return table._format
-    if table.dtype.name not in FORMAT_OF_DTYPE:
-        raise TypeError(f"a Table cannot hold {table.dtype} rows")
-    return row_format(FORMAT_OF_DTYPE[table.dtype.name], "torch", 4, 7)
 
 
 class TableBatch:
@@ -79,12 +70,12 @@ class TableBatch:
         on_bad_index: str = "raise",
     ) -> None:
         self._tables = {
-            name: _as_table(table, f"tables[{name!r}]") for name, table in by_name(tables).items()
+            name: _as_matrix(table, f"tables[{name!r}]") for name, table in by_name(tables).items()
         }
         names = list(self._tables)
         self._features = read_features(names, feature_table_map, pooling)
         self._pooled = self._features[0].pooling != "none"
-        self._has_max = any(feature.pooling == "max" for feature in self._features)
+        self._poolings = {feature.pooling for feature in self._features}
         self._dtype = result_dtype(dtype, None) or FLOAT32
         if self._dtype.itemsize > 4:
             raise TypeError(f"dtype must be float32, float16 or bfloat16, not {self._dtype}")
@@ -144,11 +135,7 @@ class TableBatch:
             lengths: The size of each bag, in place of `offsets`.
             out: Where to put the result.
         """
-        weights = None
-        if per_sample_weights is not None:
-            if self._has_max or not self._pooled:
-                raise ValueError("per_sample_weights needs 'sum' or 'mean' pooling on all features")
-            weights = as_reals(per_sample_weights, "per_sample_weights")
+        weights = read_weights(per_sample_weights, self._poolings)
         return self._look_up(
             indices, offsets, lengths, weights, self._pooled, self._dtype, as_out(out)
         )
@@ -164,8 +151,8 @@ class TableBatch:
 
         All tables must share a format, a layout and a width.
         """
-        used = [self._tables[feature.table] for feature in self._features]
-        kinds = {(_format_of(table), table.shape[1]) for table in used}
+        used = [as_table(self._tables[feature.table], "each table") for feature in self._features]
+        kinds = {(table._format, table.shape[1]) for table in used}
         if len(kinds) > 1:
             raise ValueError("take needs tables of one format, layout and width")
         packed = self._look_up(indices, offsets, lengths, None, False, UINT8, None)

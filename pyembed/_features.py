@@ -1,11 +1,12 @@
 """Reads the arguments that say which table, pooling and remapping each feature has."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ._arrays import Array, as_choice, as_int, as_integer_vector, as_integers
+from ._arrays import Array, as_choice, as_int, as_integer_vector, as_integers, as_reals
 from ._errors import check_offsets, describe_item, first_outside
 from ._jagged import closed_offsets
 from ._kernels.bag import IdMap
@@ -80,7 +81,7 @@ def read_features(tables: Sequence[Name], feature_table_map: Any, pooling: Any) 
 
 
 def column_slices(widths: Sequence[int]) -> tuple[slice, ...]:
-    ends = np.cumsum(widths).tolist()
+    ends = itertools.accumulate(widths)
     return tuple(slice(end - width, end) for end, width in zip(ends, widths, strict=True))
 
 
@@ -112,6 +113,14 @@ def read_offsets(offsets: Any, lengths: Any, num_features: int, num_ids: int) ->
             "or that flattened"
         )
     return closed_offsets(sizes, "lengths", num_ids, "indices")
+
+
+def read_weights(weights: Any, poolings: Set[str]) -> Array | None:
+    if weights is None:
+        return None
+    if "max" in poolings or "none" in poolings:
+        raise ValueError("per_sample_weights needs 'sum' or 'mean' pooling on all features")
+    return as_reals(weights, "per_sample_weights")
 
 
 def check_batch(

@@ -36,6 +36,16 @@ class RowFormat(NamedTuple):
     def widest_dim(self, row_bytes: int) -> int:
         return (row_bytes - self.params_bytes) * 8 // self.bits
 
+    def check_row_bytes(self, stored: int, dim: int, *, may_be_padded: bool) -> None:
+        if dim < 1:
+            raise ValueError(f"dim must be at least 1, not {dim}")
+        needed = self.row_bytes(dim)
+        if needed > stored or (needed < stored and not (may_be_padded and self.layout == "tbe")):
+            raise ValueError(
+                f"rows are {stored} bytes long, but {self.name} rows with dim={dim} "
+                f"take {needed} in the {self.layout} layout"
+            )
+
     def describe(self, packed: Array, dim: int) -> Rows:
         return Rows(packed, self._kernel_format, dim, self.layout == "tbe", *self[2:])
 

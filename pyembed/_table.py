@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ._arrays import FLOAT32, UINT8, Array, DType, as_array, as_int, as_integers
 from ._errors import check_indices
-from ._formats import RowFormat, row_format
+from ._formats import FORMAT_OF_DTYPE, RowFormat, row_format
 from ._kernels import bag
 from ._kernels.arrays import Rows, allocate
 from ._kernels.runtime import KernelRefusal
@@ -58,14 +58,7 @@ class Table:
             raise ValueError(f"rows must have 2 dimensions, not shape {packed.shape}")
         stored = packed.shape[1]
         width = max(kind.widest_dim(stored), 1) if dim is None else as_int(dim, "dim")
-        if width < 1:
-            raise ValueError(f"dim must be at least 1, not {width}")
-        needed, may_be_padded = kind.row_bytes(width), layout == "tbe" and dim is not None
-        if needed > stored or (needed < stored and not may_be_padded):
-            raise ValueError(
-                f"rows are {stored} bytes long, but {format} rows with dim={width} "
-                f"take {needed} in the {layout} layout"
-            )
+        kind.check_row_bytes(stored, width, may_be_padded=dim is not None)
         return Table._wrap(packed, kind, width)
 
     @property
@@ -131,6 +124,22 @@ class Table:
 def _unpickle(packed: Array, dim: int, *format: Any) -> Table:
     # Stored pickles name this function and give these arguments.
     return Table._wrap(packed, row_format(*format), dim)
+
+
+def as_table(table: Any, name: str) -> Table:
+    """Views a float matrix as a Table."""
+    if isinstance(table, Table):
+        return table
+    array = as_array(table, name)
+    if array.dtype.name not in FORMAT_OF_DTYPE or not array.dtype.isnative:
+        raise TypeError(
+            f"{name} must be a Table or a float32, float16 or bfloat16 matrix, not {array.dtype}"
+        )
+    if array.ndim != 2 or not array.shape[1]:
+        raise ValueError(f"{name} must have 2 dimensions and a column, not shape {array.shape}")
+    if array.size and array.shape[1] > 1 and array.strides[1] != array.itemsize:
+        raise ValueError(f"{name} has rows with gaps; copy it once with numpy.ascontiguousarray")
+    return Table.from_packed(array.view(UINT8), FORMAT_OF_DTYPE[array.dtype.name])
 
 
 def as_rows(weight: Any, name: str) -> Rows | Array:

@@ -6,6 +6,14 @@ import pytest
 import pyembed as pe
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run tests/slow")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "slow" and not config.getoption("--slow")) or None
+
+
 @pytest.fixture(params=["avx512", "avx2", "sse4", "scalar"])
 def isa(request):
     if request.param not in pe.available_isas():

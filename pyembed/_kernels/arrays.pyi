@@ -3,6 +3,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+PHYSICAL_MEMORY: int
+
 class ResultTooLarge(MemoryError, ValueError): ...
 
 class Rows:

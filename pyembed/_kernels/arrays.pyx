@@ -22,7 +22,8 @@ cdef extern from "numpy/arrayobject.h":
 
 cnp.import_array()
 
-cdef double PHYSICAL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+PHYSICAL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+cdef double LARGEST_ARRAY = PHYSICAL_MEMORY
 cdef Py_ssize_t ALIGNMENT = 64, WORTH_ALIGNING = 16384
 
 # For each kernel format: the C constant, the bits in a value, the bytes of scale and bias.
@@ -180,7 +181,7 @@ cpdef cnp.ndarray allocate(tuple shape, cnp.dtype dtype):
     for size in shape:
         total *= <double>size
         ignoring_zeros *= max(<double>size, 1)
-    if total > PHYSICAL_MEMORY or ignoring_zeros >= 2.0 ** 63 or rank > 64:
+    if total > LARGEST_ARRAY or ignoring_zeros >= 2.0 ** 63 or rank > 64:
         raise ResultTooLarge(
             f"an array of shape {shape} and dtype {dtype} would take "
             f"{math.prod(shape) * dtype.itemsize:,} bytes, more than this machine can hold"

@@ -6,6 +6,9 @@
 #include "reorder.h"
 #include "sequence.h"
 
+/* Lets tools/check_isa.py tell which functions in the linked library are whose. */
+static const char marker __asm__("variant_" PE_ISA) __attribute__((used)) = 0;
+
 const pe_kernels PE_TABLE = {
     .isa = PE_ISA,
     .pooled = pooled_lookup,

@@ -1,0 +1,1 @@
+"""Workloads, defined once. asv and tools/benchmark.py both run them."""

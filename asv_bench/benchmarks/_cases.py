@@ -1,0 +1,102 @@
+"""How a workload is described, and how asv comes to time it."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import pyembed as pe
+
+ISAS = ["avx512", "avx2", "sse4", "scalar"]
+Call = Callable[[Any], Any]
+
+
+def close(ours: Any, theirs: Any) -> bool:
+    tolerance = 4e-3 if ours.dtype == np.float16 else 2e-5
+    error = np.abs(ours.astype(np.float64) - theirs).max()
+    return bool(ours.shape == theirs.shape and error <= tolerance * np.abs(theirs).max())
+
+
+@dataclass
+class Job:
+    """Built outside the timing. Each call takes one of `inputs`, in turn."""
+
+    ours: Call
+    inputs: Sequence[Any]
+    items: int  # rows or elements, for each call
+    bytes_moved: int
+    peer: Callable[[], Call]  # imports the peer when asked; its call takes the input as a tensor
+    numpy: Callable[[], Call] | None = None
+    agree: Callable[[Any, Any], bool] = close
+    fetched_rows: Any = None  # the bytes that the inputs index, if memory sets the pace
+
+
+@dataclass
+class Case:
+    build: Callable[..., Job]
+    tag: str
+    parameters: dict[str, Any] = field(default_factory=dict)
+    threads: int = 1
+
+    @property
+    def operator(self) -> str:
+        return self.build.__name__
+
+    @property
+    def label(self) -> str:
+        shown = self.parameters | ({"threads": self.threads} if self.threads > 1 else {})
+        return ",".join(key if value is True else f"{key}={value}" for key, value in shown.items())
+
+    def job(self) -> Job:
+        return self.build(np.random.default_rng(0), **self.parameters)
+
+
+def grid(build: Callable[..., Job], tag: str, **choices: Any) -> list[Case]:
+    """A case for each combination of the parameters that are given as lists."""
+    lists = {key: value if isinstance(value, list) else [value] for key, value in choices.items()}
+    cases = []
+    for values in itertools.product(*lists.values()):
+        chosen = {key: value for key, value in zip(lists, values, strict=True) if value is not False}
+        cases.append(Case(build, tag, chosen, chosen.pop("threads", 1)))
+    return cases
+
+
+def suite(name: str, cases: Sequence[Case], tag: str) -> type:
+    """An asv benchmark class for the cases with this tag."""
+    by_label = {f"{case.operator}({case.label})": case for case in cases if case.tag == tag}
+
+    @functools.lru_cache(1)  # asv calls setup before every sample
+    def prepare(label: str) -> tuple[Call, Any]:
+        job = by_label[label].job()
+        return job.ours, itertools.cycle(job.inputs)
+
+    class Suite:
+        params = list(by_label), ISAS
+        param_names = "case", "isa"
+        timeout = 300
+        warmup_time = 0.03
+        repeat = 3, 6, 2.0
+
+        def setup(self, label: str, isa: str) -> None:
+            self.stack = ExitStack()
+            if isa not in pe.available_isas():
+                raise NotImplementedError(f"this machine cannot run {isa}")
+            self.call, self.inputs = prepare(label)
+            pe.set_num_threads(by_label[label].threads)
+            self.stack.enter_context(pe.use_isa(isa))
+
+        def teardown(self, label: str, isa: str) -> None:
+            self.stack.close()
+
+        def time_call(self, label: str, isa: str) -> None:
+            self.call(next(self.inputs))
+
+        # asv cannot see changes to the workloads themselves: raise this when one changes.
+        time_call.version = "1"  # type: ignore[attr-defined]
+
+    Suite.__name__ = name
+    return Suite

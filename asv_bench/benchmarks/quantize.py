@@ -1,0 +1,44 @@
+"""The quantisers."""
+
+from typing import Any
+
+import numpy as np
+
+import pyembed as pe
+
+from ._cases import Call, Job, grid, suite
+from ._peers import quantized_op
+
+
+def relative_error(table: pe.Table, matrix: Any) -> float:
+    return float(np.linalg.norm(table.dequantize() - matrix) / np.linalg.norm(matrix))
+
+
+def quantize(rng: Any, format: str, rows: int, dim: int, method: str = "minmax") -> Job:
+    matrix = rng.standard_normal((rows, dim), np.float32)
+
+    def peer() -> Call:
+        op, search = quantized_op(format, "prepack"), (True, 200, 0.16) if method == "mse" else ()
+        return lambda values: op(values, *search)
+
+    def no_worse(*packed: Any) -> bool:
+        ours, theirs = (relative_error(pe.Table.from_packed(p, format), matrix) for p in packed)
+        return ours <= theirs
+
+    return Job(
+        lambda values: pe.quantize(values, format, method=method).packed,
+        [matrix],
+        items=rows,
+        bytes_moved=matrix.nbytes + pe.quantize(matrix, format).nbytes,
+        peer=peer,
+        agree=no_worse if method == "mse" else np.array_equal,
+    )
+
+
+CASES = [
+    *grid(quantize, "short", format=["int8", "int4"], rows=200_000, dim=128),
+    *grid(quantize, "short", format="int4", rows=2000, dim=128, method="mse"),
+    *grid(quantize, "long", format=["int8", "int4", "int2"], rows=50_000, dim=[32, 384]),
+    *grid(quantize, "long", format="int2", rows=2000, dim=384, method="mse", threads=[1, 2]),
+]
+Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -1,0 +1,92 @@
+"""Reordering requests, and the jagged helpers."""
+
+from typing import Any
+
+import numpy as np
+
+import pyembed as pe
+
+from ._cases import Call, Job, grid, suite
+from ._peers import fbgemm_ops, tensor
+
+
+def reorder(
+    rng: Any, requests: int, features: int, ads: int, length: int, broadcast: bool = False
+) -> Job:
+    lengths = np.full(requests * features * (1 if broadcast else ads), length, np.int32)
+    batch_offsets, total = np.arange(requests + 1, dtype=np.int32) * ads, requests * ads
+    source = pe.lengths_to_offsets(lengths)
+    target = pe.lengths_to_offsets(pe.reorder_batched_ad_lengths(lengths, batch_offsets, total, broadcast))
+    count = int(target[-1])
+
+    def peer() -> Call:
+        op = fbgemm_ops().reorder_batched_ad_indices.default
+        before, after, starts = map(tensor, (source, target, batch_offsets))
+        return lambda ids: op(before, ids, after, starts, total, broadcast, count)
+
+    return Job(
+        lambda ids: pe.reorder_batched_ad_indices(source, ids, target, batch_offsets, total, broadcast, count),
+        [rng.integers(0, 1 << 30, source[-1], np.int32)],
+        items=count,
+        bytes_moved=4 * (int(source[-1]) + count + len(source) + len(target)),
+        peer=peer,
+        agree=np.array_equal,
+    )
+
+
+def lengths_to_offsets(rng: Any, count: int) -> Job:
+    return Job(
+        pe.lengths_to_offsets,
+        [rng.integers(0, 40, count, np.int32)],
+        items=count,
+        bytes_moved=8 * count,
+        peer=lambda: fbgemm_ops().asynchronous_complete_cumsum.default,
+        numpy=lambda: lambda lengths: np.append(0, lengths.cumsum()),
+        agree=np.array_equal,
+    )
+
+
+def permute_features(rng: Any, features: int, batch: int) -> Job:
+    lengths, order = rng.integers(0, 20, (features, batch), np.int32), rng.permutation(features)
+
+    def peer() -> Call:
+        op, given = fbgemm_ops().permute_2D_sparse_data, (tensor(order.astype(np.int32)), tensor(lengths))
+        return lambda values: op(*given, values)[1]
+
+    return Job(
+        lambda values: pe.permute_features(order, lengths, values)[1],
+        [rng.integers(0, 1 << 30, lengths.sum())],
+        items=int(lengths.sum()),
+        bytes_moved=16 * int(lengths.sum()),
+        peer=peer,
+        agree=np.array_equal,
+    )
+
+
+def jagged_to_padded(rng: Any, segments: int, dim: int) -> Job:
+    offsets = pe.lengths_to_offsets(rng.integers(0, 40, segments))
+
+    def peer() -> Call:
+        op, starts = fbgemm_ops().jagged_to_padded_dense, [tensor(offsets)]
+        return lambda values: op(values, starts, [32])
+
+    return Job(
+        lambda values: pe.jagged_to_padded(values, offsets, 32),
+        [rng.random((offsets[-1], dim), np.float32)],
+        items=32 * segments,
+        bytes_moved=4 * dim * (int(offsets[-1]) + 32 * segments),
+        peer=peer,
+        agree=np.array_equal,
+    )
+
+
+CASES = [
+    *grid(reorder, "short", requests=1, features=1, ads=1000, length=20, broadcast=True),
+    *grid(reorder, "short", requests=8, features=20, ads=100, length=10, broadcast=[True, False]),
+    *grid(reorder, "long", requests=64, features=50, ads=4, length=3, broadcast=[True, False]),
+    *grid(reorder, "long", requests=32, features=50, ads=200, length=10, threads=[1, 2]),
+    *grid(lengths_to_offsets, "long", count=[1000, 100_000]),
+    *grid(permute_features, "long", features=26, batch=512),
+    *grid(jagged_to_padded, "long", segments=1024, dim=[1, 64]),
+]
+Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -1,0 +1,263 @@
+"""Table-batched lookups over tables that are spread across the ranks of a gloo process group."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import ArrayLike
+
+from ._arrays import FLOAT32, UINT8, Array, as_integer_vector, as_out
+from ._batched import TableBatch
+from ._features import (
+    Feature,
+    Name,
+    check_batch,
+    column_slices,
+    read_features,
+    read_offsets,
+    read_weights,
+)
+from ._file_format import Entry
+from ._files import AnyPath, TableFile, open_tables
+from ._kernels import jagged
+from ._kernels.runtime import KernelRefusal
+from ._placement import place_tables
+
+__all__ = ["ShardedTableBatch"]
+
+
+class _Header(NamedTuple):
+    """Tells a rank how to read the message that follows."""
+
+    failed: int  # then the message is the error
+    size: int
+    batch: int = 0
+    num_ids: int = 0
+    weighted: int = 0
+    integer_bytes: int = 0
+
+
+class _Request(NamedTuple):
+    """One rank's batch, divided among the owners."""
+
+    lengths: Array  # [owner][feature][sample]
+    bag_sizes: Array  # [feature][sample], pruned entries included
+    messages: list[tuple[_Header, list[Array]]]
+    result: Array
+
+
+_ERRORS = {
+    kind.__name__: kind
+    for kind in (IndexError, TypeError, ValueError, FileNotFoundError, MemoryError)
+}
+
+
+def _describe(error: Exception) -> str:
+    name = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), "other")
+    return f"{name} {error}"
+
+
+def _raise_from(rank: int, description: str) -> NoReturn:
+    name, _, message = description.partition(" ")
+    raise _ERRORS.get(name, RuntimeError)(f"on rank {rank}: {message}")
+
+
+class ShardedTableBatch:
+    """A `TableBatch` of which each rank holds a share. Make one with `load`.
+
+    Every rank must call it the same number of times, from one thread, each with its own batch.
+    """
+
+    def __init__(self, file: TableFile, features: list[Feature], group: Any) -> None:
+        self._group, self._features = group, features
+        self._rank, self._num_ranks = dist.get_rank(group), dist.get_world_size(group)
+        entries: dict[str, Entry] = {str(f.table): file.entries[str(f.table)] for f in features}
+        placed = place_tables(entries, self._num_ranks)
+        self._splits = [placed[str(feature.table)] for feature in features]
+        self._widths = [entries[str(feature.table)].dim for feature in features]
+        self._columns = column_slices(self._widths)
+        self._owned = [
+            [number for number, split in enumerate(self._splits) if split.rows_of(rank)]
+            for rank in range(self._num_ranks)
+        ]
+        mine = [features[number] for number in self._owned[self._rank]]
+        shares = {
+            name: file.read(name, rows)
+            for name, split in placed.items()
+            if (rows := split.rows_of(self._rank))
+        }
+        self._nbytes = sum(share.nbytes for share in shares.values())
+        self._local = None
+        if mine:
+            self._local = TableBatch(
+                shares,
+                feature_table_map=[feature.table for feature in mine],
+                pooling=["max" if feature.pooling == "max" else "sum" for feature in mine],
+            )
+
+    @classmethod
+    def load(
+        cls,
+        path: AnyPath,
+        *,
+        pooling: str | Sequence[str] | Mapping[str, str] = "sum",
+        feature_table_map: Sequence[Name] | Mapping[str, Name] | None = None,
+        group: Any = None,
+    ) -> "ShardedTableBatch":
+        """Read this rank's share of a table file. Every rank of `group` must call it.
+
+        `pooling` and `feature_table_map` are those of `TableBatch`, without "none".
+        """
+        if not dist.is_initialized() or dist.get_rank(group) < 0:
+            raise ValueError("this process must be in an initialised torch.distributed group")
+        failure, settings = None, None
+        try:
+            with open_tables(path) as file:
+                features = read_features(list(file.entries), feature_table_map, pooling)
+                if features[0].pooling == "none":
+                    raise ValueError("pooling must be 'sum', 'mean' or 'max' on sharded tables")
+                lookup, settings = cls(file, features, group), repr((file.entries, features))
+        except Exception as error:
+            failure = error
+        reports: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(reports, (failure and _describe(failure), settings), group)
+        if failure:
+            raise failure
+        for rank, (description, _) in enumerate(reports):
+            if description:
+                _raise_from(rank, description)
+        for rank, (_, theirs) in enumerate(reports):
+            if theirs != settings:
+                raise ValueError(f"rank {rank} has another file, pooling or feature_table_map")
+        return lookup
+
+    @property
+    def features(self) -> tuple[Name, ...]:
+        """The features' names, or their positions if they have none."""
+        return tuple(feature.name for feature in self._features)
+
+    @property
+    def columns(self) -> tuple[slice, ...]:
+        """Each feature's columns in the result."""
+        return self._columns
+
+    @property
+    def nbytes(self) -> int:
+        """The size of this rank's share of the tables."""
+        return self._nbytes
+
+    def __call__(
+        self,
+        indices: ArrayLike,
+        offsets: ArrayLike | None = None,
+        per_sample_weights: ArrayLike | None = None,
+        *,
+        lengths: ArrayLike | None = None,
+        out: Array | None = None,
+    ) -> Array:
+        """As `TableBatch` does, in three collectives. Bad input on any rank raises on all."""
+        failure = None
+        try:
+            request = self._divide(indices, offsets, per_sample_weights, lengths, out)
+            messages = request.messages
+        except Exception as error:
+            failure, text = error, np.frombuffer(_describe(error).encode(errors="replace"), UINT8)
+            messages = [(_Header(True, len(text)), [text])] * self._num_ranks
+        size = len(_Header._fields) * 8
+        sent = [[np.array(header, np.int64)] for header, _ in messages]
+        received = self._exchange(sent, [size] * self._num_ranks)
+        headers = [_Header(*np.frombuffer(raw, np.int64).tolist()) for raw in received]
+        bodies = self._exchange([parts for _, parts in messages], [h.size for h in headers])
+        if failure:
+            raise failure
+        for rank, header in enumerate(headers):
+            if header.failed:
+                _raise_from(rank, bodies[rank].tobytes().decode())
+        answers = [[self._answer(*message)] for message in zip(headers, bodies, strict=True)]
+        sizes = [4 * len(request.result) * self._width_of(rank) for rank in range(self._num_ranks)]
+        return self._combine(request, self._exchange(answers, sizes))
+
+    def _width_of(self, rank: int) -> int:
+        return sum(self._widths[number] for number in self._owned[rank])
+
+    def _exchange(self, messages: list[list[Array]], sizes: list[int]) -> list[Array]:
+        """Sends each rank its arrays, joined, and returns the bytes from each."""
+        outgoing = np.concatenate([p.reshape(-1).view(UINT8) for parts in messages for p in parts])
+        incoming = np.empty(sum(sizes), UINT8)
+        dist.all_to_all_single(
+            torch.from_numpy(incoming),
+            torch.from_numpy(outgoing),
+            sizes,
+            [sum(part.nbytes for part in parts) for parts in messages],
+            self._group,
+        )
+        return np.split(incoming, np.cumsum(sizes)[:-1])
+
+    def _divide(self, indices: Any, offsets: Any, weights: Any, lengths: Any, out: Any) -> _Request:
+        ids = as_integer_vector(indices, "indices")
+        starts = read_offsets(offsets, lengths, len(self._features), ids.size)
+        weights = read_weights(weights, {feature.pooling for feature in self._features})
+        if weights is not None and weights.shape != ids.shape:
+            raise ValueError(f"per_sample_weights has shape {weights.shape}, not {ids.shape}")
+        if starts.ndim != 1 or not starts.size or (starts.size - 1) % len(self._features):
+            raise ValueError(
+                f"offsets has shape {starts.shape}, not {len(self._features)} * batch size + 1"
+            )
+        try:
+            counts, rows, factors = jagged.bucketize(ids, starts, weights, self._splits, self._num_ranks)
+        except KernelRefusal:
+            limits = [
+                (split.num_rows, f"table {feature.table!r} of {split.num_rows} rows")
+                for feature, split in zip(self._features, self._splits, strict=True)
+            ]
+            check_batch(ids, starts, self._features, limits)
+            raise
+        shape = counts.shape[2], sum(self._widths)
+        result = np.empty(shape, FLOAT32) if out is None else as_out(out)
+        assert result is not None
+        if (result.shape, result.dtype, result.flags.writeable) != (shape, FLOAT32, True):
+            raise ValueError(f"out must be a writable float32 array of shape {shape}")
+        if any(np.may_share_memory(result, given) for given in (ids, starts, weights)):
+            raise ValueError("out shares memory with an input, which it would overwrite")
+        largest = max(ids.size, *(split.block_rows for split in self._splits))
+        integer = np.dtype(np.int32 if largest < 2**31 else np.int64)
+        messages, end = [], 0
+        for owned, own_counts in zip(self._owned, counts, strict=True):
+            begin, end = end, end + int(own_counts.sum())
+            parts = [own_counts[owned].astype(integer), rows[begin:end].astype(integer)]
+            parts += [] if factors is None else [factors[begin:end]]
+            size = sum(part.nbytes for part in parts)
+            header = _Header(False, size, shape[0], end - begin, factors is not None, integer.itemsize)
+            messages.append((header, parts))
+        return _Request(counts, np.diff(starts).reshape(counts.shape[1:]), messages, result)
+
+    def _answer(self, header: _Header, body: Array) -> Array:
+        if self._local is None:
+            return np.empty(0, FLOAT32)
+        num_bags = header.batch * len(self._owned[self._rank])
+        end = (num_bags + header.num_ids) * header.integer_bytes
+        integers = body[:end].view(f"i{header.integer_bytes}")
+        weights = body[end:].view(FLOAT32) if header.weighted else None
+        return self._local(integers[num_bags:], None, weights, lengths=integers[:num_bags])
+
+    def _combine(self, request: _Request, answers: list[Array]) -> Array:
+        result = request.result
+        for feature, columns in zip(self._features, self._columns, strict=True):
+            result[:, columns] = -np.inf if feature.pooling == "max" else 0
+        for rank, (owned, answer) in enumerate(zip(self._owned, answers, strict=True)):
+            partial = answer.view(FLOAT32).reshape(len(result), self._width_of(rank))
+            for number, source in zip(owned, column_slices([self._widths[n] for n in owned]), strict=True):
+                total = result[:, self._columns[number]]
+                if self._features[number].pooling == "max":
+                    has_rows = request.lengths[rank, number, :, None] > 0
+                    np.maximum(total, partial[:, source], out=total, where=has_rows)
+                else:
+                    total += partial[:, source]
+        for number, (feature, columns) in enumerate(zip(self._features, self._columns, strict=True)):
+            if feature.pooling == "mean":
+                result[:, columns] /= np.maximum(request.bag_sizes[number, :, None], 1).astype(FLOAT32)
+            elif feature.pooling == "max":
+                result[~request.lengths[:, number].any(0), columns] = 0
+        return result
