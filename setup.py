@@ -24,9 +24,12 @@ VARIANTS = {**(X86_VARIANTS if IS_X86 else {}), "scalar": (4, BASELINE)}
 
 # Contraction or fast-math would change the quantisers' bytes; LTO would mix the ISAs.
 COMMON = [
-    *("-Wall", "-Wextra", "-g0", "-fvisibility=hidden"),
+    *("-Wall", "-Wextra", "-fvisibility=hidden"),
     *("-ffp-contract=off", "-fno-fast-math", "-fno-lto"),
 ]
+# Instrumented code takes many minutes to compile at full optimisation.
+IS_SANITIZED = "-fsanitize" in os.environ.get("CFLAGS", "")
+COMMON += ["-O1", "-g1"] if IS_SANITIZED else ["-g0"]
 
 
 class BuildVariants(build_ext):

@@ -2,7 +2,8 @@
 
     python examples/embed_text.py "A cat sleeps." "The kitten naps." "Stocks fell."
 
-Needs huggingface_hub and tokenizers. This uses the model's first layer alone, not its transformer.
+Needs huggingface_hub and tokenizers 1.0 or later.
+This uses the model's first layer alone, not its transformer.
 """
 
 import argparse
@@ -26,10 +27,11 @@ def load_table() -> pe.Table:
 
 def tokenize(sentences: list[str]) -> tuple[list[int], Any]:
     """All the token ids, and where each sentence starts."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    tokens = [tokenizer.encode(text, add_special_tokens=False).ids for text in sentences]
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    encodings = tokenizer.encode_batch(
+        sentences, add_special_tokens=False, padding=None, truncation=None
+    )
+    tokens = [encoding.ids for encoding in encodings]
     offsets = pe.lengths_to_offsets([len(ids) for ids in tokens])[:-1]
     return [token for ids in tokens for token in ids], offsets
 

@@ -3,6 +3,7 @@
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/sharded_households.py purchases.csv
 
 The file needs the columns household_id and product_id. The product vectors here are random.
+A second argument is the URL at which the ranks meet, if torchrun does not start them.
 """
 
 import sys
@@ -15,7 +16,7 @@ import torch.distributed as dist
 import pyembed as pe
 from pyembed.distributed import ShardedTableBatch
 
-dist.init_process_group("gloo")
+dist.init_process_group("gloo", sys.argv[2] if len(sys.argv) > 2 else "env://")
 rank, ranks = dist.get_rank(), dist.get_world_size()
 purchases = pd.read_csv(sys.argv[1]).sort_values("household_id")
 purchases["row"], products = pd.factorize(purchases["product_id"])

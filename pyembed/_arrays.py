@@ -50,6 +50,8 @@ def as_array(value: Any, name: str) -> Array:
         return _from_tensor(value, name)
     if "numpy.ma" in sys.modules and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries; fill or remove them first")
+    if type(value).__module__.startswith("pyarrow") and getattr(value, "null_count", 0):
+        raise ValueError(f"{name} holds nulls; fill or remove them first")
     try:
         return np.asarray(value)
     except (ValueError, TypeError) as error:
@@ -61,7 +63,7 @@ def _from_python_ints(values: Array, name: str, too_large: type[Exception]) -> A
         if not isinstance(value, int | np.integer) or isinstance(value, bool):
             raise TypeError(f"{name} must hold integers, not {type(value).__name__}")
     low, high = int(values.min()), int(values.max())
-    if not (-(2**63) <= low and high < (2**63 if low < 0 else 2**64)):
+    if not (low >= -(2**63) and high < (2**63 if low < 0 else 2**64)):
         raise too_large(f"{name} holds values from {low} to {high}, which no 64-bit type can hold")
     return values.astype(np.int64 if low < 0 else np.uint64)
 

@@ -107,7 +107,9 @@ def read_offsets(offsets: Any, lengths: Any, num_features: int, num_ids: int) ->
     if lengths is None:
         return as_integers(offsets, "offsets")
     sizes = as_integers(lengths, "lengths")
-    if not (sizes.shape[:-1] == (num_features,) or (sizes.ndim == 1 and sizes.size % num_features == 0)):
+    if not (
+        sizes.shape[:-1] == (num_features,) or (sizes.ndim == 1 and sizes.size % num_features == 0)
+    ):
         raise ValueError(
             f"lengths has shape {sizes.shape}, but it must be ({num_features}, batch size) "
             "or that flattened"
@@ -124,7 +126,10 @@ def read_weights(weights: Any, poolings: Set[str]) -> Array | None:
 
 
 def check_batch(
-    ids: Array, offsets: Array, features: Sequence[Feature], limits: Sequence[tuple[int, str] | None]
+    ids: Array,
+    offsets: Array,
+    features: Sequence[Feature],
+    limits: Sequence[tuple[int, str] | None],
 ) -> None:
     """`limits` holds each feature's number of ids and what they are ids of; None takes any id."""
     check_offsets(offsets, "offsets", ids.size, "indices")

@@ -70,7 +70,9 @@ def write_metadata(entries: Mapping[str, Entry]) -> dict[str, str]:
 
 
 def _read_entry(fields: Any, dtype: str, shape: list[int]) -> Entry:
-    kind = row_format(*(fields[key] for key in ("format", "layout", "exponent_bits", "exponent_bias")))
+    kind = row_format(
+        *(fields[key] for key in ("format", "layout", "exponent_bits", "exponent_bias"))
+    )
     rows, dim = as_int(fields["rows"], "rows"), as_int(fields["dim"], "dim")
     if dtype != "U8" or len(shape) != 2 or shape[0] != rows:
         raise ValueError(f"its tensor is {dtype} of shape {shape}, not U8 with {rows} rows")

@@ -155,7 +155,9 @@ def save(path: AnyPath, tables: Mapping[str, Any]) -> None:
     """
     where = as_path(path)
     if not isinstance(tables, Mapping):
-        raise TypeError(f"tables must be a mapping from names to tables, not {type(tables).__name__}")
+        raise TypeError(
+            f"tables must be a mapping from names to tables, not {type(tables).__name__}"
+        )
     tensors, entries = {}, {}
     for name, given in tables.items():
         _check_name(name)

@@ -21,7 +21,9 @@ def _gather(input: Any, dim: Any, index: Any, selecting: bool, out: Any) -> Arra
         if positions.size != 1 or (out is not None and out.ndim):
             raise ValueError("the result is a scalar, so it takes one index and a scalar out")
         flat = None if out is None else out[None]
-        result = _gather(source[None] if selecting else source, axis, positions.reshape(1), selecting, flat)
+        result = _gather(
+            source[None] if selecting else source, axis, positions.reshape(1), selecting, flat
+        )
         return result.reshape(()) if out is None else out
     source = source if source.ndim else source[None]
     positions = positions if positions.ndim else positions[None]
@@ -45,6 +47,8 @@ def gather(input: ArrayLike, dim: int, index: ArrayLike, *, out: Array | None = 
     return _gather(input, dim, index, False, out)
 
 
-def index_select(input: ArrayLike, dim: int, index: ArrayLike, *, out: Array | None = None) -> Array:
+def index_select(
+    input: ArrayLike, dim: int, index: ArrayLike, *, out: Array | None = None
+) -> Array:
     """The slices of `input` at 1-D `index` along `dim`, as `torch.index_select` does."""
     return _gather(input, dim, index, True, out)

@@ -21,6 +21,8 @@ from ._errors import check_indices, check_lengths, check_offsets
 from ._kernels import jagged
 from ._kernels.runtime import KernelRefusal
 
+_INT32 = np.dtype(np.int32)
+
 
 def as_items(values: Any, name: str, rank: int = 1) -> Array:
     """Numbers that are moved but never read; the axes past `rank` belong to each item."""
@@ -66,9 +68,15 @@ def lengths_to_offsets(lengths: ArrayLike, *, dtype: Any = None, out: Array | No
     `dtype` is int32 or int64; by default int32 lengths keep theirs. Overflow is a ValueError.
     """
     sizes, out = as_integer_vector(lengths, "lengths"), as_out(out)
-    if dtype is None:
-        dtype = out.dtype if out is not None else sizes.dtype if sizes.dtype == np.int32 else INT64
-    return running_total(sizes, "lengths", as_dtype(dtype), out)
+    if dtype is not None:
+        name, chosen = "dtype", as_dtype(dtype)
+    elif out is not None:
+        name, chosen = "out", out.dtype
+    else:
+        name, chosen = "", sizes.dtype if sizes.dtype == _INT32 else INT64
+    if chosen != _INT32 and chosen != INT64:
+        raise TypeError(f"{name} must be int32 or int64, not {chosen}")
+    return running_total(sizes, "lengths", chosen, out)
 
 
 def permute_features(

@@ -121,7 +121,9 @@ def _reorder(
     except KernelRefusal as refusal:
         unexplained = refusal
     check_offsets(source, names.source, sum(map(len, pieces)), names.values)
-    _check_layout(len(source) - 1, names.source, requests, shared, (names.candidates, stated), batch)
+    _check_layout(
+        len(source) - 1, names.source, requests, shared, (names.candidates, stated), batch
+    )
     _check_target(names, source, target, requests, shared, batch)
     if total not in (None, int(target[-1])):
         raise ValueError(f"{names.total}={total}, but {names.target} ends with {target[-1]}")
@@ -159,7 +161,9 @@ def reorder_batched_ad_lengths(
         )
     except KernelRefusal as refusal:
         unexplained = refusal
-    _check_layout(len(lengths), "cat_ad_lengths", requests, shared, ("num_ads_in_batch", stated), batch)
+    _check_layout(
+        len(lengths), "cat_ad_lengths", requests, shared, ("num_ads_in_batch", stated), batch
+    )
     raise unexplained
 
 

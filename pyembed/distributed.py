@@ -206,7 +206,9 @@ class ShardedTableBatch:
                 f"offsets has shape {starts.shape}, not {len(self._features)} * batch size + 1"
             )
         try:
-            counts, rows, factors = jagged.bucketize(ids, starts, weights, self._splits, self._num_ranks)
+            counts, rows, factors = jagged.bucketize(
+                ids, starts, weights, self._splits, self._num_ranks
+            )
         except KernelRefusal:
             limits = [
                 (split.num_rows, f"table {feature.table!r} of {split.num_rows} rows")
@@ -229,7 +231,9 @@ class ShardedTableBatch:
             parts = [own_counts[owned].astype(integer), rows[begin:end].astype(integer)]
             parts += [] if factors is None else [factors[begin:end]]
             size = sum(part.nbytes for part in parts)
-            header = _Header(False, size, shape[0], end - begin, factors is not None, integer.itemsize)
+            header = _Header(
+                False, size, shape[0], end - begin, factors is not None, integer.itemsize
+            )
             messages.append((header, parts))
         return _Request(counts, np.diff(starts).reshape(counts.shape[1:]), messages, result)
 
@@ -248,16 +252,22 @@ class ShardedTableBatch:
             result[:, columns] = -np.inf if feature.pooling == "max" else 0
         for rank, (owned, answer) in enumerate(zip(self._owned, answers, strict=True)):
             partial = answer.view(FLOAT32).reshape(len(result), self._width_of(rank))
-            for number, source in zip(owned, column_slices([self._widths[n] for n in owned]), strict=True):
+            for number, source in zip(
+                owned, column_slices([self._widths[n] for n in owned]), strict=True
+            ):
                 total = result[:, self._columns[number]]
                 if self._features[number].pooling == "max":
                     has_rows = request.lengths[rank, number, :, None] > 0
                     np.maximum(total, partial[:, source], out=total, where=has_rows)
                 else:
                     total += partial[:, source]
-        for number, (feature, columns) in enumerate(zip(self._features, self._columns, strict=True)):
+        for number, (feature, columns) in enumerate(
+            zip(self._features, self._columns, strict=True)
+        ):
             if feature.pooling == "mean":
-                result[:, columns] /= np.maximum(request.bag_sizes[number, :, None], 1).astype(FLOAT32)
+                result[:, columns] /= np.maximum(request.bag_sizes[number, :, None], 1).astype(
+                    FLOAT32
+                )
             elif feature.pooling == "max":
                 result[~request.lengths[:, number].any(0), columns] = 0
         return result

@@ -1,6 +1,7 @@
 """Inputs that many tests need."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -28,7 +29,13 @@ def make_bags(rng, rows, lengths, dtype=np.int64):
 
 def pool(ids, table, offsets, mode="sum", weights=None, **options):
     return pe.embedding_bag(
-        ids, table, offsets, mode=mode, per_sample_weights=weights, include_last_offset=True, **options
+        ids,
+        table,
+        offsets,
+        mode=mode,
+        per_sample_weights=weights,
+        include_last_offset=True,
+        **options,
     )
 
 
@@ -54,15 +61,23 @@ def byte_swapped(array):
     return array.astype(array.dtype.newbyteorder())
 
 
-def run_python(code, *, prefix=(), check=True, timeout=120, cwd=None, **environment):
+def run(*command, check=True, timeout=900, cwd=None, **environment):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYEMBED", "OMP_"))}
     done = subprocess.run(
-        [*prefix, sys.executable, "-c", textwrap.dedent(code)],
+        command,
         env=inherited | environment,
         capture_output=True,
         text=True,
         timeout=timeout,
         cwd=cwd,
     )
-    assert done.returncode == 0 or not check, done.stderr
+    assert done.returncode == 0 or not check, done.stdout[-3000:] + done.stderr[-3000:]
     return done
+
+
+def run_python(code, **options):
+    return run(sys.executable, "-c", textwrap.dedent(code), **{"timeout": 120, **options})
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)

@@ -14,7 +14,9 @@ def fp8_values(exponent_bits=4, exponent_bias=7):
     mantissa_bits = 7 - exponent_bits
     exponent, mantissa = np.divmod(np.arange(128), 2**mantissa_bits)
     fraction = mantissa / 2**mantissa_bits
-    positive = np.where(exponent == 0, 2 * fraction, 1 + fraction) * 2.0 ** (exponent - exponent_bias)
+    positive = np.where(exponent == 0, 2 * fraction, 1 + fraction) * 2.0 ** (
+        exponent - exponent_bias
+    )
     return np.concatenate([positive, -positive])
 
 
@@ -79,7 +81,11 @@ def encode(matrix, fmt, layout="torch"):
         codes = np.clip(np.rint((x - bias) * (f4(1) / scale)), 0, 2**bits - 1)
     per_byte = 8 // bits
     codes = np.pad(codes.astype(np.int64), [(0, 0), (0, -x.shape[1] % per_byte)])
-    raw = (codes.reshape(len(x), -1, per_byte) << np.arange(0, 8, bits)).sum(2).astype(np.uint8)
+    raw = (
+        (codes.reshape(len(x), codes.shape[1] // per_byte, per_byte) << np.arange(0, 8, bits))
+        .sum(2)
+        .astype(np.uint8)
+    )
     params = np.hstack([scale, bias]).astype(params_dtype(fmt, layout)).view(np.uint8)
     return np.hstack([params, raw] if layout == "tbe" else [raw, params])
 
@@ -131,7 +137,9 @@ def reorder(lengths, values, candidates, broadcast):
     features = [[] for _ in broadcast]
     for count in candidates:
         for feature, shared in zip(features, broadcast, strict=True):
-            feature += [next(segments)] * count if shared else [next(segments) for _ in range(count)]
+            feature += (
+                [next(segments)] * count if shared else [next(segments) for _ in range(count)]
+            )
     ordered = [segment for feature in features for segment in feature]
     return np.array([len(s) for s in ordered], np.int64), np.concatenate([values[:0], *ordered])
 

@@ -19,9 +19,13 @@ def first_column(ids, offsets=None, table=W, mode="sum", **options):
 def test_random_lookups_match_the_oracle(isa, rng, fmt, layout):
     for _ in range(25):
         table = make_table(rng, fmt, int(rng.choice([5, 40, 400]) * rng.random()) + 1, layout)
-        ids, offsets = make_bags(rng, 50, rng.integers(0, rng.choice([3, 45]), 9), rng.choice(["i4", "i8"]))
+        ids, offsets = make_bags(
+            rng, 50, rng.integers(0, rng.choice([3, 45]), 9), rng.choice(["i4", "i8"])
+        )
         mode, padding = rng.choice(MODES), rng.choice([None, 3])
-        weights = rng.standard_normal(len(ids), "f4") if mode != "max" and rng.random() < 0.5 else None
+        weights = (
+            rng.standard_normal(len(ids), "f4") if mode != "max" and rng.random() < 0.5 else None
+        )
         dtype = [None, "f2", BF16][rng.integers(3)]
         result = pool(ids, table, offsets, mode, weights, padding_idx=padding, dtype=dtype)
         assert result.dtype == (dtype or np.float32)
@@ -44,7 +48,9 @@ def test_arrays_keep_their_dtype(isa, rng, dtype, mode):
 @pytest.mark.parametrize("dim", [3, 64, 11001])
 def test_long_bags_among_many_short_ones(isa, rng, fmt, mode, dim):
     table = make_table(rng, fmt, dim, rows=9)
-    ids, offsets = make_bags(rng, 9, [256, 257, 0, 700, *rng.integers(0, 3, 300 if dim < 99 else 3)])
+    ids, offsets = make_bags(
+        rng, 9, [256, 257, 0, 700, *rng.integers(0, 3, 300 if dim < 99 else 3)]
+    )
     ids[513:800] = 2  # a whole piece of padding
     result = pool(ids, table, offsets, mode, padding_idx=2)
     assert_pooled(result, table, ids, offsets, mode, padding=2)
@@ -191,6 +197,12 @@ def test_out(isa, out):
     assert out.astype("f4").tolist() == [[11] * 8, [0] * 8]
 
 
+def test_large_results_that_are_still_in_use_are_not_recycled():
+    ids = np.zeros((40_000, 1), int)
+    kept = [pe.embedding_bag(ids + row, W)[5:, 0] for row in range(4)]
+    assert [set(view.tolist()) for view in kept] == [{1}, {10}, {100}, {1000}]
+
+
 def test_out_may_interleave_with_the_table():
     both = np.hstack([W, W])
     pe.embedding_bag([[3], [2], [1], [0]], both[:, :8], out=both[:, 8:])
@@ -268,7 +280,9 @@ def test_embedding_decodes_exactly(isa, rng, fmt, layout):
         ids = rng.integers(0, 50, 600)
         expected = reference.decode(table).astype("f4")[ids]
         for dtype in ["f4", "f2", BF16]:
-            assert pe.embedding(ids, table, dtype=dtype).tobytes() == expected.astype(dtype).tobytes()
+            assert (
+                pe.embedding(ids, table, dtype=dtype).tobytes() == expected.astype(dtype).tobytes()
+            )
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (5,), (2, 3), (2, 0, 3), (2, 3, 4)])

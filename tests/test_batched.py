@@ -94,7 +94,9 @@ def test_names():
     assert lookup.features == ("seen", "who", "bought")
     assert lookup.columns == (slice(0, 8), slice(8, 10), slice(10, 18))
     assert lookup([0, 1, 0, 1, 2], lengths=[2, 1, 2])[0, [0, 8, 10]].tolist() == [5.5, 1000, 100]
-    with pytest.raises(IndexError, match=r"indices\[3\] = 4 \(feature 'bought', sample 1\).* 4 rows"):
+    with pytest.raises(
+        IndexError, match=r"indices\[3\] = 4 \(feature 'bought', sample 1\).* 4 rows"
+    ):
         lookup([0, 0, 0, 4], lengths=[[1, 0], [0, 1], [1, 1]])
     with pytest.raises(IndexError, match=r"feature 'who'.* 2 ids"):
         lookup([2], lengths=[0, 1, 0])

@@ -59,7 +59,9 @@ def test_matrices_as_users_have_them(isa, rng, change, method):
     )
 
 
-@pytest.mark.parametrize(("bits", "bias"), [(4, 7), (4, 15), (5, 15), (5, 31), (1, 0), (3, 119), (7, 63)])
+@pytest.mark.parametrize(
+    ("bits", "bias"), [(4, 7), (4, 15), (5, 15), (5, 31), (1, 0), (3, 119), (7, 63)]
+)
 def test_fp8_variants(isa, bits, bias):
     options = {"exponent_bits": bits, "exponent_bias": bias}
     values = reference.fp8_values(bits, bias)

@@ -28,8 +28,12 @@ def test_the_fbgemm_signatures_match_the_oracle(isa, rng, shared, dtype):
         )
         total = candidates.sum()
         pe.set_num_threads(rng.integers(1, 4))
-        assert_array_equal(pe.reorder_batched_ad_lengths(lengths, requests, total, shared), moved_lengths)
-        result = pe.reorder_batched_ad_indices(source, values, target, requests, total, shared, len(moved))
+        assert_array_equal(
+            pe.reorder_batched_ad_lengths(lengths, requests, total, shared), moved_lengths
+        )
+        result = pe.reorder_batched_ad_indices(
+            source, values, target, requests, total, shared, len(moved)
+        )
         assert (result.dtype, result.tobytes()) == (dtype, moved.tobytes())
         borders = source[(np.arange(len(requests)) if shared else requests) * len(flags)]
         pieces = np.split(values, borders)[1:-1]
@@ -75,7 +79,9 @@ def test_one_request_broadcast_to_many(isa, rng, length):
         pe.set_num_threads(threads)
         out = np.zeros(length * count + 2, np.uint8)
         target = np.arange(count + 1, dtype="i4") * length
-        pe.reorder_batched_ad_indices([0, length], values, target, [0, count], count, True, out=out[1:-1])
+        pe.reorder_batched_ad_indices(
+            [0, length], values, target, [0, count], count, True, out=out[1:-1]
+        )
         assert_array_equal(out, np.pad(np.tile(values, count), 1))
 
 
@@ -124,9 +130,14 @@ def test_sizes_are_optional():
         (lambda: pe.reorder_batched_ad_lengths([1, -1], [0, 2]), r"cat_ad_lengths\[1\] = -1"),
         (lambda: pe.reorder_batched_ad_lengths([1, 1], [0, 2], 2, False, 1), "max_batch_size=1"),
         (lambda: pe.reorder_batched_ad_lengths([1], [0, 2], 2, True, 4), "max_batch_size"),
-        (lambda: pe.reorder_batched_ad_lengths([1], [0, 2**50], None, True), "more than this machine"),
         (
-            lambda: pe.cat_reorder_batched_ad_indices([0, 1, 3], [[1, 2], [3]], [0, 1, 3], [0, 1, 2]),
+            lambda: pe.reorder_batched_ad_lengths([1], [0, 2**50], None, True),
+            "more than this machine",
+        ),
+        (
+            lambda: pe.cat_reorder_batched_ad_indices(
+                [0, 1, 3], [[1, 2], [3]], [0, 1, 3], [0, 1, 2]
+            ),
             r"cat_ad_indices\[0\] has 2 entries",
         ),
         (lambda: pe.reorder_requests([1, 1], [5], [2]), "lengths add up to 2"),

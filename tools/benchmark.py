@@ -44,8 +44,14 @@ def _names(option: str, text: str, known: list[str]) -> list[str]:
 @click.option("--threads", type=click.IntRange(1), help="In place of each case's own count.")
 @click.option("--rounds", type=click.IntRange(1), default=9)
 @click.option("--peers", is_flag=True, help="Race the rivals too, and check that results agree.")
-@click.option("--output-json", "--json", type=click.File("w", lazy=False), help="A file, or - for stdout.")
-@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Draw the speed-ups; needs --peers.")
+@click.option(
+    "--output-json", "--json", type=click.File("w", lazy=False), help="A file, or - for stdout."
+)
+@click.option(
+    "--chart",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw the speed-ups; needs --peers.",
+)
 def main(
     operators: str,
     tag_filter: str,
@@ -60,7 +66,11 @@ def main(
 ) -> None:
     chosen = _names("--operators", operators, OPERATORS)
     isas = _names("--isa", isa, list(pe.available_isas()))
-    cases = [c for c in CASES if c.operator in chosen and tag_filter in (c.tag, "all") and test_name in c.label]
+    cases = [
+        c
+        for c in CASES
+        if c.operator in chosen and tag_filter in (c.tag, "all") and test_name in c.label
+    ]
     if not cases:
         raise click.UsageError("no case matches; try --tag-filter all")
     if chart and not peers:

@@ -12,9 +12,10 @@ static inline __attribute__((always_inline)) uint64_t touch(int stop_at_l2, cons
     return row[at];
 }
 
-static inline __attribute__((always_inline)) uint64_t
-touch_all(int stop_at_l2, const uint8_t *table, int64_t width, const int64_t *ids, int64_t count,
-          int64_t ahead) {
+static inline __attribute__((always_inline)) uint64_t touch_all(int stop_at_l2,
+                                                                const uint8_t *table, int64_t width,
+                                                                const int64_t *ids, int64_t count,
+                                                                int64_t ahead) {
     uint64_t total = 0;
     for (int64_t i = 0; i < count; i++) {
         const uint8_t *row = table + ids[i] * width;

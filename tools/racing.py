@@ -80,12 +80,16 @@ def _rivals(job: Job, threads: int) -> dict[str, _Contender]:
 
 def _floors(job: Job) -> dict[str, _Contender]:
     return {
-        f"floor {stop_at_l2} {ahead}": _Contender(_floor(job.fetched_rows, stop_at_l2, ahead), _with_address)
+        f"floor {stop_at_l2} {ahead}": _Contender(
+            _floor(job.fetched_rows, stop_at_l2, ahead), _with_address
+        )
         for stop_at_l2, ahead in [(False, 32), (True, 16), (True, 64)]
     }
 
 
-def race(case: Case, isas: Sequence[str], threads: int, peers: bool, rounds: int) -> list[dict[str, Any]]:
+def race(
+    case: Case, isas: Sequence[str], threads: int, peers: bool, rounds: int
+) -> list[dict[str, Any]]:
     """One record for each ISA. Every record has the same keys; what was not measured is None."""
     job = case.job()
     pe.set_num_threads(threads)
@@ -112,7 +116,11 @@ def race(case: Case, isas: Sequence[str], threads: int, peers: bool, rounds: int
         return float(np.median(times[name])) * 1e6 if name in times else None
 
     def ratio(above: str, below: str) -> float | None:
-        return float(np.median(times[above] / times[below])) if {above, below} <= times.keys() else None
+        return (
+            float(np.median(times[above] / times[below]))
+            if {above, below} <= times.keys()
+            else None
+        )
 
     return [
         {

@@ -60,7 +60,9 @@ def grid(build: Callable[..., Job], tag: str, **choices: Any) -> list[Case]:
     lists = {key: value if isinstance(value, list) else [value] for key, value in choices.items()}
     cases = []
     for values in itertools.product(*lists.values()):
-        chosen = {key: value for key, value in zip(lists, values, strict=True) if value is not False}
+        chosen = {
+            key: value for key, value in zip(lists, values, strict=True) if value is not False
+        }
         cases.append(Case(build, tag, chosen, chosen.pop("threads", 1)))
     return cases
 

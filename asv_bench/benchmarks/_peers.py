@@ -9,7 +9,11 @@ import pyembed as pe
 
 from ._cases import Call
 
-QUANTIZED_OPS = {"int8": "embedding_bag_byte", "int4": "embedding_bag_4bit", "int2": "embedding_bag_2bit"}
+QUANTIZED_OPS = {
+    "int8": "embedding_bag_byte",
+    "int4": "embedding_bag_4bit",
+    "int2": "embedding_bag_2bit",
+}
 
 
 def tensor(array: Any) -> Any:
@@ -40,11 +44,19 @@ def embedding_bag(table: Any, offsets: Any, weights: Any, mode: str, padding: in
         return lambda ids: op(rows, ids, starts, False, 0, False, factors, None, True)
     rows = tensor(table)
     return lambda ids: functional.embedding_bag(
-        ids, rows, starts, mode=mode, per_sample_weights=factors, include_last_offset=True, padding_idx=padding
+        ids,
+        rows,
+        starts,
+        mode=mode,
+        per_sample_weights=factors,
+        include_last_offset=True,
+        padding_idx=padding,
     )
 
 
-def table_batch(tables: Sequence[pe.Table], offsets: Any, pooling: str, dtype: str, remappings: Any) -> Call:
+def table_batch(
+    tables: Sequence[pe.Table], offsets: Any, pooling: str, dtype: str, remappings: Any
+) -> Call:
     """At its fastest: without the separate pass that checks bounds."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_common as common
     from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference

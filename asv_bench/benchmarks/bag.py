@@ -51,7 +51,13 @@ def embedding_bag(
 
     def ours(ids: Any) -> Any:
         return pe.embedding_bag(
-            ids, table, offsets, mode=mode, per_sample_weights=weights, include_last_offset=True, padding_idx=padding
+            ids,
+            table,
+            offsets,
+            mode=mode,
+            per_sample_weights=weights,
+            include_last_offset=True,
+            padding_idx=padding,
         )
 
     def by_numpy(ids: Any) -> Any:
@@ -117,13 +123,35 @@ CASES = [
     *grid(embedding_bag, "short", format="fp32", dim=64, rows="cache", bags=1, length=8),
     *grid(embedding, "short", format="int4", dim=128, rows="ram", count=20_000),
     *grid(embedding_bag, "long", **_FBGEMM_NBIT),
-    *grid(embedding_bag, "long", format="fp32", dim=64, rows=_TORCH_ROWS, bags=1, length=_TORCH_COUNTS),
+    *grid(
+        embedding_bag, "long", format="fp32", dim=64, rows=_TORCH_ROWS, bags=1, length=_TORCH_COUNTS
+    ),
     *grid(embedding, "long", format="fp32", dim=64, rows=_TORCH_ROWS, count=_TORCH_COUNTS),
-    *grid(embedding_bag, "long", format=["int4", "int8"], dim=[36, 576], rows="cache", weighted=True),
-    *grid(embedding_bag, "long", format=["int8", "fp32"], dim=64, rows=["cache", "ram"], bags=40_000, length=[1, 2]),
+    *grid(
+        embedding_bag, "long", format=["int4", "int8"], dim=[36, 576], rows="cache", weighted=True
+    ),
+    *grid(
+        embedding_bag,
+        "long",
+        format=["int8", "fp32"],
+        dim=64,
+        rows=["cache", "ram"],
+        bags=40_000,
+        length=[1, 2],
+    ),
     *grid(embedding_bag, "long", format="fp32", dim=64, rows="cache", mode="mean"),
     *grid(embedding_bag, "long", format="fp32", dim=64, rows="cache", padded=True),
-    *grid(embedding_bag, "long", format=["int8", "fp32"], dim=128, rows="ram", skewed=[False, True]),
-    *grid(embedding_bag, "long", format="int4", dim=128, rows=["cache", "ram"], bags=8192, threads=[1, 2]),
+    *grid(
+        embedding_bag, "long", format=["int8", "fp32"], dim=128, rows="ram", skewed=[False, True]
+    ),
+    *grid(
+        embedding_bag,
+        "long",
+        format="int4",
+        dim=128,
+        rows=["cache", "ram"],
+        bags=8192,
+        threads=[1, 2],
+    ),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

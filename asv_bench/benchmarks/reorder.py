@@ -16,7 +16,9 @@ def reorder(
     lengths = np.full(requests * features * (1 if broadcast else ads), length, np.int32)
     batch_offsets, total = np.arange(requests + 1, dtype=np.int32) * ads, requests * ads
     source = pe.lengths_to_offsets(lengths)
-    target = pe.lengths_to_offsets(pe.reorder_batched_ad_lengths(lengths, batch_offsets, total, broadcast))
+    target = pe.lengths_to_offsets(
+        pe.reorder_batched_ad_lengths(lengths, batch_offsets, total, broadcast)
+    )
     count = int(target[-1])
 
     def peer() -> Call:
@@ -25,7 +27,9 @@ def reorder(
         return lambda ids: op(before, ids, after, starts, total, broadcast, count)
 
     return Job(
-        lambda ids: pe.reorder_batched_ad_indices(source, ids, target, batch_offsets, total, broadcast, count),
+        lambda ids: pe.reorder_batched_ad_indices(
+            source, ids, target, batch_offsets, total, broadcast, count
+        ),
         [rng.integers(0, 1 << 30, source[-1], np.int32)],
         items=count,
         bytes_moved=4 * (int(source[-1]) + count + len(source) + len(target)),
@@ -50,7 +54,10 @@ def permute_features(rng: Any, features: int, batch: int) -> Job:
     lengths, order = rng.integers(0, 20, (features, batch), np.int32), rng.permutation(features)
 
     def peer() -> Call:
-        op, given = fbgemm_ops().permute_2D_sparse_data, (tensor(order.astype(np.int32)), tensor(lengths))
+        op, given = (
+            fbgemm_ops().permute_2D_sparse_data,
+            (tensor(order.astype(np.int32)), tensor(lengths)),
+        )
         return lambda values: op(*given, values)[1]
 
     return Job(

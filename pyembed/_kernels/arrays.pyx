@@ -1,6 +1,7 @@
 """Describes arrays to the kernels and provides their results. Memory safety starts here."""
 
 cimport numpy as cnp
+from cpython.list cimport PyList_GET_ITEM
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
@@ -11,6 +12,9 @@ import math
 import os
 
 import numpy as np
+
+cdef extern from "Python.h":
+    Py_ssize_t reference_count "Py_REFCNT"(PyObject *item)
 
 cdef extern from "numpy/arrayobject.h":
     PyTypeObject PyArray_Type
@@ -25,6 +29,8 @@ cnp.import_array()
 PHYSICAL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 cdef double LARGEST_ARRAY = PHYSICAL_MEMORY
 cdef Py_ssize_t ALIGNMENT = 64, WORTH_ALIGNING = 16384
+cdef Py_ssize_t RECYCLED_FROM = 1 << 20, RECYCLED_UP_TO = 128 << 20
+cdef list recent_storage = []
 
 # For each kernel format: the C constant, the bits in a value, the bytes of scale and bias.
 cdef dict FORMATS = {
@@ -173,8 +179,30 @@ cdef tuple shape_of(cnp.ndarray array):
     return tuple([array.shape[axis] for axis in range(array.ndim)])
 
 
+cdef cnp.ndarray new_storage(cnp.npy_intp size):
+    return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
+
+
+cdef cnp.ndarray recycled_storage(cnp.npy_intp size):
+    """Fresh pages cost as much to touch as a large lookup does, so the last two blocks are kept.
+
+    Every view holds a reference to its block: one that only the list refers to is free.
+    """
+    for at in range(len(recent_storage)):
+        if reference_count(PyList_GET_ITEM(recent_storage, at)) == 1:
+            if size <= (<cnp.ndarray>recent_storage[at]).shape[0] <= size + size // 4:
+                return recent_storage[at]
+    storage = new_storage(size + min(size // 16, RECYCLED_FROM // 2))  # the next may be larger
+    recent_storage[:] = [*recent_storage[-1:], storage]
+    return storage
+
+
 cpdef cnp.ndarray allocate(tuple shape, cnp.dtype dtype):
     """An uninitialised array. Large ones start on a cache line; NumPy asks for huge pages."""
+    return new_array(shape, dtype, False)
+
+
+cdef cnp.ndarray new_array(tuple shape, cnp.dtype dtype, bint recycle):
     cdef cnp.npy_intp[64] sizes
     cdef double total = dtype.itemsize, ignoring_zeros = 16
     cdef int rank = len(shape)
@@ -194,7 +222,8 @@ cpdef cnp.ndarray allocate(tuple shape, cnp.dtype dtype):
     cdef char *start = NULL
     cdef cnp.npy_intp padded = <cnp.npy_intp>total + ALIGNMENT
     if total >= WORTH_ALIGNING:
-        storage = cnp.PyArray_EMPTY(1, &padded, cnp.NPY_UINT8, 0)
+        recycle &= RECYCLED_FROM <= total <= RECYCLED_UP_TO
+        storage = recycled_storage(padded) if recycle else new_storage(padded)
         start = storage.data + (-<uintptr_t>storage.data & (ALIGNMENT - 1))
     Py_INCREF(dtype)  # the array takes this reference
     cdef cnp.ndarray array = PyArray_NewFromDescr(
@@ -240,7 +269,7 @@ cdef bint overlap(cnp.ndarray out, cnp.ndarray other) except -1:
 cdef cnp.ndarray open_result(cnp.ndarray out, tuple shape, cnp.dtype dtype, inputs, bint any_pitch):
     """The array for a kernel to fill: C-ordered or, with any_pitch, a matrix of such rows."""
     if out is None:
-        return allocate(shape, dtype)
+        return new_array(shape, dtype, True)
     if not cnp.PyArray_EquivTypes(out.descr, dtype):
         raise TypeError(f"out has dtype {out.dtype}, but the result is {dtype}")
     if shape_of(out) != shape:

@@ -115,7 +115,9 @@ def measure(work: Workload) -> dict[str, Any]:
     if work.mixed:
         dims = -(-rng.integers(np.maximum(dims // 2, 1), dims * 3 // 2 + 1) // 8) * 8
     tables = [_make_table(work, dim, rng) for dim in dims.tolist()]
-    identities = [np.arange(len(t), dtype=np.int32) if work.index_remapping else None for t in tables]
+    identities = [
+        np.arange(len(t), dtype=np.int32) if work.index_remapping else None for t in tables
+    ]
     lookup = TableBatch(
         tables,
         pooling=work.pooling,
@@ -163,7 +165,12 @@ _COUNT = click.IntRange(1, 2**31 - 1)
 @click.option("--weights-precision", type=_choice(*FORMATS), default="int4")
 @click.option("--output-dtype", type=_choice(*_OUTPUT_DTYPES), default="fp16")
 @click.option("--alpha", default=1.0, help="Above 1, the exponent of Zipf indices; else uniform.")
-@click.option("--reuse", type=click.FloatRange(0, 1), default=0.0, help="Share of indices kept from the last batch.")
+@click.option(
+    "--reuse",
+    type=click.FloatRange(0, 1),
+    default=0.0,
+    help="Share of indices kept from the last batch.",
+)
 @click.option("--mixed", is_flag=True, help="Draw widths from half to 1.5 times --embedding-dim.")
 @click.option("--weighted", is_flag=True)
 @click.option("--index-remapping", is_flag=True, help="Go through an identity mapping.")

@@ -41,7 +41,11 @@ def _squared_error(table: Table, values: Array) -> float:
 
 
 def _quantize_to_spool(
-    matrix: Matrix, format: RowFormat, method: str, spool: IO[bytes], advance: Callable[[int], object]
+    matrix: Matrix,
+    format: RowFormat,
+    method: str,
+    spool: IO[bytes],
+    advance: Callable[[int], object],
 ) -> _Outcome:
     """The packed rows go to a file, so that they need no more memory than the source does."""
     count, dim = matrix.shape
@@ -81,7 +85,9 @@ def _report(matrices: dict[str, Matrix], outcomes: dict[str, _Outcome]) -> None:
     )
     for name, (_, error, under_mse) in outcomes.items():
         if under_mse < _WORTH_MSE * error:
-            click.echo(f"--method mse would cut the error of {printable(name)} to about {under_mse:.2g}")
+            click.echo(
+                f"--method mse would cut the error of {printable(name)} to about {under_mse:.2g}"
+            )
 
 
 def _check_destination(dest: Path, source: Path, matrices: dict[str, Matrix]) -> None:
@@ -98,7 +104,9 @@ def _check_destination(dest: Path, source: Path, matrices: dict[str, Matrix]) ->
 @click.argument("source")
 @click.argument("dest", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), required=True)
-@click.option("--tensor", "names", multiple=True, metavar="NAME", help="A matrix to take; repeat for more.")
+@click.option(
+    "--tensor", "names", multiple=True, metavar="NAME", help="A matrix to take; repeat for more."
+)
 @click.option("--method", type=click.Choice(METHODS), default="minmax")
 @click.option("--layout", type=click.Choice(LAYOUTS), default="torch")
 @click.argument("more_names", nargs=-1, metavar="")
@@ -130,7 +138,9 @@ def quantize(
             for name, matrix in matrices.items():
                 spool = spools.enter_context(tempfile.TemporaryFile(dir=dest.resolve().parent))
                 try:
-                    outcomes[name] = _quantize_to_spool(matrix, kind, method, spool, progress.update)
+                    outcomes[name] = _quantize_to_spool(
+                        matrix, kind, method, spool, progress.update
+                    )
                 except ValueError as error:
                     raise ValueError(f"{name!r}: {error}") from None
         save(dest, {name: outcome.table for name, outcome in outcomes.items()})

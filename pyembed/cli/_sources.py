@@ -52,7 +52,9 @@ def _matrix_in(path: Path, name: str) -> Matrix | None:
         raise ValueError(f"the index puts {name!r} in {path}, but it is not there") from None
     shape, itemsize = tuple(tensor.get_shape()), _FLOAT_SIZES.get(tensor.get_dtype())
     bfloat16()  # once it is imported, NumPy knows the name that safetensors asks for
-    return Matrix(path, shape, itemsize, tensor) if itemsize and len(shape) == 2 and shape[1] else None
+    return (
+        Matrix(path, shape, itemsize, tensor) if itemsize and len(shape) == 2 and shape[1] else None
+    )
 
 
 def _from_shards(shard_of: dict[str, Any], fetch: Callable[[Any], Path]) -> Checkpoint:
@@ -126,7 +128,9 @@ def open_checkpoint(source: str) -> Checkpoint:
         return _from_folder(path)
     if path.exists():
         return _from_npy(path) if path.suffix.lower() == ".npy" else _from_files([path])
-    if path.suffix.lower() in (".npy", ".safetensors") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
+    if path.suffix.lower() in (".npy", ".safetensors") or not re.fullmatch(
+        r"\w[\w.-]*(/[\w.-]+)?", source
+    ):
         raise FileNotFoundError(f"there is no file or folder {source}")
     return _from_hub(source)
 

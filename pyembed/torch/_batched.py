@@ -82,7 +82,9 @@ class EmbeddingBagCollection(_ManyTables):
         from torchrec import KeyedTensor
 
         if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
-            raise ValueError("features has variable strides or inverse_indices, which pyembed lacks")
+            raise ValueError(
+                "features has variable strides or inverse_indices, which pyembed lacks"
+            )
         ids, lengths = features.values(), features.lengths()
         weights = features.weights() if self._weighted else None
         refuse_gradients(weights)

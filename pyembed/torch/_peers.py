@@ -54,7 +54,9 @@ def remappings_of_tbe(module: Any) -> list[torch.Tensor | None]:
         return list(hashed.lookup(ids, borders).split(sizes))
     if not module.index_remappings_array.numel():
         return [None] * count
-    parts = module.index_remappings_array.split(module.index_remappings_array_offsets.diff().tolist())
+    parts = module.index_remappings_array.split(
+        module.index_remappings_array_offsets.diff().tolist()
+    )
     return [part if len(part) else None for part in parts]
 
 

@@ -71,7 +71,8 @@ PE_INLINE void write_sums(const pooler *p, const results *rows) {
 }
 
 /* Bags whose rows together fit one piece; their ends are in the scratch. */
-PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags, int64_t begin) {
+PE_INLINE pe_status
+pool_block(const pooler *p, int64_t sample, int64_t num_bags, int64_t begin) {
     const pe_rows *table = &p->feature->rows;
     block b = {.ends = p->scratch->ends, .num_bags = num_bags};
     b.mean = p->feature->pooling == PE_MEAN;
@@ -80,12 +81,14 @@ PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags
     for (int64_t visit = 0; visit < p->plan.count; visit++) {
         const tile t = tile_of(table, p->plan, visit);
         uint8_t *out = result_of(p, sample, &t);
-        const int64_t stored = p->doubles ? 2 * t.width : max64(t.chunks, 1) * chunk_columns(table->format);
+        const int64_t stored =
+            p->doubles ? 2 * t.width : max64(t.chunks, 1) * chunk_columns(table->format);
         b.sums = p->direct ? out : (uint8_t *)p->scratch->sums;
         b.sums_stride = p->direct ? p->job->out_stride : 4 * stored;
         p->kernel(table, &t, &b);
         if (!p->direct)
-            write_sums(p, &(results){b.sums, b.sums_stride, out, p->job->out_stride, num_bags, t.width});
+            write_sums(
+                p, &(results){b.sums, b.sums_stride, out, p->job->out_stride, num_bags, t.width});
     }
     return PE_OK;
 }
@@ -144,7 +147,8 @@ static pe_status pool_pieces(const pooler *p, int64_t sample, span bag, span vis
 }
 
 /* Very wide rows take several walks over the same ids. */
-PE_NOINLINE pe_status pool_long_bag(const pooler *p, int64_t sample, span bag) {
+PE_NOINLINE pe_status
+pool_long_bag(const pooler *p, int64_t sample, span bag) {
     for (int64_t first = 0;; first += CARRIED_TILES) {
         const span visits = {first, min64(first + CARRIED_TILES, p->plan.count)};
         const pe_status status = pool_pieces(p, sample, bag, visits);
@@ -155,7 +159,7 @@ PE_NOINLINE pe_status pool_long_bag(const pooler *p, int64_t sample, span bag) {
 
 /* Reads where bags end into the scratch; false unless they rise from `begin` to at most `limit`. */
 PE_INLINE bool read_ends(const pe_lookup *job, int64_t bag, int64_t count, int64_t begin,
-                         int64_t limit, int64_t *ends) {
+                            int64_t limit, int64_t *ends) {
     const int64_t stored = count < 4 ? 0 : max64(0, min64(count, job->offsets.count - bag - 1));
     if (stored) read_ints(&job->offsets, bag + 1, stored, ends);
     for (int64_t i = stored; i < count; i++) ends[i] = bag_start(job, bag + 1 + i);
@@ -183,8 +187,9 @@ PE_INLINE pe_status pool_feature(const pooler *p, span samples, int64_t *positio
             if (ends[done + most - 1] - begin > PIECE)
                 for (fit = 0; ends[done + fit] - begin <= PIECE;) fit++;
             for (int64_t i = 0; i < fit; i++) scratch->ends[i] = ends[done + i] - begin;
-            const pe_status status = fit ? pool_block(p, sample + done, fit, begin)
-                                         : pool_long_bag(p, sample + done, (span){begin, ends[done]});
+            const pe_status status =
+                fit ? pool_block(p, sample + done, fit, begin)
+                    : pool_long_bag(p, sample + done, (span){begin, ends[done]});
             if (status) return status;
             done += max64(fit, 1);
             begin = ends[done - 1];
@@ -207,7 +212,9 @@ PE_INLINE pooler pooler_for(const pe_lookup *job, int64_t number, bag_scratch *s
         .plan = plan,
         .doubles = table->format == PE_ROW_F64,
         .direct = job->out_type == PE_F32 && stores_exactly(table),
-        .ahead = job->in_cache ? 0 : rows_ahead(plan.count > 1 ? table->row_bytes / plan.count : table->row_bytes),
+        .ahead = job->in_cache ? 0
+                               : rows_ahead(plan.count > 1 ? table->row_bytes / plan.count
+                                                           : table->row_bytes),
     };
 }
 

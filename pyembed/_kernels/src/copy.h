@@ -7,7 +7,8 @@
 PE_INLINE void copy_vector(uint8_t *to, const uint8_t *from) { vec_store(to, vec_load(from)); }
 
 /* Both ends of a run of `size` to twice `size` bytes. */
-PE_INLINE void copy_ends(uint8_t *to, const uint8_t *from, int64_t count, int size) {
+PE_INLINE void
+copy_ends(uint8_t *to, const uint8_t *from, int64_t count, int size) {
     memcpy(to, from, size);
     memcpy(to + count - size, from + count - size, size);
 }
@@ -21,27 +22,28 @@ PE_NOINLINE void copy_many_vectors(uint8_t *restrict to, const uint8_t *restrict
         return;
     }
     copy_vector(to, from);
-    for (int64_t at = VEC_BYTES - (uintptr_t)to % VEC_BYTES; at + VEC_BYTES < count; at += VEC_BYTES)
+    for (int64_t at = VEC_BYTES - (uintptr_t)to % VEC_BYTES; at + VEC_BYTES < count;
+         at += VEC_BYTES)
         vec_store(to + at, (vec)bytes_pin((bytes)vec_load(from + at))); /* or it becomes a memcpy */
     copy_vector(to + count - VEC_BYTES, from + count - VEC_BYTES);
 }
 
 PE_INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, int64_t count) {
-    if (count > 4 * VEC_BYTES) {
+    enum { INLINE_VECTORS = LANES > 4 ? 256 / VEC_BYTES : 4 };
+    if (count > INLINE_VECTORS * VEC_BYTES) {
         copy_many_vectors(to, from, count);
         return;
     }
     if (count >= VEC_BYTES) {
-        copy_vector(to, from);
-        if (count > 2 * VEC_BYTES) {
-            copy_vector(to + VEC_BYTES, from + VEC_BYTES);
-            copy_vector(to + count - 2 * VEC_BYTES, from + count - 2 * VEC_BYTES);
+    PE_UNROLL for (int v = 0; v < INLINE_VECTORS - 1; v++) {
+            if ((v + 1) * VEC_BYTES >= count) break;
+            copy_vector(to + v * VEC_BYTES, from + v * VEC_BYTES);
         }
         copy_vector(to + count - VEC_BYTES, from + count - VEC_BYTES);
         return;
     }
     if (HAS_BYTE_MASKS) {
-        bytes_store_some(to, bytes_load_some(from, count, VEC_BYTES), count);
+        bytes_store_some(to, (bytes)vec_from_f32(short_chunk(from, count)), count);
         return;
     }
     PE_UNROLL for (int size = VEC_BYTES / 2; size; size /= 2) {

@@ -22,11 +22,12 @@ PE_INLINE bool gather_row(int size, pe_type type, row_walk walk, plane at, int64
 #define GATHER_ONE(j)                                                                              \
     do {                                                                                           \
         const int64_t index = pin(load_int(type, at.index + (j) * walk.index_stride));             \
-        if (rarely((uint64_t)index >= (uint64_t)walk.limit)) return false;                       \
-        memcpy(at.out + (j) * size, at.source + index * walk.step + (j) * walk.source_stride, size); \
+        if (rarely((uint64_t)index >= (uint64_t)walk.limit)) return false;                         \
+        memcpy(at.out + (j) * size, at.source + index * walk.step + (j) * walk.source_stride,      \
+               size);                                                                              \
     } while (0)
     for (; count >= 8; count -= 8) {
-        PE_UNROLL for (int j = 0; j < 8; j++) GATHER_ONE(j);
+    PE_UNROLL for (int j = 0; j < 8; j++) GATHER_ONE(j);
         at.source += 8 * walk.source_stride, at.index += 8 * walk.index_stride, at.out += 8 * size;
     }
     for (int j = 0; j < count; j++) GATHER_ONE(j);

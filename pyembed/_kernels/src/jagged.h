@@ -5,22 +5,25 @@
 #include "copy.h"
 #include "results.h"
 
-PE_INLINE pe_status accumulate(pe_type type, const pe_cumsum *job, int64_t *lengths) {
-    const uint64_t limit = type == PE_I32 ? INT32_MAX : INT64_MAX;
+PE_INLINE pe_status accumulate(pe_type from, pe_type to, const pe_cumsum *job, int64_t *buffer) {
+    const pe_vector lengths = job->lengths;
+    const uint64_t limit = to == PE_I32 ? INT32_MAX : INT64_MAX;
     uint8_t *out = job->offsets;
     uint64_t total = 0;
-    memset(out, 0, size_of(type));
-    for (int64_t at = 0; at < job->lengths.count; at += INT_BATCH) {
-        const int64_t count = min64(INT_BATCH, job->lengths.count - at);
-        read_ints(&job->lengths, at, count, lengths);
+    memset(out, 0, size_of(to));
+    for (int64_t at = 0; at < lengths.count; at += INT_BATCH) {
+        const int64_t count = min64(INT_BATCH, lengths.count - at);
+        if (from == PE_I64) read_ints(&lengths, at, count, buffer);
+        const uint8_t *next = from == PE_I64 ? (const uint8_t *)buffer : lengths.data + at * 4;
         /* A negative length sets the top bit, and so does a total on its way to wrapping. */
         uint64_t seen = 0;
-        for (int64_t i = 0; i < count; i++) {
-            total += lengths[i];
-            seen |= total | lengths[i];
-            memcpy(out += size_of(type), &total, size_of(type));
+        _Pragma("GCC unroll 8") for (int64_t i = 0; i < count; i++) {
+            const int64_t length = load_int(from, next + i * size_of(from));
+            total += length;
+            seen |= from == PE_I64 ? total | length : (uint64_t)length;
+            memcpy(out + (at + i + 1) * size_of(to), &total, size_of(to));
         }
-        if (seen > limit) return PE_BAD_OFFSETS;
+        if ((seen | total) > limit) return PE_BAD_OFFSETS;
     }
     return PE_OK;
 }
@@ -28,8 +31,11 @@ PE_INLINE pe_status accumulate(pe_type type, const pe_cumsum *job, int64_t *leng
 /* One task: each total needs the one before. */
 static pe_status lengths_to_offsets(const void *untyped, pe_task task) {
     const pe_cumsum *job = untyped;
-    return job->type == PE_I32 ? accumulate(PE_I32, job, task.scratch)
-                               : accumulate(PE_I64, job, task.scratch);
+    if (is_plain(&job->lengths, PE_I32))
+        return job->type == PE_I32 ? accumulate(PE_I32, PE_I32, job, NULL)
+                                   : accumulate(PE_I32, PE_I64, job, NULL);
+    return job->type == PE_I32 ? accumulate(PE_I64, PE_I32, job, task.scratch)
+                               : accumulate(PE_I64, PE_I64, job, task.scratch);
 }
 
 static pe_status pad_segments(const void *untyped, pe_task task) {
@@ -38,7 +44,8 @@ static pe_status pad_segments(const void *untyped, pe_task task) {
     const int64_t size = job.item_bytes, row_bytes = job.max_length * size;
     uint8_t *filler = task.scratch;
     int64_t filler_bytes = 0;
-    for (; job.padding && filler_bytes < min64(row_bytes, PATTERN_BYTES); filler_bytes += job.padding_bytes)
+    for (; job.padding && filler_bytes < min64(row_bytes, PATTERN_BYTES);
+         filler_bytes += job.padding_bytes)
         copy_bytes(filler + filler_bytes, job.padding, job.padding_bytes);
     int64_t begin = int_at(&job.offsets, mine.begin);
     if (begin < 0) return PE_BAD_OFFSETS;

@@ -1,4 +1,5 @@
-/* The contract between the Cython modules and the kernels: jobs, statuses and the function table. */
+/* The contract between the Cython modules and the kernels: jobs, statuses and the function table.
+ */
 #ifndef PE_KERNELS_H
 #define PE_KERNELS_H
 
@@ -37,7 +38,7 @@ typedef enum {
     PE_ROW_F16,
     PE_ROW_BF16,
     PE_ROW_FP8,
-    PE_ROW_E4M3, /* fp8 with the default exponent, which decodes faster */
+    PE_ROW_E4M3,     /* fp8 with the default exponent, which decodes faster */
     PE_ROW_INT8_F32, /* float32 scale and bias; the other integer rows have float16 ones */
     PE_ROW_INT8,
     PE_ROW_INT4,

@@ -73,7 +73,8 @@ static fit refit(const search *s, fit start) {
 }
 
 /* A row whose codes are all alike gives NaN or infinity, and never wins. */
-PE_INLINE fit better_fit(fit best, fit other) {
+PE_INLINE fit
+better_fit(fit best, fit other) {
     const ivec wins = (other.explained > best.explained) & (other.explained < __builtin_inff());
     return (fit){vec_select(wins, other.scale, best.scale), vec_select(wins, other.bias, best.bias),
                  vec_select(wins, other.explained, best.explained)};
@@ -86,7 +87,8 @@ static vec squared_error(const search *s, const row_grids *grids) {
         const int64_t width = load_panel(s->rows, first);
         for (int64_t c = 0; c < width; c++) {
             const vec x = s->rows->columns[c];
-            const vec code = nearest_code((x - grids->origin) * grids->multiplier, s->top) - ROUNDER;
+            const vec code =
+                nearest_code((x - grids->origin) * grids->multiplier, s->top) - ROUNDER;
             const vec error = (vec_fma_exact(code, grids->scale, grids->bias) - x) * s->unit;
             total += error * error;
         }

@@ -13,14 +13,16 @@ PE_INLINE double row_cost(const pe_feature *feature) {
 PE_INLINE double result_cost(const pe_feature *feature) { return 2 + feature->rows.dim / 16.0; }
 
 /* Where a bag starts, unchecked. Bags are numbered through all the features. */
-PE_INLINE int64_t bag_start(const pe_lookup *job, int64_t bag) {
+PE_INLINE int64_t
+bag_start(const pe_lookup *job, int64_t bag) {
     if (!job->offsets.data) return bag * job->bag_size;
     return bag < job->offsets.count ? int_at(&job->offsets, bag) : job->ids.count;
 }
 
 enum { CACHED_BYTES = 512 * 1024 };
 
-/* Fills `starts` and `in_cache`. A sequence writes a result for each id, a pooled lookup for each bag. */
+/* Fills `starts` and `in_cache`. A sequence writes a result for each id, a pooled lookup for each
+ * bag. */
 static inline pe_status plan_lookup(pe_lookup *job, bool pooled, pe_start *starts) {
     starts[0] = (pe_start){0, 0};
     const bool no_bags = job->batch == 0 || job->num_features == 0;

@@ -58,8 +58,8 @@ static void reset_pool(void) {
 
 static void set_up(void) {
     reset_pool();
-    has_scratch_key = pthread_key_create(&scratch_key, free) == 0 &&
-                      pthread_atfork(NULL, NULL, reset_pool) == 0;
+    has_scratch_key =
+        pthread_key_create(&scratch_key, free) == 0 && pthread_atfork(NULL, NULL, reset_pool) == 0;
 }
 
 /* From the heap, since a caller's stack may be small. Pages that are never used cost nothing. */

@@ -5,15 +5,19 @@
 #include "least_squares.h"
 #include "prefetch.h"
 
-enum { QUANTIZE_AHEAD = 16384 };
+enum { QUANTIZE_AHEAD = 8192, OUT_AHEAD = 512 };
 
 _Static_assert(sizeof(panel) <= PE_SCRATCH_BYTES, "scratch is too small");
 
 /* Maps floats to integers of the same order, with NaN outermost, and back. */
-PE_INLINE ivec order_key(ivec bits) { return bits ^ (ivec)((uvec)(bits >> 31) >> 1); }
+PE_INLINE ivec
+order_key(ivec bits) {
+    return bits ^ (ivec)((uvec)(bits >> 31) >> 1);
+}
 
 PE_INLINE void find_range(pe_format from, const uint8_t *row, int64_t dim, int32_t *low_key,
-                          int32_t *high_key) {
+                             int32_t *high_key) {
+    prefetch(FAR, (uintptr_t)row + code_bytes(from, dim - LANES) + QUANTIZE_AHEAD);
     const vec last = load_values(from, row, max64(dim - LANES, 0), dim);
     const ivec present = lane_numbers() < (int32_t)min64(dim, LANES);
     ivec low = order_key((ivec)vec_select(present, last, vec_splat(last[0]))), high = low;
@@ -61,8 +65,9 @@ PE_INLINE bytes pack_codes(int bits, uvec codes) {
 }
 
 /* Up to four vectors of values. The spare codes in a row's last byte are 0. */
-PE_INLINE bytes encode_some(pe_format from, pe_format to, const uint8_t *values, int64_t count,
-                            float origin, float multiplier) {
+PE_INLINE bytes
+encode_some(pe_format from, pe_format to, const uint8_t *values, int64_t count, float origin,
+            float multiplier) {
     vec unrounded[4] = {0};
     PE_UNROLL for (int v = 0; v < 4; v++) {
         const int64_t left = count - v * LANES;
@@ -79,54 +84,72 @@ PE_INLINE void encode_codes(pe_format from, pe_format to, const uint8_t *row, in
     enum { STEP = 4 * LANES };
     const int read = code_bytes(from, STEP), written = code_bytes(to, STEP);
     for (; dim >= STEP; dim -= STEP, row += read, out += written) {
-        PE_UNROLL for (int at = 0; at < read; at += LINE) prefetch(NEAR, (uintptr_t)row + at + QUANTIZE_AHEAD / 2);
+        prefetch(NEAR, (uintptr_t)out + OUT_AHEAD);
         bytes_store(out, encode_some(from, to, row, STEP, origin, multiplier), written);
     }
     if (dim)
         store_at_most(out, encode_some(from, to, row, dim, origin, multiplier), written, code_bytes(to, dim));
 }
 
-/* These return the first row that cannot be stored, or -1. */
-PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, span group,
-                                     panel *scratch) {
-    const pe_quantize copy = *job; /* which the stores below cannot alias */
-    const pe_rows *source = &copy.source, *target = &copy.target;
-    const int count = group.end - group.begin;
-    const uint8_t *rows = source->data + group.begin * source->stride;
-    int32_t low_keys[LANES] = {0}, high_keys[LANES] = {0};
-    for (int r = 0; r < count; r++)
-        find_range(from, rows + r * source->stride, source->dim, &low_keys[r], &high_keys[r]);
+PE_INLINE void encode_row(pe_format from, const pe_rows *target, const uint8_t *row, float origin,
+                          float multiplier, uint8_t *out) {
+    uint8_t *codes = out + target->codes_at;
+    if (target->format == PE_ROW_INT4)
+        encode_codes(from, PE_ROW_INT4, row, target->dim, origin, multiplier, codes);
+    else if (target->format == PE_ROW_INT2)
+        encode_codes(from, PE_ROW_INT2, row, target->dim, origin, multiplier, codes);
+    else
+        encode_codes(from, PE_ROW_INT8, row, target->dim, origin, multiplier, codes);
+}
+
+/* For a group of up to LANES rows. Returns the first that cannot be stored, or -1. */
+static int64_t choose_grids(const pe_quantize *job, span group, const int32_t *low_keys,
+                            const int32_t *high_keys, panel *scratch, row_grids *grids) {
     const vec low = (vec)order_key((ivec)vec_load(low_keys));
     const vec high = (vec)order_key((ivec)vec_load(high_keys));
-    row_grids grids = min_max_grids(target->format, low, high);
-    const ivec finite = (vec_abs(grids.scale) < __builtin_inff()) &
-                        (vec_abs(grids.bias) < __builtin_inff());
-    for (int r = 0; r < count; r++)
-        if (!finite[r]) return group.begin + r;
+    *grids = min_max_grids(job->target.format, low, high);
+    const ivec finite = (vec_abs(grids->scale) < __builtin_inff()) &
+                        (vec_abs(grids->bias) < __builtin_inff());
+    if (ivec_least(~finite))
+        for (int r = 0; r < group.end - group.begin; r++)
+            if (!finite[r]) return group.begin + r;
     if (job->least_squares) {
         scratch->source = &job->source;
         scratch->first_row = group.begin;
-        scratch->num_rows = count;
+        scratch->num_rows = group.end - group.begin;
         scratch->loaded = -1;
-        improve_grids(target->format, scratch, low, high, &grids);
+        improve_grids(job->target.format, scratch, low, high, grids);
     }
-    const uvec halves = uvec_from_u16(bytes_from_f16(grids.scale)) |
-                        uvec_from_u16(bytes_from_f16(grids.bias)) << 16;
-    for (int r = 0; r < count; r++) {
-        uint8_t *out = target->data + (group.begin + r) * target->stride;
-        const uint8_t *row = rows + r * source->stride;
-        const float origin = grids.origin[r], multiplier = grids.multiplier[r];
-        uint8_t *codes = out + target->codes_at;
-        if (target->format == PE_ROW_INT4)
-            encode_codes(from, PE_ROW_INT4, row, source->dim, origin, multiplier, codes);
-        else if (target->format == PE_ROW_INT2)
-            encode_codes(from, PE_ROW_INT2, row, source->dim, origin, multiplier, codes);
-        else
-            encode_codes(from, PE_ROW_INT8, row, source->dim, origin, multiplier, codes);
-        if (target->format == PE_ROW_INT8_F32)
-            memcpy(out + target->params_at, (float[]){grids.scale[r], grids.bias[r]}, 8);
-        else
-            memcpy(out + target->params_at, &(uint32_t){halves[r]}, 4);
+    return -1;
+}
+
+/* One group is scanned while the one before is encoded, so that memory is never left idle.
+   This and the next return the first row that cannot be stored, or -1. */
+PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, span mine, panel *scratch) {
+    const pe_rows source = job->source, target = job->target;
+    int32_t low_keys[LANES] = {0}, high_keys[LANES] = {0};
+    row_grids grids = {0};
+    uint16_t scales[LANES] = {0}, biases[LANES] = {0};
+    for (int64_t first = mine.begin - LANES; first < mine.end; first += LANES) {
+        const int count = min64(LANES, mine.end - first);
+        if (first >= mine.begin) {
+            const int64_t bad = choose_grids(job, (span){first, first + count}, low_keys, high_keys, scratch, &grids);
+            if (bad >= 0) return bad;
+            store_floats(PE_F16, (uint8_t *)scales, grids.scale);
+            store_floats(PE_F16, (uint8_t *)biases, grids.bias);
+        }
+        for (int r = 0; r < count; r++) {
+            const int64_t row = first + r, scanned = row + LANES;
+            if (scanned < mine.end)
+                find_range(from, source.data + scanned * source.stride, source.dim, &low_keys[r], &high_keys[r]);
+            if (row < mine.begin) continue;
+            uint8_t *out = target.data + row * target.stride;
+            encode_row(from, &target, source.data + row * source.stride, grids.origin[r], grids.multiplier[r], out);
+            if (target.format == PE_ROW_INT8_F32)
+                memcpy(out + target.params_at, (float[]){grids.scale[r], grids.bias[r]}, 8);
+            else
+                memcpy(out + target.params_at, (uint16_t[]){scales[r], biases[r]}, 4);
+        }
     }
     return -1;
 }
@@ -162,11 +185,8 @@ PE_INLINE int64_t encode_float_rows(pe_format from, const pe_quantize *job, span
 }
 
 PE_INLINE int64_t encode_rows(pe_format from, const pe_quantize *job, span mine, void *scratch) {
-    if (!is_scaled(job->target.format)) return encode_float_rows(from, job, mine);
-    int64_t bad = -1;
-    for (int64_t first = mine.begin; first < mine.end && bad < 0; first += LANES)
-        bad = encode_scaled_rows(from, job, (span){first, min64(first + LANES, mine.end)}, scratch);
-    return bad;
+    return is_scaled(job->target.format) ? encode_scaled_rows(from, job, mine, scratch)
+                                         : encode_float_rows(from, job, mine);
 }
 
 /* A bad row stops its own task alone, so that the lowest is the one reported. */

@@ -13,15 +13,18 @@ typedef struct {
 
 PE_INLINE float top_code(pe_format format) { return (float)((1 << bits_of(format)) - 1); }
 
-PE_INLINE vec round_to_half(vec value) { return vec_from_f16(bytes_from_f16(value)); }
+PE_INLINE vec round_to_half(vec value) {
+    const bytes halves = bytes_from_f16(value);
+    return vec_from_f16(whole_chunk(&halves));
+}
 
 /* `count` values from a float row, at most LANES; the other lanes are zero. */
-PE_INLINE vec load_values(pe_format format, const uint8_t *row, int64_t column, int64_t count) {
+PE_INLINE vec
+load_values(pe_format format, const uint8_t *row, int64_t column, int64_t count) {
     const int size = bits_of(format) / 8;
     const uint8_t *from = row + column * size;
-    const bytes raw = count >= LANES ? bytes_load(from, LANES * size)
-                                     : bytes_load_some(from, count * size, LANES * size);
-    return decode_floats(format, (minifloat){0, 0}, raw);
+    if (count >= LANES) return decode_floats(format, (minifloat){0, 0}, whole_chunk(from));
+    return decode_floats(format, (minifloat){0, 0}, short_chunk(from, count * size));
 }
 
 #endif

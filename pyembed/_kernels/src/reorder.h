@@ -10,7 +10,8 @@
 #include "numbers.h"
 
 /* Offsets are 4 or 8 bytes wide; 0 stands for the offsets 0, 1, 2 and so on. */
-PE_INLINE int64_t offset_at(int width, const uint8_t *offsets, int64_t at) {
+PE_INLINE int64_t
+offset_at(int width, const uint8_t *offsets, int64_t at) {
     if (!width) return at;
     return width == 4 ? LOAD_AS(int32_t, offsets + at * 4) : LOAD_AS(int64_t, offsets + at * 8);
 }
@@ -45,12 +46,14 @@ PE_INLINE trace mismatches(offset_pair o, int64_t i, int64_t j, int64_t count, u
     const bool int32 = o.source_width == 4 && o.target_width == 4;
     if (int32 && count >= 2 * LANES) {
         uvec wrong = MISMATCHES(uvec, o, i + count - LANES, j + count - LANES, shift);
-        for (int64_t k = 0; k < count - LANES; k += LANES) wrong |= MISMATCHES(uvec, o, i + k, j + k, shift);
+        for (int64_t k = 0; k < count - LANES; k += LANES)
+            wrong |= MISMATCHES(uvec, o, i + k, j + k, shift);
         return trace_of(ivec_least(wrong != 0));
     }
     if (int32 && count >= 4) {
         trace wrong = MISMATCHES(trace, o, i + count - 4, j + count - 4, shift);
-        for (int64_t k = 0; k < count - 4; k += 4) wrong |= MISMATCHES(trace, o, i + k, j + k, shift);
+        for (int64_t k = 0; k < count - 4; k += 4)
+            wrong |= MISMATCHES(trace, o, i + k, j + k, shift);
         return wrong;
     }
     uint64_t wrong = 0;
@@ -63,7 +66,8 @@ PE_INLINE trace mismatches(offset_pair o, int64_t i, int64_t j, int64_t count, u
 }
 
 /* Nonzero unless `count` target segments from j on, starting at `first`, all have this length. */
-PE_INLINE trace other_lengths(offset_pair o, int64_t j, int64_t count, uint64_t first, uint64_t length) {
+PE_INLINE trace other_lengths(offset_pair o, int64_t j, int64_t count, uint64_t first,
+                                 uint64_t length) {
     if (!o.target_width) return trace_of(0);
     if (o.target_width == 4 && count >= LANES) {
         const uvec steps = ((uvec)lane_numbers() + 1) * (uint32_t)length;
@@ -82,7 +86,8 @@ PE_INLINE trace other_lengths(offset_pair o, int64_t j, int64_t count, uint64_t 
 }
 
 /* The request that holds a candidate. */
-PE_INLINE int64_t request_of(const pe_reorder *job, int64_t candidate) {
+PE_INLINE int64_t request_of(const pe_reorder *job,
+                                                                         int64_t candidate) {
     int64_t low = 0, high = job->num_requests;
     while (candidate && high - low > 1) {
         const int64_t middle = low + (high - low) / 2;
@@ -93,12 +98,14 @@ PE_INLINE int64_t request_of(const pe_reorder *job, int64_t candidate) {
 
 /* Some of one request's candidates, for neighbouring features that are all broadcast or all not. */
 PE_INLINE pe_status move_runs(const pe_reorder *job, offset_pair o, bool shared, int64_t b,
-                              span candidates, span features, uint8_t *pattern) {
+                                 span candidates, span features, uint8_t *pattern) {
     const pe_request request = job->requests[b];
-    const int64_t first = request.first_candidate, own = job->requests[b + 1].first_candidate - first;
+    const int64_t first = request.first_candidate,
+                  own = job->requests[b + 1].first_candidate - first;
     const int64_t num_shared = job->shared_before[job->num_features];
     const int64_t shared_before = job->shared_before[features.begin];
-    const int64_t count = candidates.end - candidates.begin, size = job->item_bytes, batch = job->batch;
+    const int64_t count = candidates.end - candidates.begin, size = job->item_bytes,
+                  batch = job->batch;
     const uint64_t out_items = job->out_items;
     uint8_t *out = job->out;
     int64_t i = first * (job->num_features - num_shared) + b * num_shared + shared_before +
@@ -107,16 +114,20 @@ PE_INLINE pe_status move_runs(const pe_reorder *job, offset_pair o, bool shared,
     const int64_t stop = features.end * batch + candidates.begin;
     for (int64_t j = features.begin * batch + candidates.begin; j < stop; j += batch) {
         const uint64_t begin = pin(offset_at(o.source_width, o.source, i));
-        const uint64_t length = pin(offset_at(o.source_width, o.source, i + (shared ? 1 : count))) - begin;
-        const uint64_t to = pin(offset_at(o.target_width, o.target, j)), from = begin - request.first_item;
+        const uint64_t length =
+            pin(offset_at(o.source_width, o.source, i + (shared ? 1 : count))) - begin;
+        const uint64_t to = pin(offset_at(o.target_width, o.target, j)),
+                       from = begin - request.first_item;
         uint64_t moved = length;
-        if (shared && __builtin_mul_overflow(length, (uint64_t)count, &moved)) return PE_BAD_OFFSETS;
+        if (shared && __builtin_mul_overflow(length, (uint64_t)count, &moved))
+            return PE_BAD_OFFSETS;
         if (rarely(from > (uint64_t)request.num_items || length > request.num_items - from ||
                    to > out_items || moved > out_items - to))
             return PE_BAD_OFFSETS;
         if (shared) {
             wrong |= other_lengths(o, j, count, to, length);
-            repeat_bytes(out + to * size, request.items + from * size, length * size, count, pattern);
+            repeat_bytes(out + to * size, request.items + from * size, length * size, count,
+                         pattern);
         } else {
             wrong |= mismatches(o, i, j, count, to - begin);
             copy_bytes(out + to * size, request.items + from * size, length * size);
@@ -126,8 +137,8 @@ PE_INLINE pe_status move_runs(const pe_reorder *job, offset_pair o, bool shared,
     return status_of(wrong);
 }
 
-PE_INLINE pe_status move_request(const pe_reorder *job, offset_pair o, int64_t b, span candidates,
-                                 span features, uint8_t *pattern) {
+PE_INLINE pe_status move_request(const pe_reorder *job, offset_pair o, int64_t b,
+                                    span candidates, span features, uint8_t *pattern) {
     const int64_t *before = job->shared_before;
     const int64_t num_shared = before[features.end] - before[features.begin];
     const bool alike = num_shared == 0 || num_shared == features.end - features.begin;
@@ -143,7 +154,8 @@ PE_INLINE pe_status move_request(const pe_reorder *job, offset_pair o, int64_t b
 }
 
 /* The segments that fill a feature up to the batch size are empty; as lengths, they are zero. */
-PE_INLINE pe_status pad_features(const pe_reorder *job, offset_pair o, span padding, span features) {
+PE_INLINE pe_status pad_features(const pe_reorder *job, offset_pair o, span padding,
+                                    span features) {
     const int64_t count = padding.end - padding.begin;
     trace wrong = {0};
     for (int64_t f = features.begin; f < features.end && count > 0; f++) {
@@ -155,7 +167,7 @@ PE_INLINE pe_status pad_features(const pe_reorder *job, offset_pair o, span padd
 }
 
 PE_INLINE pe_status reorder_share(const pe_reorder *job, int source_width, int target_width,
-                                  pe_task task) {
+                                     pe_task task) {
     const offset_pair o = {source_width, target_width, job->source.data, job->target.data};
     span features = {0, job->num_features}, candidates = {0, job->batch};
     span *divided = features.end >= min64(task.count, candidates.end) ? &features : &candidates;
@@ -179,8 +191,10 @@ static pe_status reorder_segments(const void *untyped, pe_task task) {
     const bool broadcasts = job->shared_before[job->num_features];
     if (broadcasts && !offsets_rise(&job->source, task)) return PE_BAD_OFFSETS;
     if (job->source.type == PE_I32)
-        return job->target.type == PE_I32 ? reorder_share(job, 4, 4, task) : reorder_share(job, 4, 8, task);
-    return job->target.type == PE_I32 ? reorder_share(job, 8, 4, task) : reorder_share(job, 8, 8, task);
+        return job->target.type == PE_I32 ? reorder_share(job, 4, 4, task)
+                                          : reorder_share(job, 4, 8, task);
+    return job->target.type == PE_I32 ? reorder_share(job, 8, 4, task)
+                                      : reorder_share(job, 8, 8, task);
 }
 
 #endif

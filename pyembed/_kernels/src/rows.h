@@ -16,9 +16,9 @@ enum { MAX_PARTS = 4 };
 
 PE_INLINE int bits_of(pe_format format) {
     static const uint8_t bits[PE_NUM_FORMATS] = {
-        [PE_ROW_F32] = 32,     [PE_ROW_F16] = 16, [PE_ROW_BF16] = 16,
-        [PE_ROW_FP8] = 8,      [PE_ROW_INT8] = 8, [PE_ROW_INT4] = 4,
-        [PE_ROW_INT8_F32] = 8, [PE_ROW_INT2] = 2, [PE_ROW_F64] = 64, [PE_ROW_E4M3] = 8,
+        [PE_ROW_F32] = 32, [PE_ROW_F16] = 16, [PE_ROW_BF16] = 16,    [PE_ROW_FP8] = 8,
+        [PE_ROW_INT8] = 8, [PE_ROW_INT4] = 4, [PE_ROW_INT8_F32] = 8, [PE_ROW_INT2] = 2,
+        [PE_ROW_F64] = 64, [PE_ROW_E4M3] = 8,
     };
     return bits[format];
 }
@@ -36,7 +36,9 @@ PE_INLINE int parts_of(pe_format format) {
 }
 
 PE_INLINE int chunk_columns(pe_format format) { return LANES * parts_of(format); }
-PE_INLINE int chunk_bytes(pe_format format) { return chunk_columns(format) * bits_of(format) / 8; }
+PE_INLINE int chunk_bytes(pe_format format) {
+    return chunk_columns(format) * bits_of(format) / 8;
+}
 
 PE_INLINE int64_t code_bytes(pe_format format, int64_t dim) {
     return (dim * bits_of(format) + 7) >> 3;
@@ -47,7 +49,8 @@ PE_INLINE minifloat fp8_of(const pe_rows *table) {
 }
 
 /* The scale in lane 0 and the bias in lane 1. */
-PE_INLINE quad load_params(pe_format format, const uint8_t *from) {
+PE_INLINE quad
+load_params(pe_format format, const uint8_t *from) {
     if (format == PE_ROW_INT8_F32) {
         typedef double two_doubles __attribute__((vector_size(16)));
         double pair;
@@ -59,18 +62,21 @@ PE_INLINE quad load_params(pe_format format, const uint8_t *from) {
     return quad_from_f16(pair);
 }
 
-PE_INLINE float missing_factor(pe_format format) { return format == PE_ROW_E4M3 ? E4M3_FACTOR : 1; }
+PE_INLINE float missing_factor(pe_format format) {
+    return format == PE_ROW_E4M3 ? E4M3_FACTOR : 1;
+}
 
 /* The values, but for missing_factor, which a sum can apply once for a whole row. */
-PE_INLINE vec decode_floats(pe_format format, minifloat fp8, bytes raw) {
-    if (format == PE_ROW_F32) return (vec)raw;
+PE_INLINE vec decode_floats(pe_format format, minifloat fp8, chunk raw) {
+    if (format == PE_ROW_F32) return vec_from_f32(raw);
     if (format == PE_ROW_F16) return vec_from_f16(raw);
     if (format == PE_ROW_BF16) return (vec)(uvec_from_u16(raw) << 16);
     return format == PE_ROW_E4M3 ? vec_from_e4m3(raw) : fp8_decode(fp8, uvec_from_u8(raw, 1));
 }
 
 /* A chunk's exact values, part by part. */
-PE_INLINE void decode_parts(pe_format format, minifloat fp8, bytes raw, quad params, vec *values) {
+PE_INLINE void
+decode_parts(pe_format format, minifloat fp8, chunk raw, quad params, vec *values) {
     if (!is_scaled(format)) {
         values[0] = decode_floats(format, fp8, raw) * missing_factor(format);
         return;
@@ -89,7 +95,7 @@ PE_INLINE void decode_parts(pe_format format, minifloat fp8, bytes raw, quad par
 
 /* Sums need not isolate each code. Part p adds up the low p + 1 codes of each byte as one number,
    which takes no shift and for the top part no mask; separate_parts undoes that once a bag. */
-PE_INLINE void add_nested_parts(pe_format format, bytes raw, vec scale, vec *sums) {
+PE_INLINE void add_nested_parts(pe_format format, chunk raw, vec scale, vec *sums) {
     const int parts = parts_of(format);
     const uvec packed = uvec_from_u8(raw, parts);
     PE_UNROLL for (int part = 0; part < parts; part++) {
@@ -114,13 +120,13 @@ PE_INLINE void separate_parts(pe_format format, vec bias, vec *sums) {
 }
 
 PE_INLINE void order_columns(pe_format format, vec *parts) {
-    if (parts_of(format) == 2) vec_zip(parts[0], parts[1], &parts[0], &parts[1]);
+    if (parts_of(format) == 2) vec_zip(2, parts[0], parts[1], &parts[0], &parts[1]);
     if (parts_of(format) == 4) {
         vec even[2], odd[2];
-        vec_zip(parts[0], parts[2], &even[0], &even[1]);
-        vec_zip(parts[1], parts[3], &odd[0], &odd[1]);
-        vec_zip(even[0], odd[0], &parts[0], &parts[1]);
-        vec_zip(even[1], odd[1], &parts[2], &parts[3]);
+        vec_zip(4, parts[0], parts[2], &even[0], &even[1]);
+        vec_zip(4, parts[1], parts[3], &odd[0], &odd[1]);
+        vec_zip(4, even[0], odd[0], &parts[0], &parts[1]);
+        vec_zip(4, even[1], odd[1], &parts[2], &parts[3]);
     }
 }
 

@@ -14,11 +14,12 @@ enum {
     DOUBLE_COLUMNS = MAX_TILE_COLUMNS / 2,
     /* Codes and biases are summed apart and nearly cancel, so they must meet this often. */
     FOLD_ROWS = 16,
+    BAGS_AHEAD = 12, /* short bags are bound by their results, so those are prefetched too */
 };
 
 typedef struct {
-    int chunks;            /* 0 for a row shorter than one chunk */
-    int64_t column, width; /* of the result */
+    int chunks;                             /* 0 for a row shorter than one chunk */
+    int64_t column, width;                  /* of the result */
     int64_t first_at, last_at, last_column; /* chunk offsets in the row; the last one's column */
     int64_t fetch_at, fetch_last;           /* the first and last byte to prefetch */
 } tile;
@@ -42,7 +43,9 @@ typedef struct {
 } tiling;
 
 /* Narrower tiles keep the code small where decoding costs far more than another pass does. */
-PE_INLINE int most_sums(pe_format format, bool max) { return max || format == PE_ROW_FP8 ? 8 : MAX_SUMS; }
+PE_INLINE int most_sums(pe_format format, bool max) {
+    return max || format == PE_ROW_FP8 ? 8 : MAX_SUMS;
+}
 
 PE_INLINE tiling tiling_of(const pe_rows *table, bool max) {
     if (table->format == PE_ROW_F64) return (tiling){ceil_div(table->dim, DOUBLE_COLUMNS), 0, 0};
@@ -92,8 +95,9 @@ PE_INLINE bool stores_exactly(const pe_rows *table) {
            !(table->dim & (parts_of(table->format) - 1));
 }
 
-PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *table, const tile *t,
-                       const uint8_t *row, float weight, vec *sums, quad *params_sum) {
+PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *table,
+                          const tile *t, const uint8_t *row, float weight, vec *sums,
+                          quad *params_sum) {
     const int parts = parts_of(format), size = chunk_bytes(format);
     quad params = {0};
     if (is_scaled(format)) params = load_params(format, row + table->params_at);
@@ -104,11 +108,10 @@ PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *ta
     const vec factor = vec_splat(is_scaled(format) ? params[0] : weight * missing_factor(format));
     const uint8_t *first = row + t->first_at;
     const int loads = chunks ? chunks : 1;
-    PE_UNROLL for (int chunk = 0; chunk < loads; chunk++) {
-        const bytes raw = !chunks ? bytes_load_some(first, code_bytes(format, t->width), size)
-                          : chunk && chunk == chunks - 1 ? bytes_load(row + t->last_at, size)
-                                                         : bytes_load(first + chunk * size, size);
-        vec *sum = sums + chunk * parts;
+    PE_UNROLL for (int c = 0; c < loads; c++) {
+        const uint8_t *from = c && c == chunks - 1 ? row + t->last_at : first + c * size;
+        const chunk raw = chunks ? whole_chunk(from) : short_chunk(from, code_bytes(format, t->width));
+        vec *sum = sums + c * parts;
         if (max) {
             vec values[MAX_PARTS];
             decode_parts(format, fp8_of(table), raw, params, values);
@@ -148,6 +151,8 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const 
     int64_t i = 0, used = 0;
     for (int64_t bag = 0; bag < b->num_bags; bag++, out += b->sums_stride) {
         const int64_t end = b->ends[bag], length = end - i;
+        PE_UNROLL for (int at = 0; at < count * VEC_BYTES; at += LINE)
+            prefetch(FAR, (uintptr_t)out + BAGS_AHEAD * b->sums_stride + at);
         vec sums[MAX_SUMS];
         PE_UNROLL for (int v = 0; v < count; v++) sums[v] = vec_splat(max ? -__builtin_inff() : 0);
         quad params_sum = {0};
@@ -157,7 +162,8 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const 
                 
                 if (far && !(i & (burst - 1)))
                     for (int k = 0; k < burst; k++) prefetch_tile(format, chunks, &t, FAR, later[i + k]);
-                prefetch_tile(format, chunks, &t, NEAR, rows[i + NEAR_AHEAD]);
+                /* Float rows are one step from their sums, and wait for L2 at no cost. */
+                if (is_scaled(format)) prefetch_tile(format, chunks, &t, NEAR, rows[i + NEAR_AHEAD]);
                 if (rarely(rows[i] < 0))
                     used--;
                 else

@@ -6,19 +6,20 @@
    vec_min, vec_max               b when either is NaN
    vec_max_nan                    NaN when either is NaN
    ivec_min, ivec_max, ivec_least lane by lane, and across the lanes
-   bytes_load                     a literal LANES, 2 * LANES or 4 * LANES bytes
-   bytes_load_some, _store_some   fewer bytes than a vector, touching no others
-   uvec_from_u8, _u16, bytes_from_u8, _u16      widen and narrow
-   u64_from_u32, u64_multiply_u32               on 64-bit lanes, for addresses
+   vec_from_f32, vec_from_f16, uvec_from_u16, uvec_from_u8, u64_from_u32
+                                  load and widen a chunk
+   vec_from_e4m3                  the same for the default fp8 format, divided by E4M3_FACTOR
+   bytes_from_f16, _u16, _u8      narrow
+   bytes_store_some               fewer bytes than a vector, touching no others
    bytes_pin                      as pin does for one integer
-   vec_from_e4m3                  the default fp8 format, divided by E4M3_FACTOR
-   vec_from_f16, bytes_from_f16, quad_from_f16  half precision
+   u64_multiply_u32               on 64-bit lanes, for addresses
+   quad_from_f16                  a scale and bias
    round_to_u8                    four vectors, at most 255, to the nearest bytes; 0 if negative
    vec_low_bits                   the low bits of each lane, as a float
    vec_zip                        interleaves two vectors
 
-   uvec_from_u8 may order the bytes as it likes for a given number of codes per byte, as long as
-   one vec_zip (two codes) or two rounds of it (four) put the codes in column order. */
+   uvec_from_u8 and vec_zip may order lanes as they like for a given number of codes per byte, as
+   long as one vec_zip (two codes) or two rounds of it (four) put the codes in column order. */
 #ifndef PE_VEC_H
 #define PE_VEC_H
 
@@ -32,8 +33,20 @@ typedef uint32_t uvec __attribute__((vector_size(VEC_BYTES)));
 typedef long long bytes __attribute__((vector_size(VEC_BYTES)));
 typedef float quad __attribute__((vector_size(16)));
 
-/* Adding this to a small positive float leaves the nearest integer, ties to even, in the low bits. */
+/* Adding this to a small positive float leaves the nearest integer, ties to even, in the low bits.
+ */
 #define ROUNDER 0x1p23f
+
+/* Bytes that are yet to be loaded, so that the load can be part of the instruction that widens
+   them. Unless it is whole, a chunk stops short after `count` bytes and the rest reads as 0. */
+typedef struct {
+    const void *from;
+    bool whole;
+    int count;
+} chunk;
+
+PE_INLINE chunk whole_chunk(const void *from) { return (chunk){from, true, 0}; }
+PE_INLINE chunk short_chunk(const void *from, int count) { return (chunk){from, false, count}; }
 
 PE_INLINE vec vec_splat(float value) { return value - (vec){0}; }
 PE_INLINE vec vec_from_int(uvec value) { return __builtin_convertvector((ivec)value, vec); }

@@ -19,30 +19,33 @@ PE_INLINE int32_t ivec_least(ivec a) {
     return ivec_min(a, (ivec)_mm256_shuffle_epi32((bytes)a, 0xb1))[0];
 }
 
-/* Eight bytes go to both halves, which is free in a load and spares every later step a
-   shuffle across the halves. */
-PE_INLINE bytes bytes_load(const void *from, int count) {
-    if (count == 8) return _mm256_set1_epi64x(load_word(from, 8));
-    if (count == 16) return _mm256_castsi128_si256(_mm_loadu_si128(from));
-    return _mm256_loadu_si256(from);
+PE_INLINE __m128i load_8(chunk c) {
+    return c.whole ? _mm_loadl_epi64(c.from) : _mm_cvtsi64_si128(load_word(c.from, c.count));
 }
 
-PE_INLINE bytes bytes_load_some(const void *from, int count, int at_most) {
-    if (at_most == 8) return _mm256_set1_epi64x(load_word(from, count));
-    const uint8_t *start = from;
-    if (count < 16) return _mm256_zextsi128_si256(load_two_words(start, count));
-    return _mm256_set_m128i(load_two_words(start + 16, count - 16), _mm_loadu_si128(from));
+PE_INLINE vec vec_from_f32(chunk c) {
+    if (c.whole) return vec_load(c.from);
+    if (c.count < 16) return (vec)_mm256_zextsi128_si256(load_16(c));
+    const chunk rest = short_chunk((const uint8_t *)c.from + 16, c.count - 16);
+    return (vec)_mm256_set_m128i(load_16(rest), _mm_loadu_si128(c.from));
 }
 
-PE_INLINE uvec uvec_from_u8(bytes raw, int codes_per_byte) {
-    const uvec order = codes_per_byte == 1   ? (uvec){0, 1, 2, 3, 4, 5, 6, 7}
-                       : codes_per_byte == 2 ? (uvec){0, 1, 4, 5, 2, 3, 6, 7}
-                                             : (uvec){0, 2, 4, 6, 1, 3, 5, 7};
-    return (uvec)_mm256_shuffle_epi8(raw, (bytes)(order | 0x80808000));
+PE_INLINE vec vec_from_f16(chunk c) { return _mm256_cvtph_ps(load_16(c)); }
+PE_INLINE uvec uvec_from_u16(chunk c) { return (uvec)_mm256_cvtepu16_epi32(load_16(c)); }
+PE_INLINE bytes u64_from_u32(chunk c) { return _mm256_cvtepu32_epi64(load_16(c)); }
+
+/* With four codes to a byte, this order spares both rounds of zips a shuffle across the halves. */
+PE_INLINE uvec uvec_from_u8(chunk c, int codes_per_byte) {
+    if (codes_per_byte < 4) return (uvec)_mm256_cvtepu8_epi32(load_8(c));
+    const bytes both_halves = _mm256_set1_epi64x(load_word(c.from, c.whole ? 8 : c.count));
+    return (uvec)_mm256_shuffle_epi8(both_halves,
+                                     (bytes)((uvec){0, 2, 4, 6, 1, 3, 5, 7} | 0x80808000));
 }
 
-PE_INLINE uvec uvec_from_u16(bytes raw) {
-    return (uvec)_mm256_cvtepu16_epi32(_mm256_castsi256_si128(raw));
+/* Moved into a half's sign, exponent and mantissa, only the exponent's bias is off. */
+PE_INLINE vec vec_from_e4m3(chunk c) {
+    const __m128i wide = _mm_slli_epi16(_mm_cvtepi8_epi16(load_8(c)), 7);
+    return _mm256_cvtph_ps(wide & _mm_set1_epi16(~0x4000));
 }
 
 PE_INLINE bytes bytes_from_u16(uvec value) {
@@ -66,16 +69,7 @@ PE_INLINE bytes bytes_pin(bytes value) {
     return value;
 }
 
-PE_INLINE bytes u64_from_u32(bytes raw) { return _mm256_cvtepu32_epi64(_mm256_castsi256_si128(raw)); }
 PE_INLINE bytes u64_multiply_u32(bytes a, bytes b) { return _mm256_mul_epu32(a, b); }
-
-/* Moved into a half's sign, exponent and mantissa, only the exponent's bias is off. */
-PE_INLINE vec vec_from_e4m3(bytes raw) {
-    const __m128i wide = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm256_castsi256_si128(raw)), 7);
-    return _mm256_cvtph_ps(wide & _mm_set1_epi16(~0x4000));
-}
-
-PE_INLINE vec vec_from_f16(bytes raw) { return _mm256_cvtph_ps(_mm256_castsi256_si128(raw)); }
 
 PE_INLINE bytes bytes_from_f16(vec value) {
     return _mm256_castsi128_si256(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
@@ -88,7 +82,8 @@ PE_INLINE vec vec_low_bits(uvec value, int bits) {
     return vec_from_int(value & ((1u << bits) - 1));
 }
 
-PE_INLINE void vec_zip(vec even, vec odd, vec *first, vec *second) {
-    *first = _mm256_unpacklo_ps(even, odd);
-    *second = _mm256_unpackhi_ps(even, odd);
+PE_INLINE void vec_zip(int codes_per_byte, vec even, vec odd, vec *first, vec *second) {
+    const vec low = _mm256_unpacklo_ps(even, odd), high = _mm256_unpackhi_ps(even, odd);
+    *first = codes_per_byte == 4 ? low : (vec)_mm256_permute2f128_ps(low, high, 0x20);
+    *second = codes_per_byte == 4 ? high : (vec)_mm256_permute2f128_ps(low, high, 0x31);
 }

@@ -16,31 +16,39 @@ PE_INLINE ivec ivec_min(ivec a, ivec b) { return (ivec)_mm512_min_epi32((bytes)a
 PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)_mm512_max_epi32((bytes)a, (bytes)b); }
 PE_INLINE int32_t ivec_least(ivec a) { return _mm512_reduce_min_epi32((bytes)a); }
 
-PE_INLINE bytes bytes_load(const void *from, int count) {
-    if (count == 16) return _mm512_castsi128_si512(_mm_loadu_si128(from));
-    if (count == 32) return _mm512_castsi256_si512(_mm256_loadu_si256(from));
-    return _mm512_loadu_si512(from);
+/* A masked load still waits for every line under it, so each is as narrow as will do. */
+PE_INLINE __m128i load_16(chunk c) {
+    return c.whole ? _mm_loadu_si128(c.from)
+                   : _mm_maskz_loadu_epi8(_bzhi_u32(~0u, c.count), c.from);
 }
 
-/* A masked load still waits for every line under it, so use the narrowest that will do. */
-PE_INLINE bytes bytes_load_some(const void *from, int count, int at_most) {
-    const uint64_t mask = _bzhi_u64(~0ull, count);
-    if (at_most == 16) return _mm512_castsi128_si512(_mm_maskz_loadu_epi8(mask, from));
-    if (at_most == 32) return _mm512_castsi256_si512(_mm256_maskz_loadu_epi8(mask, from));
-    return _mm512_maskz_loadu_epi8(mask, from);
+PE_INLINE __m256i load_32(chunk c) {
+    return c.whole ? _mm256_loadu_si256(c.from)
+                   : _mm256_maskz_loadu_epi8(_bzhi_u32(~0u, c.count), c.from);
+}
+
+PE_INLINE vec vec_from_f32(chunk c) {
+    return c.whole ? vec_load(c.from)
+                   : (vec)_mm512_maskz_loadu_epi8(_bzhi_u64(~0ull, c.count), c.from);
+}
+
+PE_INLINE vec vec_from_f16(chunk c) { return _mm512_cvtph_ps(load_32(c)); }
+PE_INLINE uvec uvec_from_u16(chunk c) { return (uvec)_mm512_cvtepu16_epi32(load_32(c)); }
+PE_INLINE bytes u64_from_u32(chunk c) { return _mm512_cvtepu32_epi64(load_32(c)); }
+
+PE_INLINE uvec uvec_from_u8(chunk c, int codes_per_byte) {
+    (void)codes_per_byte;
+    return (uvec)_mm512_cvtepu8_epi32(load_16(c));
+}
+
+/* Moved into a half's sign, exponent and mantissa, only the exponent's bias is off. */
+PE_INLINE vec vec_from_e4m3(chunk c) {
+    const __m256i wide = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16(c)), 7);
+    return _mm512_cvtph_ps(wide & _mm256_set1_epi16(~0x4000));
 }
 
 PE_INLINE void bytes_store_some(void *to, bytes value, int count) {
     _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ull, count), value);
-}
-
-PE_INLINE uvec uvec_from_u8(bytes raw, int codes_per_byte) {
-    (void)codes_per_byte;
-    return (uvec)_mm512_cvtepu8_epi32(_mm512_castsi512_si128(raw));
-}
-
-PE_INLINE uvec uvec_from_u16(bytes raw) {
-    return (uvec)_mm512_cvtepu16_epi32(_mm512_castsi512_si256(raw));
 }
 
 PE_INLINE bytes bytes_from_u8(uvec value) {
@@ -63,16 +71,7 @@ PE_INLINE bytes bytes_pin(bytes value) {
     return value;
 }
 
-PE_INLINE bytes u64_from_u32(bytes raw) { return _mm512_cvtepu32_epi64(_mm512_castsi512_si256(raw)); }
 PE_INLINE bytes u64_multiply_u32(bytes a, bytes b) { return _mm512_mul_epu32(a, b); }
-
-/* Moved into a half's sign, exponent and mantissa, only the exponent's bias is off. */
-PE_INLINE vec vec_from_e4m3(bytes raw) {
-    const __m256i wide = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm512_castsi512_si128(raw)), 7);
-    return _mm512_cvtph_ps(wide & _mm256_set1_epi16(~0x4000));
-}
-
-PE_INLINE vec vec_from_f16(bytes raw) { return _mm512_cvtph_ps(_mm512_castsi512_si256(raw)); }
 
 PE_INLINE bytes bytes_from_f16(vec value) {
     return _mm512_castsi256_si512(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
@@ -87,7 +86,8 @@ PE_INLINE vec vec_low_bits(uvec value, int bits) {
     return _mm512_permutexvar_ps((bytes)value, vec_from_int((uvec)lane_numbers() & mask));
 }
 
-PE_INLINE void vec_zip(vec even, vec odd, vec *first, vec *second) {
+PE_INLINE void vec_zip(int codes_per_byte, vec even, vec odd, vec *first, vec *second) {
+    (void)codes_per_byte;
     const ivec order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
     *first = _mm512_permutex2var_ps(even, (bytes)order, odd);
     *second = _mm512_permutex2var_ps(even, (bytes)(order + 8), odd);

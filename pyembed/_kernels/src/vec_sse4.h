@@ -25,7 +25,9 @@ PE_INLINE vec vec_fma_exact(vec a, vec b, vec c) {
 
 PE_INLINE vec vec_min(vec a, vec b) { return _mm_min_ps(a, b); }
 PE_INLINE vec vec_max(vec a, vec b) { return _mm_max_ps(a, b); }
-PE_INLINE vec vec_max_nan(vec a, vec b) { return _mm_or_ps(vec_max(a, b), _mm_cmpunord_ps(a, a)); }
+PE_INLINE vec vec_max_nan(vec a, vec b) {
+    return _mm_or_ps(vec_max(a, b), _mm_cmpunord_ps(a, a));
+}
 PE_INLINE ivec ivec_min(ivec a, ivec b) { return (ivec)_mm_min_epi32((bytes)a, (bytes)b); }
 PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)_mm_max_epi32((bytes)a, (bytes)b); }
 
@@ -34,23 +36,22 @@ PE_INLINE int32_t ivec_least(ivec a) {
     return ivec_min(a, (ivec)_mm_shuffle_epi32((bytes)a, 0xb1))[0];
 }
 
-PE_INLINE bytes bytes_load(const void *from, int count) {
-    if (count == 4) return _mm_cvtsi32_si128(load_word(from, 4));
-    return count == 8 ? _mm_loadl_epi64(from) : _mm_loadu_si128(from);
+PE_INLINE __m128i load_8(chunk c) {
+    return c.whole ? _mm_loadl_epi64(c.from) : _mm_cvtsi64_si128(load_word(c.from, c.count));
 }
 
-PE_INLINE bytes bytes_load_some(const void *from, int count, int at_most) {
-    if (at_most <= 8) return _mm_cvtsi64_si128(load_word(from, count));
-    return load_two_words(from, count);
-}
+PE_INLINE vec vec_from_f32(chunk c) { return (vec)load_16(c); }
+PE_INLINE uvec uvec_from_u16(chunk c) { return (uvec)_mm_cvtepu16_epi32(load_8(c)); }
+PE_INLINE bytes u64_from_u32(chunk c) { return _mm_cvtepu32_epi64(load_8(c)); }
 
-PE_INLINE uvec uvec_from_u8(bytes raw, int codes_per_byte) {
+PE_INLINE uvec uvec_from_u8(chunk c, int codes_per_byte) {
     (void)codes_per_byte;
-    return (uvec)_mm_cvtepu8_epi32(raw);
+    return (uvec)_mm_cvtepu8_epi32(_mm_cvtsi32_si128(load_word(c.from, c.whole ? 4 : c.count)));
 }
 
-PE_INLINE uvec uvec_from_u16(bytes raw) { return (uvec)_mm_cvtepu16_epi32(raw); }
-PE_INLINE bytes bytes_from_u16(uvec value) { return _mm_packus_epi32((bytes)value, (bytes)value); }
+PE_INLINE bytes bytes_from_u16(uvec value) {
+    return _mm_packus_epi32((bytes)value, (bytes)value);
+}
 
 PE_INLINE bytes bytes_from_u8(uvec value) {
     return _mm_shuffle_epi8((bytes)value, _mm_cvtsi32_si128(0x0c080400));
@@ -66,14 +67,14 @@ PE_INLINE bytes bytes_pin(bytes value) {
     return value;
 }
 
-PE_INLINE bytes u64_from_u32(bytes raw) { return _mm_cvtepu32_epi64(raw); }
 PE_INLINE bytes u64_multiply_u32(bytes a, bytes b) { return _mm_mul_epu32(a, b); }
 
 PE_INLINE vec vec_low_bits(uvec value, int bits) {
     return _mm_cvtepi32_ps((bytes)(value & ((1u << bits) - 1)));
 }
 
-PE_INLINE void vec_zip(vec even, vec odd, vec *first, vec *second) {
+PE_INLINE void vec_zip(int codes_per_byte, vec even, vec odd, vec *first, vec *second) {
+    (void)codes_per_byte;
     *first = _mm_unpacklo_ps(even, odd);
     *second = _mm_unpackhi_ps(even, odd);
 }

@@ -5,7 +5,8 @@ enum { HAS_BYTE_MASKS = false };
 typedef long long two_words __attribute__((vector_size(16)));
 
 /* 0 to 8 bytes, by two loads that may overlap. */
-PE_INLINE uint64_t load_word(const void *from, int count) {
+PE_INLINE uint64_t load_word(const void *from,
+                                                                                  int count) {
     const uint8_t *start = from;
     if (count == 8) {
         uint64_t word;
@@ -26,9 +27,14 @@ PE_INLINE uint64_t load_word(const void *from, int count) {
     return count ? start[0] : 0;
 }
 
-PE_INLINE two_words load_two_words(const uint8_t *from, int count) {
-    if (count < 8) return (two_words){load_word(from, count), 0};
-    return (two_words){load_word(from, 8), load_word(from + 8, count - 8)};
+PE_INLINE two_words load_16(chunk c) {
+    two_words words = {0};
+    if (c.whole) {
+        memcpy(&words, c.from, 16);
+        return words;
+    }
+    if (c.count < 8) return (two_words){load_word(c.from, c.count), 0};
+    return (two_words){load_word(c.from, 8), load_word((const uint8_t *)c.from + 8, c.count - 8)};
 }
 
 PE_INLINE void bytes_store_some(void *to, bytes value, int count) {

@@ -1,0 +1,88 @@
+import itertools
+import os
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT, W, make_bags, make_table, pool, run, snippets
+from pyspark.errors import PythonException
+from pyspark.sql import SparkSession
+
+import pyembed as pe
+from pyembed.spark import with_embedding
+
+LOOPBACK = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
+
+
+@pytest.fixture(scope="module")
+def spark():
+    os.environ.update(LOOPBACK)
+    builder = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false")
+    session = builder.config("spark.sql.execution.arrow.maxRecordsPerBatch", 64).getOrCreate()
+    yield session
+    session.stop()
+
+
+def vectors(df, column="embedding"):
+    return np.array([row[column] for row in df.collect()], np.float32)
+
+
+@pytest.mark.parametrize(("mode", "weighted"), [("mean", False), ("max", False), ("sum", True)])
+def test_matches_a_single_process(spark, rng, tmp_path, mode, weighted):
+    table = make_table(rng, "int4", 21)
+    pe.save(tmp_path / "t", {"other": W, "item": table})
+    ids, offsets = make_bags(rng, 50, rng.integers(0, 5, 500))
+    weights = rng.random(len(ids))
+    rows = [
+        (ids[a:b].tolist() or [None, []][number % 2], weights[a:b].tolist())
+        for number, (a, b) in enumerate(itertools.pairwise(offsets))
+    ]
+    df = spark.createDataFrame(rows, "`my.ids` array<bigint>, w array<double>")
+    result = with_embedding(
+        df,
+        "my.ids",
+        tmp_path / "t",
+        table="item",
+        mode=mode,
+        weights="w" if weighted else None,
+        output="v",
+    )
+    assert result.columns == ["my.ids", "w", "v"]
+    np.testing.assert_array_equal(
+        vectors(result, "v"), pool(ids, table, offsets, mode, weights if weighted else None)
+    )
+
+
+def test_a_replaced_file_is_read_again(spark, tmp_path):
+    df = spark.createDataFrame([([1],)] * 4, "ids array<int>")
+    for sign in 1, -1:
+        pe.save(tmp_path / "t", {"w": sign * W})
+        assert set(vectors(with_embedding(df, "ids", tmp_path / "t")).flat) == {sign * 10}
+
+
+def test_the_docs_snippet_with_a_file_sent_by_spark(spark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pe.save("tables.safetensors", {"item": W})
+    names = {"spark": spark}
+    (code,) = (text for text in snippets("docs/scaling-out.md") if "pyembed.spark" in text)
+    exec(code, names)
+    os.remove("tables.safetensors")
+    assert vectors(names["embedded"])[:, 0].tolist() == [5.5, 0]
+
+
+def test_errors(spark, tmp_path):
+    pe.save(tmp_path / "t", {"a": W, "b": W})
+    df = spark.createDataFrame([([1, 4], "x")], "ids array<int>, text string")
+    with pytest.raises(PythonException, match="= 4 is out of range for a table of 4 rows"):
+        with_embedding(df, "ids", tmp_path / "t", table="a").collect()
+    with pytest.raises(PythonException, match="addFile"):
+        with_embedding(df, "ids", tmp_path / "missing").collect()
+    with pytest.raises(ValueError, match=r"\['a', 'b'\]"):
+        with_embedding(df, "ids", tmp_path / "t")
+    with pytest.raises(TypeError, match="lists of integers"):
+        with_embedding(df, "text", tmp_path / "t")
+
+
+def test_the_example(purchases):
+    done = run(sys.executable, ROOT / "examples/spark_households.py", purchases, **LOOPBACK)
+    assert "20 households" in done.stdout

@@ -1,0 +1,232 @@
+"""The measurements in the docs that are not races between single calls."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+import pyembed as pe
+
+rng = np.random.default_rng(0)
+
+
+def big_table(rows: int, dim: int, format: str = "int4") -> pe.Table:
+    block = pe.quantize(rng.standard_normal((1000, dim)), format)
+    return block.take(np.resize(np.arange(1000, dtype=np.int16), rows))
+
+
+def report(
+    calls: Mapping[str, Callable[[Any], object]], draw: Callable[[], Any], rounds: int = 21
+) -> None:
+    """Prints each call's median time over alternating rounds."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            given = draw()
+            start = time.perf_counter()
+            call(given)
+            times[name].append(time.perf_counter() - start)
+    for name, seconds in times.items():
+        print(f"{name:40}{np.median(seconds) * 1e3:10.3f} ms")
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pe.set_num_threads(1)
+
+
+@main.command()
+def files() -> None:
+    """Opening a 4 GB file, and 2,048 bags of 40 from it, mapped and on huge pages."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "tables.safetensors")
+        pe.save(path, {"t": big_table(59_000_000, 128)})
+        report(
+            {
+                "open mapped": lambda _: pe.load(path),
+                "read into huge pages": lambda _: pe.load(path, huge_pages=True),
+            },
+            tuple,
+            3,
+        )
+        mapped, huge = pe.load(path)["t"], pe.load(path, huge_pages=True)["t"]
+        mapped.packed[::50, 0].sum()  # faults every page in
+        calls = {
+            "look up, mapped": lambda i: pe.embedding_bag(i, mapped),
+            "look up, huge pages": lambda i: pe.embedding_bag(i, huge),
+        }
+        report(calls, lambda: rng.integers(0, len(huge), (2048, 40)))
+
+
+@main.command()
+def threads() -> None:
+    """Scaling with ids and with threads, and taking turns with a threaded torch op."""
+    import torch
+
+    table, ids = big_table(5000, 128), rng.integers(0, 5000, (20480, 40))
+    matrix = torch.rand(512, 512)
+    torch.set_num_threads(2)
+
+    def look_up(count: int, bags: int) -> None:
+        pe.set_num_threads(count)
+        pe.embedding_bag(ids[:bags], table)
+
+    sizes = [(1, 2048), (1, 20480), (2, 20480)]
+    report(
+        {f"{b} bags, threads: {t}": lambda _, t=t, b=b: look_up(t, b) for t, b in sizes}, tuple, 101
+    )  # type: ignore[misc]
+    runs: dict[str, Callable[[Any], object]] = {
+        "20 lookups": lambda _: [look_up(2, 8192) for _ in range(20)],  # type: ignore[func-returns-value]
+        "20 matrix products": lambda _: [matrix @ matrix for _ in range(20)],
+        "20 of each, taking turns": lambda _: [
+            (look_up(2, 8192), matrix @ matrix) for _ in range(20)
+        ],  # type: ignore[func-returns-value]
+    }
+    report(runs, lambda: time.sleep(0.05))
+
+
+@main.command()
+def dlrm() -> None:
+    """TorchRec's DLRM, 26 int4 tables of 100,000 x 64 and bags of 20, before and after convert."""
+    import copy
+
+    import torch
+    import torchrec
+    from torchrec.inference.modules import quantize_embeddings
+    from torchrec.models.dlrm import DLRM
+
+    from pyembed.torch import convert
+
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    keys = [f"f{number}" for number in range(26)]
+    configs = [
+        torchrec.EmbeddingBagConfig(100_000, 64, name=key, feature_names=[key]) for key in keys
+    ]
+    model = DLRM(torchrec.EmbeddingBagCollection(configs), 13, [128, 64], [128, 1])
+    theirs = quantize_embeddings(model, torch.quint4x2, inplace=True)
+    ours = convert(copy.deepcopy(theirs))
+    for batch in 1, 512:
+
+        def draw(batch: int = batch) -> tuple[Any, Any]:
+            ids, lengths = torch.randint(100_000, (26 * batch * 20,)), torch.full((26 * batch,), 20)
+            return torch.rand(batch, 13), torchrec.KeyedJaggedTensor(keys, ids, lengths=lengths)
+
+        sample = draw()
+        print(
+            f"batch {batch}: scores differ by at most {(ours(*sample) - theirs(*sample)).abs().max():.1e}"
+        )
+        report(
+            {"TorchRec": lambda given: theirs(*given), "converted": lambda given: ours(*given)},
+            draw,
+            51,
+        )
+
+
+@main.command()
+def spark() -> None:
+    """A million lists of 40 ids, int4 with D=64, against a pandas UDF over NumPy on float32."""
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    import pandas as pd
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    from pyspark.sql import SparkSession, functions
+
+    from pyembed.spark import with_embedding
+
+    session = (
+        SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        table = big_table(1_000_000, 64)
+        pe.save(f"{folder}/table", {"t": table})
+        np.save(f"{folder}/floats.npy", table.dequantize())
+        lists = pa.ListArray.from_arrays(
+            np.arange(1_000_001) * 40, rng.integers(0, len(table), 40_000_000, "i4")
+        )
+        pq.write_table(pa.table({"ids": lists}), f"{folder}/ids", row_group_size=50_000)
+        df = session.read.parquet(f"{folder}/ids")
+
+        def by_numpy(bags: Any) -> Any:
+            floats = np.asarray(np.load(f"{folder}/floats.npy", mmap_mode="r"))
+            return pd.Series([floats[bag].mean(0) for bag in bags])
+
+        udf = functions.pandas_udf(by_numpy, "array<float>")  # type: ignore[call-overload]
+        jobs = {
+            "with_embedding": with_embedding(df, "ids", f"{folder}/table"),
+            "pandas UDF": df.withColumn("embedding", udf("ids")),
+            "reading the ids alone": df,
+        }
+        report(
+            {name: job.write.format("noop").mode("overwrite").save for name, job in jobs.items()},
+            lambda: None,
+            5,
+        )
+
+
+def _bytes_on_loopback() -> int:
+    return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@main.command(hidden=True)
+@click.argument("folder")
+@click.argument("rank", type=int)
+@click.argument("ranks", type=int)
+def one_rank(folder: str, rank: int, ranks: int) -> None:
+    import torch.distributed as dist
+
+    from pyembed.distributed import ShardedTableBatch
+
+    dist.init_process_group("gloo", f"file://{folder}/store{ranks}", rank=rank, world_size=ranks)
+    sizes = [len(table) for table in pe.load(f"{folder}/tables").values()]
+    before = _resident_bytes()
+    lookup = ShardedTableBatch.load(f"{folder}/tables")
+    resident, batch, calls = _resident_bytes() - before, 512, 100
+    batches = [
+        np.hstack([rng.integers(0, size, batch * 20) for size in sizes]) for _ in range(calls)
+    ]
+    lengths = np.full((len(sizes), batch), 20)
+    dist.barrier()
+    sent, start = _bytes_on_loopback(), time.perf_counter()
+    for ids in batches:
+        lookup(ids, lengths=lengths)
+    dist.barrier()
+    seconds, samples = time.perf_counter() - start, ranks * batch * calls
+    sys.stdout.write(
+        f"rank {rank} of {ranks}: {resident / 1e6:.0f} MB; all ranks: {samples / seconds:,.0f} samples/s, "
+        f"{(_bytes_on_loopback() - sent) / samples:.0f} bytes sent per sample\n"
+    )
+    dist.destroy_process_group()
+
+
+@main.command()
+def sharded() -> None:
+    """Two large and eight small int4 tables with D=128, bags of 20, batches of 512, on loopback."""
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = [7_000_000] * 2 + [100_000] * 8
+        pe.save(f"{folder}/tables", {str(n): big_table(size, 128) for n, size in enumerate(sizes)})
+        print(f"file: {os.path.getsize(f'{folder}/tables') / 1e6:.0f} MB", flush=True)
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        for ranks in 1, 2, 3:
+            commands = [
+                [sys.executable, __file__, "one-rank", folder, str(r), str(ranks)]
+                for r in range(ranks)
+            ]
+            processes = [subprocess.Popen(command, env=environment) for command in commands]
+            if any([process.wait() for process in processes]):  # noqa: C419 (wait for all)
+                raise click.ClickException("a rank failed")
+
+
+if __name__ == "__main__":
+    main()
