@@ -1,7 +1,7 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
-NEWEST_PYTHON ?= python3.14
+NEWEST_PYTHON ?= python3.15
 BIN := $(CURDIR)/.venv/bin
 NATIVE := setup.py pyproject.toml $(wildcard pyembed/_kernels/*.p[xy][dx] pyembed/_kernels/src/*)
 

@@ -31,7 +31,7 @@ if _TYPE_CHECKING:
     from ._files import load, save
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         # What files need would add half again to the time that importing takes.
         if name not in ("load", "save"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -39,7 +39,7 @@ else:
 
         return getattr(_files, name)
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return __all__
 
 

@@ -21,7 +21,7 @@ INT64, FLOAT32, UINT8 = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.ui
 def bfloat16() -> DType:
     import ml_dtypes  # slow to import, and most programs never need it
 
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
 
 
 def is_float(dtype: DType) -> bool:
@@ -50,7 +50,7 @@ def as_array(value: Any, name: str) -> Array:
         return _from_tensor(value, name)
     if "numpy.ma" in sys.modules and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries; fill or remove them first")
-    if type(value).__module__.startswith("pyarrow") and getattr(value, "null_count", 0):
+    if type(value).__module__.startswith("pyarrow") and getattr(value, "null_count", False):
         raise ValueError(f"{name} holds nulls; fill or remove them first")
     try:
         return np.asarray(value)

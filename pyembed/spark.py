@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame, types
-from pyspark.sql.functions import arrow_udf
+from pyspark.sql.pandas.functions import arrow_udf
 
 from ._arrays import as_choice
 from ._bag import MODES, embedding_bag
@@ -95,8 +95,8 @@ def with_embedding(
     if os.path.exists(where):  # the driver need not have the file, but if it has, fail early
         _open_table(where, table)
 
-    def pyembed_pool(*lists: Any) -> Any:
+    def pyembed_pool(*lists: pa.Array) -> pa.Array:  # Spark reads these annotations
         return _pool_batch(where, table, mode, *lists)
 
-    pool = arrow_udf(pyembed_pool, types.ArrayType(types.FloatType()))  # type: ignore[call-overload]
+    pool = arrow_udf(pyembed_pool, types.ArrayType(types.FloatType()))
     return df.withColumn(output, pool(*columns))

@@ -1,4 +1,4 @@
-"""The oracle: plain NumPy, written from the formats' definitions and sharing no code with pyembed."""
+"""The oracle: plain NumPy, written from the formats' definitions and not from pyembed."""
 
 import ml_dtypes
 import numpy as np

@@ -1,4 +1,4 @@
-"""Run the workloads that asv tracks, alone or against PyTorch, FBGEMM, NumPy and the memory floor."""
+"""Run asv's workloads, alone or against PyTorch, FBGEMM, NumPy and the memory floor."""
 
 import json
 import sys

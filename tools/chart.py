@@ -11,7 +11,9 @@ _COLOURS = {"avx512": "#1f5fa8", "avx2": "#e8962e", "sse4": "#5a9e6f", "scalar":
 
 def draw(records: list[dict[str, Any]], processor: str, path: Path) -> None:
     def title(record: dict[str, Any]) -> str:
-        return f"{record['operator']}  " + record["case"].replace("format=", "").replace(",", ", ")
+        return f"{record['operator']}  " + str(record["case"]).replace("format=", "").replace(
+            ",", ", "
+        )
 
     titles = list(dict.fromkeys(map(title, records)))
     isas = list(dict.fromkeys(record["isa"] for record in records))

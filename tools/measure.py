@@ -74,20 +74,28 @@ def threads() -> None:
     matrix = torch.rand(512, 512)
     torch.set_num_threads(2)
 
-    def look_up(count: int, bags: int) -> None:
-        pe.set_num_threads(count)
-        pe.embedding_bag(ids[:bags], table)
+    def lookup(threads: int, bags: int) -> Callable[[Any], object]:
+        def call(_: Any) -> object:
+            pe.set_num_threads(threads)
+            return pe.embedding_bag(ids[:bags], table)
+
+        return call
 
     sizes = [(1, 2048), (1, 20480), (2, 20480)]
-    report(
-        {f"{b} bags, threads: {t}": lambda _, t=t, b=b: look_up(t, b) for t, b in sizes}, tuple, 101
-    )  # type: ignore[misc]
-    runs: dict[str, Callable[[Any], object]] = {
-        "20 lookups": lambda _: [look_up(2, 8192) for _ in range(20)],  # type: ignore[func-returns-value]
-        "20 matrix products": lambda _: [matrix @ matrix for _ in range(20)],
-        "20 of each, taking turns": lambda _: [
-            (look_up(2, 8192), matrix @ matrix) for _ in range(20)
-        ],  # type: ignore[func-returns-value]
+    report({f"{b} bags, threads: {t}": lookup(t, b) for t, b in sizes}, tuple, 101)
+    ours = lookup(2, 8192)
+
+    def repeated(*calls: Callable[[Any], object]) -> Callable[[Any], object]:
+        def run(_: Any) -> None:
+            for call in calls * 20:
+                call(matrix)
+
+        return run
+
+    runs = {
+        "20 lookups": repeated(ours),
+        "20 matrix products": repeated(matrix.matmul),
+        "20 of each, taking turns": repeated(ours, matrix.matmul),
     }
     report(runs, lambda: time.sleep(0.05))
 
@@ -120,9 +128,8 @@ def dlrm() -> None:
             return torch.rand(batch, 13), torchrec.KeyedJaggedTensor(keys, ids, lengths=lengths)
 
         sample = draw()
-        print(
-            f"batch {batch}: scores differ by at most {(ours(*sample) - theirs(*sample)).abs().max():.1e}"
-        )
+        difference = (ours(*sample) - theirs(*sample)).abs().max()
+        print(f"batch {batch}: scores differ by at most {difference:.1e}")
         report(
             {"TorchRec": lambda given: theirs(*given), "converted": lambda given: ours(*given)},
             draw,
@@ -137,7 +144,8 @@ def spark() -> None:
     import pandas as pd
     import pyarrow as pa
     import pyarrow.parquet as pq
-    from pyspark.sql import SparkSession, functions
+    from pyspark.sql import SparkSession
+    from pyspark.sql.pandas.functions import pandas_udf
 
     from pyembed.spark import with_embedding
 
@@ -154,11 +162,11 @@ def spark() -> None:
         pq.write_table(pa.table({"ids": lists}), f"{folder}/ids", row_group_size=50_000)
         df = session.read.parquet(f"{folder}/ids")
 
-        def by_numpy(bags: Any) -> Any:
+        def by_numpy(bags: pd.Series) -> pd.Series:
             floats = np.asarray(np.load(f"{folder}/floats.npy", mmap_mode="r"))
             return pd.Series([floats[bag].mean(0) for bag in bags])
 
-        udf = functions.pandas_udf(by_numpy, "array<float>")  # type: ignore[call-overload]
+        udf = pandas_udf(by_numpy, "array<float>")
         jobs = {
             "with_embedding": with_embedding(df, "ids", f"{folder}/table"),
             "pandas UDF": df.withColumn("embedding", udf("ids")),
@@ -204,7 +212,8 @@ def one_rank(folder: str, rank: int, ranks: int) -> None:
     dist.barrier()
     seconds, samples = time.perf_counter() - start, ranks * batch * calls
     sys.stdout.write(
-        f"rank {rank} of {ranks}: {resident / 1e6:.0f} MB; all ranks: {samples / seconds:,.0f} samples/s, "
+        f"rank {rank} of {ranks}: {resident / 1e6:.0f} MB; "
+        f"all ranks: {samples / seconds:,.0f} samples/s, "
         f"{(_bytes_on_loopback() - sent) / samples:.0f} bytes sent per sample\n"
     )
     dist.destroy_process_group()

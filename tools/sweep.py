@@ -13,7 +13,7 @@ WIDTHS = [1, 3, 4, 8, 15, 16, 31, 32, 33, 64, 65, 96, 127, 128, 129, 256, 321, 5
 SIZES = {"cache": 400_000, "ram": 600_000_000}
 
 
-def nanoseconds_per_row(memory: np.ndarray, format: str, dim: int, length: int, mode: str) -> float:  # type: ignore[type-arg]
+def nanoseconds_per_row(memory: np.ndarray, format: str, dim: int, length: int, mode: str) -> float:
     rng = np.random.default_rng(0)
     width = pe.quantize(np.zeros((1, dim)), format).nbytes
     rows = memory[: len(memory) // width * width].reshape(-1, width)

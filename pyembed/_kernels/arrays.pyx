@@ -75,7 +75,7 @@ cdef pe_type type_of(cnp.dtype dtype, str name) except *:
         return c.PE_F64
     if size == 2 and (<object>dtype).type.__name__ == "bfloat16":
         return c.PE_BF16
-    raise TypeError(f"{name} has dtype {dtype}; floats must be float16, bfloat16, float32 or float64")
+    raise TypeError(f"{name} has dtype {dtype}, not float16, bfloat16, float32 or float64")
 
 
 cdef int describe_matrix(cnp.ndarray array, str name, pe_rows *rows) except -1:
@@ -227,7 +227,8 @@ cdef cnp.ndarray new_array(tuple shape, cnp.dtype dtype, bint recycle):
         start = storage.data + (-<uintptr_t>storage.data & (ALIGNMENT - 1))
     Py_INCREF(dtype)  # the array takes this reference
     cdef cnp.ndarray array = PyArray_NewFromDescr(
-        &PyArray_Type, dtype, rank, sizes, NULL, start, cnp.NPY_ARRAY_WRITEABLE if start else 0, NULL
+        &PyArray_Type, dtype, rank, sizes, NULL, start,
+        cnp.NPY_ARRAY_WRITEABLE if start else 0, NULL,
     )
     if start:
         cnp.set_array_base(array, storage)

@@ -54,7 +54,8 @@ cdef cnp.ndarray finish_job(
     cnp.ndarray out, inputs,
 ):
     job.out_type = type_of(dtype, "dtype")
-    if job.out_type == c.PE_F64 and (job.num_features > 1 or job.features.rows.format != c.PE_ROW_F64):
+    cdef bint is_float64 = job.num_features == 1 and job.features.rows.format == c.PE_ROW_F64
+    if job.out_type == c.PE_F64 and not is_float64:
         raise TypeError("dtype and out may be float64 only for a float64 table")
     if job.out_type < c.PE_F64 and (pooled or job.out_type != c.PE_U8):
         raise TypeError(f"the result cannot have dtype {dtype}")
@@ -62,7 +63,7 @@ cdef cnp.ndarray finish_job(
     job.starts = starts
     cdef cnp.ndarray result = open_result(out, shape, dtype, inputs, True)
     job.out = <uint8_t *>result.data
-    job.out_stride = result.strides[0] if result.ndim == 2 else dtype.itemsize * shape[len(shape) - 1]
+    job.out_stride = result.strides[0] if result.ndim == 2 else dtype.itemsize * shape[-1]
     cdef const c.pe_kernels *kernels = active_kernels()
     run(kernels.pooled if pooled else kernels.sequence, job, starts[job.num_features].cost)
     return close_result(out, result)

@@ -119,8 +119,8 @@ def reorder(
         job.num_features = segments // each if each else (
             (job.target.count - 1) // job.batch if job.batch and job.target.count else 0)
         num_shared = job.num_features if shared else 0
-    require(segments == (
-        <product>num_shared * job.num_requests + <product>(job.num_features - num_shared) * candidates))
+    cdef product num_own = job.num_features - num_shared
+    require(segments == <product>num_shared * job.num_requests + num_own * candidates)
     if target is None:
         out_items = <object>job.num_features * job.batch
     else:
@@ -165,8 +165,8 @@ def pad(
     require(0 < len(padding) == cnp.PyArray_ITEMSIZE(values) <= 4096)
     shape = (job.offsets.count - 1, max_length, *shape_of(values)[1:])
     cdef cnp.ndarray result = open_result(out, shape, values.descr, inputs, False)
-    job.jagged, job.padded, job.max_length = <uint8_t *>values.data, <uint8_t *>result.data, max_length
-    job.padding, job.padding_bytes = padding, len(padding)
+    job.jagged, job.padded = <uint8_t *>values.data, <uint8_t *>result.data
+    job.padding, job.padding_bytes, job.max_length = padding, len(padding), max_length
     run(active_kernels().pad, &job, copy_cost(result, 16 * job.offsets.count))
     return close_result(out, result)
 
@@ -204,7 +204,8 @@ def bucketize(
     describe_ints(ids, "indices", &job.ids)
     describe_ints(offsets, "offsets", &job.offsets)
     describe_reals(weights, "per_sample_weights", &job.weights)
-    require(job.num_features and job.offsets.count and (job.offsets.count - 1) % job.num_features == 0)
+    require(job.num_features and job.offsets.count)
+    require((job.offsets.count - 1) % job.num_features == 0)
     require(weights is None or job.weights.count == job.ids.count)
     job.batch, job.num_owners = (job.offsets.count - 1) // job.num_features, num_owners
     cdef cnp.ndarray lengths = np.zeros((num_owners, job.num_features, job.batch), np.int64)

@@ -22,6 +22,6 @@ def encode(cnp.ndarray matrix not None, Rows target not None, bint least_squares
         raise ValueError("matrix and target differ in shape")
     if not job.source.dim or not cnp.PyArray_ISWRITEABLE(target.array):
         raise ValueError("target has no columns or is read-only")
-    cdef double cost = <double>job.source.count * (job.source.dim + 32) * (8 if least_squares else 0.2)
-    run(active_kernels().quantize, &job, cost)
+    cdef double row_cost = (job.source.dim + 32) * (8 if least_squares else 0.2)
+    run(active_kernels().quantize, &job, row_cost * job.source.count)
     return None if first_bad_row == INT64_MAX else first_bad_row

@@ -88,7 +88,7 @@ static void check_lookups(workspace *w, kind k, int dim) {
             double due = pooling == PE_MAX ? -INFINITY : 0;
             for (int i = cell / dim * BAG_SIZE; i < (cell / dim + 1) * BAG_SIZE; i++) {
                 const double value = w->decoded[i * dim + cell % dim];
-                due = pooling == PE_MAX ? fmax(due, value) : due + w->weights[i] * value;
+                due = pooling == PE_MAX ? (value > due ? value : due) : due + w->weights[i] * value;
             }
             REQUIRE(fabs(w->pooled[cell] - due / (pooling == PE_MEAN ? BAG_SIZE : 1)) < 1e-5);
         }

@@ -66,8 +66,8 @@ def test_the_docs_snippet_with_a_file_sent_by_spark(spark, tmp_path, monkeypatch
     names = {"spark": spark}
     (code,) = (text for text in snippets("docs/scaling-out.md") if "pyembed.spark" in text)
     exec(code, names)
-    os.remove("tables.safetensors")
-    assert vectors(names["embedded"])[:, 0].tolist() == [5.5, 0]
+    sent = with_embedding(names["df"], "items", "elsewhere/tables.safetensors")
+    assert vectors(names["embedded"])[:, 0].tolist() == vectors(sent)[:, 0].tolist() == [5.5, 0]
 
 
 def test_errors(spark, tmp_path):

@@ -142,7 +142,9 @@ def test_torchs_quantised_modules(qconfig):
     bag.qconfig = rows.qconfig = qconfig
     bag, rows = quantized.EmbeddingBag.from_float(bag), quantized.Embedding.from_float(rows)
     assert_close(convert(bag)(IDS, OFFSETS), bag(IDS, OFFSETS))
-    assert torch.equal(convert(rows)(IDS), rows(IDS))
+    # torch's own Embedding reads 4-bit rows as 8-bit ones, so ask its bag for single rows.
+    bag.set_weight(rows.weight())
+    assert_close(convert(rows)(IDS), bag(IDS, torch.arange(7)))
     bag.mode = "mean"
     with pytest.warns(UserWarning, match="sums although"):
         assert_close(convert(bag)(IDS, OFFSETS) * 3, bag(IDS, OFFSETS))
