@@ -3,6 +3,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.15
 BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
 NATIVE := setup.py pyproject.toml $(wildcard pyembed/_kernels/*.p[xy][dx] pyembed/_kernels/src/*)
 
 # What `make bench-compare` compares.
@@ -48,7 +49,7 @@ format: .venv/tools
 bench: .venv/built .venv/peers .venv/tools
 	$(BIN)/python tools/benchmark.py --peers
 
-ASV = cd asv_bench && PATH=$(BIN):$$PATH asv
+ASV = cd asv_bench && $(BIN)/asv
 
 bench-check: .venv/asv
 	$(ASV) check -E existing

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ._kernels.arrays import contiguous
+from ._kernels.arrays import contiguous, refuse_overlap
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -26,6 +26,24 @@ def bfloat16() -> DType:
 
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype.type.__name__ == "bfloat16"
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+class Anchor:
+    """Notices when torch frees memory that we view, as it does when it shares a tensor."""
+
+    def __init__(self, tensor: Any, name: str) -> None:
+        self.tensor, self._address, self._name = tensor.detach(), tensor.data_ptr(), name
+
+    def check(self) -> None:
+        if self.tensor.data_ptr() != self._address:
+            raise ValueError(
+                f"torch has moved the tensor given as {self._name}, as share_memory_ and sending "
+                "it to another process do; share it first, or wrap it again"
+            )
 
 
 def _from_tensor(tensor: Any, name: str) -> Array:
@@ -46,22 +64,30 @@ def as_array(value: Any, name: str) -> Array:
     """A view wherever one is possible."""
     if type(value) is np.ndarray:
         return value
-    if "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ())):
+    if is_tensor(value):
         return _from_tensor(value, name)
     if "numpy.ma" in sys.modules and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries; fill or remove them first")
     if type(value).__module__.startswith("pyarrow") and getattr(value, "null_count", False):
         raise ValueError(f"{name} holds nulls; fill or remove them first")
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    # NumPy rounds a list to floats if it mixes small integers with ones past 2**63.
+    if isinstance(value, list | tuple) and array.dtype.kind == "f" and (array >= 2.0**63).any():
+        exact = np.array(value, object)
+        if all(isinstance(item, int | np.integer) for item in exact.flat):
+            return exact if exact.min() < 0 else exact.astype(np.uint64)
+    return array
 
 
 def _from_python_ints(values: Array, name: str, too_large: type[Exception]) -> Array:
     for value in values.flat:
         if not isinstance(value, int | np.integer) or isinstance(value, bool):
-            raise TypeError(f"{name} must hold integers, not {type(value).__name__}")
+            is_bag = name == "input" and isinstance(value, list | np.ndarray)
+            advice = "; pyarrow.array makes a list column of bags" if is_bag else ""
+            raise TypeError(f"{name} must hold integers, not {type(value).__name__}{advice}")
     low, high = int(values.min()), int(values.max())
     if not (low >= -(2**63) and high < (2**63 if low < 0 else 2**64)):
         raise too_large(f"{name} holds values from {low} to {high}, which no 64-bit type can hold")
@@ -79,9 +105,8 @@ def as_integers(value: Any, name: str, too_large: type[Exception] = ValueError) 
         return np.empty(array.shape, INT64)
     if array.dtype.kind in "iu":
         return contiguous(array, array.dtype.newbyteorder("="))
-    # NumPy makes floats of a list that mixes small integers with ones past 2**63.
-    if array.dtype.kind == "O" or isinstance(value, list | tuple):
-        return _from_python_ints(np.array(value, object), name, too_large)
+    if array.dtype.kind == "O":
+        return _from_python_ints(array, name, too_large)
     raise TypeError(f"{name} must hold integers, not {array.dtype}")
 
 
@@ -103,12 +128,16 @@ def as_reals(value: Any, name: str) -> Array:
     return contiguous(array, np.dtype(np.float64))
 
 
-def as_out(out: Any) -> Array | None:
-    if out is None or isinstance(out, np.ndarray):
-        return out
-    if isinstance(out, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return _from_tensor(out, "out")
-    raise TypeError(f"out must be an array or a tensor, not {type(out).__name__}")
+def as_out(out: Any, *given: Any) -> Array | None:
+    """`given` are arguments as the caller passed them: a kernel may only see converted copies."""
+    if out is None:
+        return None
+    if not isinstance(out, np.ndarray):
+        if not is_tensor(out):
+            raise TypeError(f"out must be an array or a tensor, not {type(out).__name__}")
+        out = _from_tensor(out, "out")
+    refuse_overlap(out, given)
+    return out  # type: ignore[no-any-return]
 
 
 def as_dtype(dtype: Any) -> DType:

@@ -40,7 +40,8 @@ def embedding_bag(
         dtype: float32, float16 or bfloat16; by default that of `weight`, or float32 for a `Table`.
         out: Where to put the result.
     """
-    if type(input) is not np.ndarray and _arrow.is_list_column(input):
+    is_column = type(input) is not np.ndarray and _arrow.is_list_column(input)
+    if is_column:
         if offsets is not None:
             raise ValueError("offsets must be None when input is a list column: each list is a bag")
         input, offsets, per_sample_weights = _arrow.flatten_bags(input, per_sample_weights)
@@ -58,14 +59,14 @@ def embedding_bag(
     if padding_idx is not None:
         padding_idx = as_int(padding_idx, "padding_idx")
     if dtype is not None or out is not None:
-        out = as_out(out)
+        out = as_out(out, input, offsets, per_sample_weights)
         dtype = result_dtype(dtype, out)
     try:
         return bag.pool(ids, rows, starts, closed, mode, weights, padding_idx, dtype, out)
     except KernelRefusal:
         if starts is not None:
             check_offsets(starts, "offsets", ids.size, "input", closed=closed)
-        check_row_numbers(ids, "input", rows)
+        check_row_numbers(ids, "input", rows, starts if is_column else None)
         raise
 
 
@@ -76,5 +77,5 @@ def embedding(
 
     The arguments are those of `embedding_bag`. `Table.take` gives the rows undecoded.
     """
-    ids, out = as_integers(input, "input", IndexError), as_out(out)
+    ids, out = as_integers(input, "input", IndexError), as_out(out, input)
     return read_rows(ids, "input", as_rows(weight, "weight"), result_dtype(dtype, out), out)

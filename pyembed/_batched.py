@@ -1,6 +1,6 @@
 """Lookups in many tables, in one native call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -8,12 +8,14 @@ from numpy.typing import ArrayLike
 from ._arrays import (
     FLOAT32,
     UINT8,
+    Anchor,
     Array,
     DType,
     as_array,
     as_choice,
     as_integers,
     as_out,
+    is_tensor,
     result_dtype,
 )
 from ._features import (
@@ -29,7 +31,7 @@ from ._features import (
 )
 from ._kernels.bag import Features
 from ._kernels.runtime import KernelRefusal
-from ._table import Table, as_rows, as_table
+from ._table import Table, TensorTable, as_rows, as_table
 
 POLICIES = ("raise", "skip", "row0")
 
@@ -41,6 +43,14 @@ def _as_matrix(table: Any, name: str) -> Table | Array:
     if array.ndim != 2:
         raise ValueError(f"{name} must have 2 dimensions, not shape {array.shape}")
     return array
+
+
+def _anchors_of(values: Iterable[Any], name: str) -> Iterator[Anchor]:
+    for value in values:
+        if isinstance(value, TensorTable):
+            yield value.anchor
+        elif is_tensor(value):
+            yield Anchor(value, name)
 
 
 class TableBatch:
@@ -69,8 +79,9 @@ class TableBatch:
         index_remapping: Sequence[Any] | Mapping[str, Any] | None = None,
         on_bad_index: str = "raise",
     ) -> None:
+        given_tables = by_name(tables)
         self._tables = {
-            name: _as_matrix(table, f"tables[{name!r}]") for name, table in by_name(tables).items()
+            name: _as_matrix(table, f"tables[{name!r}]") for name, table in given_tables.items()
         }
         names = list(self._tables)
         self._features = read_features(names, feature_table_map, pooling)
@@ -81,12 +92,15 @@ class TableBatch:
             raise TypeError(f"dtype must be float32, float16 or bfloat16, not {self._dtype}")
         self._policy = as_choice(on_bad_index, "on_bad_index", POLICIES)
         given = {} if index_remapping is None else index_remapping
+        remappings = one_for_each(names, given, "index_remapping", "table")
         self._maps = {
             name: read_remapping(entry, f"index_remapping[{name!r}]", len(self._tables[name]))
-            for name, entry in zip(
-                names, one_for_each(names, given, "index_remapping", "table"), strict=True
-            )
+            for name, entry in zip(names, remappings, strict=True)
         }
+        self._anchors = [
+            *_anchors_of(given_tables.values(), "one of tables"),
+            *_anchors_of(remappings, "one of index_remapping"),
+        ]
         used = [feature.table for feature in self._features]
         widths = [self._tables[name].shape[1] for name in used]
         if not self._pooled and len(set(widths)) > 1:
@@ -136,9 +150,9 @@ class TableBatch:
             out: Where to put the result.
         """
         weights = read_weights(per_sample_weights, self._poolings)
-        return self._look_up(
-            indices, offsets, lengths, weights, self._pooled, self._dtype, as_out(out)
-        )
+        if out is not None:
+            out = as_out(out, indices, offsets, lengths, per_sample_weights)
+        return self._look_up(indices, offsets, lengths, weights, self._pooled, self._dtype, out)
 
     def take(
         self,
@@ -168,6 +182,8 @@ class TableBatch:
         dtype: DType,
         out: Array | None,
     ) -> Array:
+        for anchor in self._anchors:
+            anchor.check()
         ids = as_integers(indices, "indices", IndexError)
         starts = read_offsets(offsets, lengths, len(self._features), ids.size)
         try:
@@ -194,6 +210,8 @@ class TableBatch:
         return f"TableBatch({len(self._tables)} tables, {len(self._features)} features)"
 
     def __getstate__(self) -> dict[str, Any]:
+        for anchor in self._anchors:
+            anchor.check()
         return {
             "tables": self._tables,
             "feature_table_map": {feature.name: feature.table for feature in self._features},

@@ -29,11 +29,18 @@ def describe_item(values: Array, name: str, position: int) -> str:
     return f"{name}[{where}] = {values.flat[position]}"
 
 
-def check_indices(indices: Array, name: str, limit: int, what: str) -> None:
-    if (position := first_outside(indices, 0, limit)) is not None:
-        raise IndexError(
-            f"{describe_item(indices, name, position)} is out of range for {what}"
-        ) from None
+def check_indices(
+    indices: Array, name: str, limit: int, what: str, lists: Array | None = None
+) -> None:
+    """`lists` holds offsets, if the caller gave the indices as lists."""
+    if (position := first_outside(indices, 0, limit)) is None:
+        return
+    if lists is not None:
+        row = np.searchsorted(lists, position, "right") - 1
+        indices, name, position = indices[lists[row] :], f"{name}[{row}]", position - lists[row]
+    raise IndexError(
+        f"{describe_item(indices, name, position)} is out of range for {what}"
+    ) from None
 
 
 def check_lengths(lengths: Array, name: str) -> None:

@@ -27,11 +27,20 @@ def _as_list(values: Any, argument: str) -> list[Any]:
     return list(values)
 
 
+def _is_labelled(values: Any) -> bool:
+    """True of dicts and the like, and of a pandas Series that has labels of its own."""
+    if isinstance(values, Mapping):
+        return True
+    if not (hasattr(values, "keys") and hasattr(values, "items")):
+        return False
+    return any(key != position for position, key in enumerate(values.keys()))
+
+
 def by_name(tables: Any) -> dict[Name, Any]:
     """Tables in a sequence are named by their positions."""
     if hasattr(tables, "shape") and len(tables.shape) < 3:
         raise TypeError("tables must be a sequence or a mapping of tables; put one in a list")
-    named = dict(tables if isinstance(tables, Mapping) else enumerate(_as_list(tables, "tables")))
+    named = dict(tables.items() if _is_labelled(tables) else enumerate(_as_list(tables, "tables")))
     if not named:
         raise ValueError("tables is empty")
     return named
@@ -39,7 +48,8 @@ def by_name(tables: Any) -> dict[Name, Any]:
 
 def one_for_each(names: Sequence[Name], given: Any, argument: str, what: str) -> list[Any]:
     """`given` is a sequence in the order of `names`, or a mapping; missing names get None."""
-    if isinstance(given, Mapping):
+    if _is_labelled(given):
+        given = dict(given.items())
         for unknown in given.keys() - set(names):
             raise ValueError(f"{argument} has the key {unknown!r}, which names no {what}")
         return [given.get(name) for name in names]
@@ -62,8 +72,8 @@ def _table_named(tables: Sequence[Name], choice: Any) -> Name:
 def read_features(tables: Sequence[Name], feature_table_map: Any, pooling: Any) -> list[Feature]:
     if feature_table_map is None:
         chosen = {name: name for name in tables}
-    elif isinstance(feature_table_map, Mapping):
-        chosen = dict(feature_table_map)
+    elif _is_labelled(feature_table_map):
+        chosen = dict(feature_table_map.items())
     else:
         chosen = dict(enumerate(_as_list(feature_table_map, "feature_table_map")))
     if not chosen:
@@ -89,8 +99,8 @@ def read_remapping(remapping: Any, name: str, num_rows: int) -> IdMap | None:
     """From a dense array, a mapping, or a pair of arrays: ids and their rows."""
     if remapping is None or isinstance(remapping, IdMap):
         return remapping
-    if isinstance(remapping, Mapping):
-        remapping = list(remapping), list(remapping.values())
+    if _is_labelled(remapping):
+        remapping = list(remapping.keys()), [row for _, row in remapping.items()]
     ids = None
     if isinstance(remapping, tuple) and len(remapping) == 2 and hasattr(remapping[0], "__len__"):
         ids, remapping = as_integer_vector(remapping[0], name), remapping[1]

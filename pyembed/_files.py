@@ -35,6 +35,12 @@ class _MappedTable(Table):
     def __reduce__(self) -> tuple[Any, ...]:
         return _map_again, self._reference
 
+    def __copy__(self) -> Table:
+        return self  # it cannot change, and its file may be gone
+
+    def __deepcopy__(self, memo: object) -> Table:
+        return self
+
 
 def _fingerprint(entry: Entry) -> str:
     return checksum([" ".join(map(str, [*entry.format, *entry[1:]])).encode()])
@@ -76,7 +82,6 @@ class TableFile:
         entry = self.entries[name]
         packed = self._mapped_bytes(name).reshape(entry.rows, entry.stored_row_bytes)
         table = _MappedTable._wrap(packed, entry.format, entry.dim)
-        assert isinstance(table, _MappedTable)
         table._reference = os.path.abspath(self.path), name, _fingerprint(entry)
         return table
 

@@ -12,7 +12,7 @@ from ._kernels.runtime import KernelRefusal
 
 def _gather(input: Any, dim: Any, index: Any, selecting: bool, out: Any) -> Array:
     source, positions = as_array(input, "input"), as_integers(index, "index", IndexError)
-    axis, rank, out = as_int(dim, "dim"), max(source.ndim, 1), as_out(out)
+    axis, rank, out = as_int(dim, "dim"), max(source.ndim, 1), as_out(out, index)
     if not -rank <= axis < rank:
         raise IndexError(f"dim={axis} is out of range for input of shape {source.shape}")
     axis %= rank

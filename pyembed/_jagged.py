@@ -27,6 +27,8 @@ _INT32 = np.dtype(np.int32)
 def as_items(values: Any, name: str, rank: int = 1) -> Array:
     """Numbers that are moved but never read; the axes past `rank` belong to each item."""
     array = as_array(values, name)
+    if not array.size and isinstance(values, list | tuple):
+        array = array.astype(np.int64)
     if array.dtype.kind not in "iufbc" and array.dtype.type.__module__ != "ml_dtypes":
         raise TypeError(f"{name} must hold numbers, not {array.dtype}")
     if array.ndim < rank:
@@ -67,7 +69,7 @@ def lengths_to_offsets(lengths: ArrayLike, *, dtype: Any = None, out: Array | No
 
     `dtype` is int32 or int64; by default int32 lengths keep theirs. Overflow is a ValueError.
     """
-    sizes, out = as_integer_vector(lengths, "lengths"), as_out(out)
+    sizes, out = as_integer_vector(lengths, "lengths"), as_out(out, lengths)
     if dtype is not None:
         name, chosen = "dtype", as_dtype(dtype)
     elif out is not None:
@@ -144,7 +146,7 @@ def jagged_to_padded(
         raise ValueError(f"max_length={max_length} is not a length")
     padding = _as_padding(padding_value, items.dtype)
     try:
-        return jagged.pad(items, starts, max_length, padding, as_out(out))
+        return jagged.pad(items, starts, max_length, padding, as_out(out, offsets))
     except KernelRefusal:
         check_offsets(starts, "offsets", len(items), "values")
         raise
@@ -156,7 +158,7 @@ def padded_to_jagged(padded: ArrayLike, offsets: ArrayLike, *, out: Array | None
     if len(starts) != len(rows) + 1:
         raise ValueError(f"offsets has {len(starts)} entries; {len(rows)} rows need one more")
     try:
-        return jagged.unpad(rows, starts, as_out(out))
+        return jagged.unpad(rows, starts, as_out(out, offsets))
     except KernelRefusal:
         check_offsets(starts, "offsets", None)
         lengths = np.diff(starts)

@@ -6,7 +6,7 @@ segment for each request and feature, which goes to all that request's candidate
 optional, and checked when given.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,7 +116,15 @@ def _reorder(
     stated = None if num_candidates is None else as_int(num_candidates, names.candidates)
     try:
         return jagged.reorder(
-            pieces, source, target, requests, shared, stated, batch, total, as_out(out)
+            pieces,
+            source,
+            target,
+            requests,
+            shared,
+            stated,
+            batch,
+            total,
+            as_out(out, source_offsets, target_offsets),
         )
     except KernelRefusal as refusal:
         unexplained = refusal
@@ -145,8 +153,8 @@ def reorder_batched_ad_lengths(
     lengths = as_items(cat_ad_lengths, "cat_ad_lengths")
     if lengths.ndim != 1:
         raise ValueError(f"cat_ad_lengths must have 1 dimension, not shape {lengths.shape}")
-    if not lengths.size and isinstance(cat_ad_lengths, list | tuple):
-        lengths = lengths.astype(np.int64)
+    if lengths.dtype.kind == "f" and (lengths != np.abs(lengths).round()).any():
+        raise ValueError("cat_ad_lengths holds negative or fractional lengths")
     if lengths.dtype.kind == "i" and lengths.size and lengths.min() < 0:
         check_lengths(lengths, "cat_ad_lengths")
     requests = as_integer_vector(batch_offsets, "batch_offsets")
@@ -157,7 +165,7 @@ def reorder_batched_ad_lengths(
         raise ValueError("max_batch_size does not go with broadcast_lengths")
     try:
         return jagged.reorder(
-            [lengths], None, None, requests, shared, stated, batch, None, as_out(out)
+            [lengths], None, None, requests, shared, stated, batch, None, as_out(out, batch_offsets)
         )
     except KernelRefusal as refusal:
         unexplained = refusal
@@ -179,6 +187,18 @@ def reorder_batched_ad_indices(
     out: Array | None = None,
 ) -> Array:
     """Reorder segments of values, given the running totals of their lengths before and after."""
+    if out is None:
+        result = jagged.reorder_at_once(
+            cat_ad_offsets,
+            cat_ad_indices,
+            reordered_cat_ad_offsets,
+            batch_offsets,
+            num_ads_in_batch,
+            broadcast_indices,
+            num_indices_after_broadcast,
+        )
+        if result is not None:
+            return result
     return _reorder(
         _INDICES,
         cat_ad_offsets,
@@ -189,7 +209,7 @@ def reorder_batched_ad_indices(
         as_flag(broadcast_indices, "broadcast_indices"),
         None,
         _optional_size(num_indices_after_broadcast, "num_indices_after_broadcast", -1),
-        out,
+        as_out(out, batch_offsets),
     )
 
 
@@ -239,7 +259,7 @@ def cat_reorder_batched_ad_indices(
         as_flag(broadcast_indices, "broadcast_indices"),
         _optional_size(max_batch_size, "max_batch_size", 0),
         _optional_size(total_num_indices, "total_num_indices", -1),
-        out,
+        as_out(out, batch_offsets),
     )
 
 
@@ -263,12 +283,12 @@ def reorder_batched_sequence_embeddings(
         False,
         None,
         None,
-        out,
+        as_out(out, batch_offsets),
     )
 
 
 def _as_shared(broadcast: Any, num_lengths: int, requests: Array) -> bool | list[bool]:
-    if not np.iterable(broadcast):
+    if not np.iterable(broadcast) or isinstance(broadcast, Mapping | Set):
         shared = as_flag(broadcast, "broadcast")
         _check_layout(num_lengths, "lengths", requests, shared, ("", None), None)
         return shared

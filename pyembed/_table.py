@@ -1,11 +1,11 @@
 """Table: packed rows together with their format."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._arrays import FLOAT32, UINT8, Array, DType, as_array, as_int, as_integers
+from ._arrays import FLOAT32, UINT8, Anchor, Array, DType, as_array, as_int, as_integers, is_tensor
 from ._errors import check_indices
 from ._formats import FORMAT_OF_DTYPE, RowFormat, row_format
 from ._kernels import bag
@@ -13,6 +13,7 @@ from ._kernels.arrays import Rows, allocate
 from ._kernels.runtime import KernelRefusal
 
 _ROWS_PER_STEP = 1 << 16
+_Kind = TypeVar("_Kind", bound="Table")
 
 
 class Table:
@@ -27,11 +28,14 @@ class Table:
         raise TypeError("make a Table with pyembed.quantize, pyembed.load or Table.from_packed")
 
     @classmethod
-    def _wrap(cls, packed: Array, format: RowFormat, dim: int) -> "Table":
+    def _wrap(cls: type[_Kind], packed: Array, format: RowFormat, dim: int) -> _Kind:
         table = object.__new__(cls)
         # A view of our own, so that reshaping the caller's array does not reach it.
         table._rows, table._format, table._dim = format.describe(packed.view(), dim), format, dim
         return table
+
+    def _live_rows(self) -> Rows:
+        return self._rows
 
     @staticmethod
     def from_packed(
@@ -59,7 +63,11 @@ class Table:
         stored = packed.shape[1]
         width = max(kind.widest_dim(stored), 1) if dim is None else as_int(dim, "dim")
         kind.check_row_bytes(stored, width, may_be_padded=dim is not None)
-        return Table._wrap(packed, kind, width)
+        if not is_tensor(rows):
+            return Table._wrap(packed, kind, width)
+        table = TensorTable._wrap(packed, kind, width)
+        table.anchor = Anchor(rows, "rows")
+        return table
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -86,7 +94,7 @@ class Table:
     @property
     def packed(self) -> NDArray[np.uint8]:
         """A view of the stored rows."""
-        return self._rows.array.view()
+        return self._live_rows().array.view()
 
     @property
     def nbytes(self) -> int:
@@ -97,7 +105,7 @@ class Table:
         result = allocate(self.shape, FLOAT32)
         for start in range(0, len(self), _ROWS_PER_STEP):
             part = result[start : start + _ROWS_PER_STEP]
-            read_rows(np.arange(start, start + len(part)), "rows", self._rows, FLOAT32, part)
+            read_rows(np.arange(start, start + len(part)), "rows", self._live_rows(), FLOAT32, part)
         return result
 
     def take(self, indices: ArrayLike) -> "Table":
@@ -105,7 +113,7 @@ class Table:
         ids = as_integers(indices, "indices", IndexError)
         if ids.ndim != 1:
             raise ValueError(f"indices must have 1 dimension, not shape {ids.shape}")
-        packed = read_rows(ids, "indices", self._rows, UINT8, None)
+        packed = read_rows(ids, "indices", self._live_rows(), UINT8, None)
         return Table._wrap(packed, self._format, self._dim)
 
     def __len__(self) -> int:
@@ -119,6 +127,17 @@ class Table:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.packed, self._dim, *self._format)
+
+
+class TensorTable(Table):
+    """Views a torch tensor."""
+
+    __slots__ = ("anchor",)
+    anchor: Anchor
+
+    def _live_rows(self) -> Rows:
+        self.anchor.check()
+        return self._rows
 
 
 def _unpickle(packed: Array, dim: int, *format: Any) -> Table:
@@ -143,12 +162,14 @@ def as_table(table: Any, name: str) -> Table:
 
 
 def as_rows(weight: Any, name: str) -> Rows | Array:
-    return weight._rows if isinstance(weight, Table) else as_array(weight, name)
+    return weight._live_rows() if isinstance(weight, Table) else as_array(weight, name)
 
 
-def check_row_numbers(ids: Array, name: str, rows: Rows | Array) -> None:
+def check_row_numbers(
+    ids: Array, name: str, rows: Rows | Array, lists: Array | None = None
+) -> None:
     count = len(rows.array if isinstance(rows, Rows) else rows)
-    check_indices(ids, name, count, f"a table of {count} rows")
+    check_indices(ids, name, count, f"a table of {count} rows", lists)
 
 
 def read_rows(

@@ -217,12 +217,10 @@ class ShardedTableBatch:
             check_batch(ids, starts, self._features, limits)
             raise
         shape = counts.shape[2], sum(self._widths)
-        result = np.empty(shape, FLOAT32) if out is None else as_out(out)
+        result = np.empty(shape, FLOAT32) if out is None else as_out(out, ids, starts, weights)
         assert result is not None
         if (result.shape, result.dtype, result.flags.writeable) != (shape, FLOAT32, True):
             raise ValueError(f"out must be a writable float32 array of shape {shape}")
-        if any(np.may_share_memory(result, given) for given in (ids, starts, weights)):
-            raise ValueError("out shares memory with an input, which it would overwrite")
         largest = max(ids.size, *(split.block_rows for split in self._splits))
         integer = np.dtype(np.int32 if largest < 2**31 else np.int64)
         messages, end = [], 0

@@ -98,5 +98,5 @@ def with_embedding(
     def pyembed_pool(*lists: pa.Array) -> pa.Array:  # Spark reads these annotations
         return _pool_batch(where, table, mode, *lists)
 
-    pool = arrow_udf(pyembed_pool, types.ArrayType(types.FloatType()))
+    pool = arrow_udf(pyembed_pool, types.ArrayType(types.FloatType()))  # type: ignore[call-overload]
     return df.withColumn(output, pool(*columns))

@@ -41,7 +41,7 @@ def test_weights_as_lists_or_flat():
     [
         ([[0], [], [1, None]], {}, ValueError, r"input\[2\] holds a null"),
         ([[0.5]], {}, TypeError, "input must hold integers"),
-        ([[4]], {}, IndexError, "4 rows"),
+        ([[0, 1], [], [2, 4]], {}, IndexError, r"input\[2\]\[1\] = 4 .* 4 rows"),
         ([[0]], {"offsets": [0]}, ValueError, "offsets must be None"),
         (
             [[0], [1]],

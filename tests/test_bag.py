@@ -203,6 +203,12 @@ def test_large_results_that_are_still_in_use_are_not_recycled():
     assert [set(view.tolist()) for view in kept] == [{1}, {10}, {100}, {1000}]
 
 
+def test_out_may_not_overlap_an_input_that_is_converted_first():
+    ids = np.zeros((1, 8), ">i4")
+    with pytest.raises(ValueError, match="out shares memory"):
+        pe.embedding_bag(ids, W, out=ids.view("f4"))
+
+
 def test_out_may_interleave_with_the_table():
     both = np.hstack([W, W])
     pe.embedding_bag([[3], [2], [1], [0]], both[:, :8], out=both[:, 8:])

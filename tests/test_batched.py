@@ -68,7 +68,7 @@ def test_pruned_entries(isa, fmt):
     table = pe.quantize(W[:3] * np.float32([[1], [1], [0.96]]), fmt)
     lookup = pe.TableBatch([table] * 3, pooling=["sum", "mean", "sum"])
     result = lookup([0, -1, 2] * 2 + [-1], [0, 3, 6, 7], [2, 5, 3] * 2 + [1])
-    assert result[0, ::8].tolist() == [290, np.float32(290) / 3, 0]
+    assert result[0, ::8].tolist() == [290, np.float32(290 / 3), 0]
 
 
 def test_max_ignores_pruned_entries(isa):

@@ -79,6 +79,19 @@ def test_inspect():
     assert "wrong for ['item']" in run("inspect t --verify", fails=True)
 
 
+def test_which_tables_are_obvious():
+    tables = [f"sparse.embedding_bags.{n}.weight" for n in ("sentiment", "project_id", "dense")]
+    tables += ["transformer.wte.weight", "userEmbedding", "embeddings.word_embeddings.weight"]
+    others = [
+        "ensemble.0.weight",
+        "embeddings.position_embeddings.weight",
+        "patch_embed.proj.weight",
+    ]
+    save_file(dict.fromkeys(tables + others, MATRIX), "model.safetensors")
+    run("quantize . out --format int8")
+    assert set(pe.load("out")) == set(tables)
+
+
 def write_shards():
     os.mkdir("model")
     save_file({"model.embed_tokens.weight": MATRIX.astype(BF16)}, "model/a.safetensors")

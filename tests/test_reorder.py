@@ -103,6 +103,10 @@ def test_sequence_embeddings_move_whole_rows(isa):
     assert_array_equal(result, rows[[0, 1, 2, 4, 5, 3, 6]])
 
 
+def test_lists_of_64_bit_ids_keep_every_bit():
+    assert pe.reorder_requests([1, 1], [3, 2**63 + 5], [2])[0].tolist() == [3, 2**63 + 5]
+
+
 def test_no_requests():
     assert pe.reorder_batched_ad_lengths([], [0], 0).size == 0
     assert pe.reorder_batched_ad_indices([0], [], [0], [0], 0, True).size == 0

@@ -166,7 +166,7 @@ def spark() -> None:
             floats = np.asarray(np.load(f"{folder}/floats.npy", mmap_mode="r"))
             return pd.Series([floats[bag].mean(0) for bag in bags])
 
-        udf = pandas_udf(by_numpy, "array<float>")
+        udf = pandas_udf(by_numpy, "array<float>")  # type: ignore[call-overload]
         jobs = {
             "with_embedding": with_embedding(df, "ids", f"{folder}/table"),
             "pandas UDF": df.withColumn("embedding", udf("ids")),

@@ -267,6 +267,14 @@ cdef bint overlap(cnp.ndarray out, cnp.ndarray other) except -1:
         return True
 
 
+cpdef int refuse_overlap(cnp.ndarray out, inputs) except -1:
+    for given in inputs:
+        other = given.array if type(given) is Rows else given
+        if cnp.PyArray_Check(other) and overlap(out, other):
+            raise ValueError("out shares memory with an input, which it would overwrite")
+    return 0
+
+
 cdef cnp.ndarray open_result(cnp.ndarray out, tuple shape, cnp.dtype dtype, inputs, bint any_pitch):
     """The array for a kernel to fill: C-ordered or, with any_pitch, a matrix of such rows."""
     if out is None:
@@ -279,9 +287,7 @@ cdef cnp.ndarray open_result(cnp.ndarray out, tuple shape, cnp.dtype dtype, inpu
         raise ValueError("out is read-only")
     if not cnp.PyArray_SIZE(out):
         return out
-    for other in inputs:
-        if other is not None and overlap(out, other.array if type(other) is Rows else other):
-            raise ValueError("out shares memory with an input, which it would overwrite")
+    refuse_overlap(out, inputs)
     if cnp.PyArray_IS_C_CONTIGUOUS(out):
         return out
     cdef Py_ssize_t reach = dtype.itemsize

@@ -18,6 +18,15 @@ def reorder(
     total: int | None,
     out: _Array | None,
 ) -> _Array: ...
+def reorder_at_once(
+    source: object,
+    items: object,
+    target: object,
+    batch_offsets: object,
+    num_candidates: object,
+    shared: object,
+    total: object,
+) -> _Array | None: ...
 def pad(
     values: _Array, offsets: _Array, max_length: int, padding: bytes, out: _Array | None
 ) -> _Array: ...

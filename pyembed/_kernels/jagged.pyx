@@ -90,8 +90,8 @@ cdef int attach_items(const c.pe_reorder *job, c.pe_request *requests, list piec
     return 0
 
 
-def reorder(
-    list pieces, cnp.ndarray source, cnp.ndarray target, cnp.ndarray batch_offsets not None,
+cpdef cnp.ndarray reorder(
+    list pieces, cnp.ndarray source, cnp.ndarray target, cnp.ndarray batch_offsets,
     shared, num_candidates, batch, total, cnp.ndarray out,
 ):
     """shared is one flag for all features or a list of them. The last three sizes may be None."""
@@ -101,7 +101,7 @@ def reorder(
     pieces = [contiguous(piece, (<cnp.ndarray?>piece).descr) for piece in pieces]
     cdef cnp.ndarray items = pieces[0]
     job.item_bytes = item_bytes(items, 1)
-    require((source is None) == (target is None))
+    require((source is None) == (target is None) and batch_offsets is not None)
     source, target = plain_offsets(source, &job.source), plain_offsets(target, &job.target)
     batch_offsets = plain_offsets(batch_offsets, &request_starts)
     job.num_requests = request_starts.count - 1
@@ -151,6 +151,28 @@ def reorder(
     finally:
         PyMem_Free(requests)
     return close_result(out, result)
+
+
+def reorder_at_once(source, items, target, batch_offsets, num_candidates, shared, total):
+    """Converting arguments takes as long as a small broadcast, so try them as they are.
+
+    Gives None if they need converting, or if something is wrong and needs explaining.
+    """
+    if not (
+        cnp.PyArray_CheckExact(source) and cnp.PyArray_CheckExact(target)
+        and cnp.PyArray_CheckExact(batch_offsets)
+        and cnp.PyArray_CheckExact(items) and cnp.PyArray_ISNUMBER(items)
+        and (num_candidates is None or type(num_candidates) is int)
+        and (total is None or type(total) is int) and (shared is True or shared is False)
+    ):
+        return None
+    try:
+        return reorder(
+            [items], source, target, batch_offsets, shared, num_candidates, None,
+            None if total == -1 else total, None,
+        )
+    except (TypeError, ValueError):
+        return None
 
 
 def pad(

@@ -14,10 +14,11 @@ from ._report import printable
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _FLOAT_SIZES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
-_EMBEDDING = re.compile(r"emb|(^|\.)(wte|shared)\.", re.IGNORECASE)
-_NOT_A_VOCABULARY = re.compile(
-    r"position|(^|[._])pos[._]|token_type|segment|norm|proj|dense|linear|mapping|patch|time",
-    re.IGNORECASE,
+_EMBEDDING_WORDS = {"emb", "embs", "embed", "embeds", "embedding", "embeddings", "wte", "shared"}
+# Parts of a transformer that are named like embeddings but are not looked up by token or item.
+_NOT_A_TABLE = re.compile(
+    r"(^|\.)(position_embeddings?|pos_embed(ding)?|embed_positions|token_type_embeddings"
+    r"|\w*(proj|projection|mapping_in)|dense|linear\w*|shared_experts?\.\w+)(\.weight)?$"
 )
 
 
@@ -144,9 +145,15 @@ def _listing(matrices: dict[str, Matrix]) -> str:
     return "".join(f"\n  {printable(name)}  {matrix.shape}" for name, matrix in largest_first)
 
 
+def _is_obvious(name: str) -> bool:
+    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
+    is_excluded = _NOT_A_TABLE.search(name) and "embedding_bags." not in name
+    return bool(words & _EMBEDDING_WORDS) and not is_excluded
+
+
 def choose_matrices(checkpoint: Checkpoint, names: Sequence[str]) -> dict[str, Matrix]:
     """The named ones or, without names, the obvious embedding tables."""
-    obvious = [n for n in checkpoint if _EMBEDDING.search(n) and not _NOT_A_VOCABULARY.search(n)]
+    obvious = list(filter(_is_obvious, checkpoint))
     chosen = _matrices(checkpoint, [name for name in names or obvious if name in checkpoint])
     missing = [name for name in names if name not in chosen]
     if chosen and not missing:

@@ -21,11 +21,7 @@ _Store = Callable[[torch.Tensor], Any]
 def _from_float(module: Any, store: _Store) -> torch.nn.Module:
     if module.max_norm is not None:
         raise ValueError("max_norm rewrites the table during lookups; clip the rows beforehand")
-    weight = store(module.weight)
-    is_packed = not isinstance(weight, torch.Tensor)
-    dtype = (
-        torch.float32 if is_packed and module.weight.dtype == torch.float64 else module.weight.dtype
-    )
+    weight, dtype = store(module.weight), module.weight.dtype
     if isinstance(module, torch.nn.Embedding):
         return Embedding(weight, padding_idx=module.padding_idx, dtype=dtype)
     return EmbeddingBag(

@@ -35,6 +35,12 @@ def view_rows(weight: torch.Tensor, row_format: Sequence[int]) -> Table | Array:
     )
 
 
+def computed_as(dtype: torch.dtype | None, rows: Table | Array) -> torch.dtype | None:
+    """Only float64 tables are read as float64; for a double model, others are widened after."""
+    is_widened = dtype == torch.float64 and (isinstance(rows, Table) or rows.itemsize < 8)
+    return torch.float32 if is_widened else dtype
+
+
 def _pool(
     input: Any,
     weight: torch.Tensor,
@@ -46,23 +52,25 @@ def _pool(
     include_last_offset: bool,
     padding_idx: int | None,
 ) -> torch.Tensor:
+    rows = view_rows(weight, row_format)
     pooled = embedding_bag(
         input,
-        view_rows(weight, row_format),
+        rows,
         offsets,
         mode=mode,
         per_sample_weights=weights,
         include_last_offset=include_last_offset,
         padding_idx=padding_idx,
-        dtype=dtype,
+        dtype=computed_as(dtype, rows),
     )
-    return to_tensor(pooled)
+    return to_tensor(pooled).to(dtype)
 
 
 def _look_up(
     input: Any, weight: torch.Tensor, row_format: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    return to_tensor(embedding(input, view_rows(weight, row_format), dtype=dtype))
+    rows = view_rows(weight, row_format)
+    return to_tensor(embedding(input, rows, dtype=computed_as(dtype, rows))).to(dtype)
 
 
 def _fake_look_up(

@@ -31,7 +31,7 @@ def tables_of_tbe(module: Any) -> list[Table]:
     for (_, _, dim, kind, _), (rows, _) in zip(module.embedding_specs, stored, strict=True):
         is_fp8 = kind.value == "fp8"
         table = Table.from_packed(
-            rows.numpy(),
+            rows,
             kind.value,
             dim=dim,
             layout="tbe",

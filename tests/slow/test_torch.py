@@ -1,6 +1,7 @@
 import copy
 import io
 
+import pandas as pd
 import pytest
 import torch
 import torchrec
@@ -53,8 +54,10 @@ def test_convert_quantises_and_keeps_ties():
     second.weight = first.weight
     model = convert(nn.ModuleList([first, second, first]), "int4")
     assert model[0] is model[2]
-    assert model[0].weight.data_ptr() == model[1].weight.data_ptr()
+    assert model[0].packed.data_ptr() == model[1].packed.data_ptr()
+    assert not hasattr(model[0], "weight")
     assert_close(pe.quantize(first.weight, "int4").dequantize()[IDS], model[0](IDS))
+    assert model.double()[1](IDS[None]).dtype == torch.float64
     assert model.half()[0](IDS).dtype == torch.float16
 
 
@@ -92,6 +95,31 @@ def test_compiles_as_one_graph_and_traces(format):
         for ids, offsets in (IDS, OFFSETS), (IDS[:4], torch.tensor([0, 1, 4])):
             assert_close(compiled(ids, offsets), model(ids, offsets))
             assert_close(traced(ids, offsets), model(ids, offsets))
+
+
+def test_memory_that_torch_moves_is_never_read(rng):
+    original, tbe = (
+        nn.Embedding(200_000, 64),
+        make_tbe([make_table(rng, "int8", 64, "tbe", 200_000)]),
+    )
+    module, batched = convert(original), convert(tbe)
+    expected = batched(IDS, OFFSETS)
+    packed = torch.zeros(200_000, 68, dtype=torch.uint8)
+    table, lookup = pe.Table.from_packed(packed, "int4"), pe.TableBatch([original.weight])
+    for tensor in original.weight, packed, tbe.weights_host:
+        tensor.share_memory_()
+    assert torch.equal(module(IDS), original(IDS))
+    assert torch.equal(batched(IDS, OFFSETS), expected)
+    for call in table.dequantize, lambda: pe.embedding([0], table), lambda: lookup([0], [0, 1]):
+        with pytest.raises(ValueError, match="torch has moved"):
+            call()
+
+
+def test_labelled_containers_are_read_by_label():
+    tables = nn.ParameterDict({"a": torch.tensor(W), "b": torch.tensor(W)})
+    pooling, mapping = pd.Series({"b": "max", "a": "sum"}), pd.Series({2: 0, 0: 1, 1: 2})
+    lookup = pe.TableBatch(tables, pooling=pooling, index_remapping={"a": mapping})
+    assert lookup([0, 1, 0, 1], [0, 2, 4])[0, ::8].tolist() == [110, 10]
 
 
 class Scaled(nn.Embedding):

@@ -211,7 +211,7 @@ PE_INLINE pooler pooler_for(const pe_lookup *job, int64_t number, bag_scratch *s
         .kernel = tile_kernels[table->format][feature->pooling == PE_MAX],
         .plan = plan,
         .doubles = table->format == PE_ROW_F64,
-        .direct = job->out_type == PE_F32 && stores_exactly(table),
+        .direct = job->out_type == PE_F32 && table->format != PE_ROW_F64,
         .ahead = job->in_cache ? 0
                                : rows_ahead(plan.count > 1 ? table->row_bytes / plan.count
                                                            : table->row_bytes),

@@ -92,7 +92,7 @@ PE_INLINE pe_status address_each(pe_map_kind kind, stage *s, const pe_feature *f
             if (row >= table.count) row = PRUNED;
         }
         const row_address address = (uintptr_t)table.data + (uint64_t)row * table.stride;
-        rows[i] = (row < 0) | (row == padding) ? SKIPPED : address;
+        rows[i] = ((row < 0) | (row == padding)) ? SKIPPED : address;
     }
     return PE_OK;
 }

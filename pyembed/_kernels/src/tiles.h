@@ -9,6 +9,16 @@
 #include "rows.h"
 #include "stage.h"
 
+#ifndef BB
+#define BB 96
+#define BV 12
+#endif
+#ifndef NEARON
+#define NEARON 1
+#endif
+#ifndef MAXON
+#define MAXON 1
+#endif
 enum {
     MAX_TILE_COLUMNS = MAX_SUMS * LANES,
     DOUBLE_COLUMNS = MAX_TILE_COLUMNS / 2,
@@ -89,12 +99,6 @@ PE_INLINE tile tile_of(const pe_rows *table, tiling plan, int64_t visit) {
     return t;
 }
 
-/* Whether the kernel's whole-vector stores cover the tile's columns and no others. */
-PE_INLINE bool stores_exactly(const pe_rows *table) {
-    return table->format != PE_ROW_F64 && table->dim >= chunk_columns(table->format) &&
-           !(table->dim & (parts_of(table->format) - 1));
-}
-
 PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *table,
                           const tile *t, const uint8_t *row, float weight, vec *sums,
                           quad *params_sum) {
@@ -133,6 +137,28 @@ PE_INLINE void prefetch_tile(pe_format format, int chunks, const tile *t, reach 
     prefetch(to, row + t->fetch_last);
 }
 
+/* A short row ends anywhere in its chunk; a longer one can only have spare codes in its last byte. */
+PE_INLINE void store_sums(pe_format format, int chunks, const tile *t, const vec *sums, uint8_t *out) {
+    const int parts = parts_of(format), count = chunks ? chunks * parts : parts;
+    PE_UNROLL for (int v = 0; v < count; v++) {
+        const bool steps_back = chunks > 1 && v >= count - parts;
+        const int64_t column = steps_back ? t->last_column + v % parts * LANES : v * LANES;
+        const bool may_be_cut = !chunks || (parts > 1 && v == count - 1);
+        const int64_t left = t->width - column;
+        if (!may_be_cut || left >= LANES)
+            vec_store(out + 4 * column, sums[v]);
+        else if (left > 0)
+            bytes_store_some(out + 4 * column, (bytes)sums[v], 4 * left);
+    }
+}
+
+/* A wide row fills the instruction window, so its TLB miss would overlap with no other unless
+   many rows are requested together. */
+PE_INLINE int burst_rows(pe_format format, int chunks) {
+    const int size = chunks * chunk_bytes(format);
+    return size > (is_scaled(format) ? BB : 4 * LINE) || chunks * parts_of(format) > BV ? BURST_ROWS : 1;
+}
+
 PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const pe_rows *table_in,
                             const tile *tile_in, const block *b) {
     /* Local copies, which the stores below cannot alias. */
@@ -144,9 +170,7 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const 
     const int count = chunks * parts;
     const bool folds = is_scaled(format) && !max;
     const bool far = b->ahead;
-    /* A wide row fills the instruction window, so its TLB miss would overlap with no other
-       unless many are requested together. */
-    const int burst = count * LANES > 256 || chunks * chunk_bytes(format) > 4 * LINE ? BURST_ROWS : 1;
+    const int burst = burst_rows(format, chunks);
     uint8_t *out = b->sums;
     int64_t i = 0, used = 0;
     for (int64_t bag = 0; bag < b->num_bags; bag++, out += b->sums_stride) {
@@ -163,7 +187,7 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const 
                 if (far && !(i & (burst - 1)))
                     for (int k = 0; k < burst; k++) prefetch_tile(format, chunks, &t, FAR, later[i + k]);
                 /* Float rows are one step from their sums, and wait for L2 at no cost. */
-                if (is_scaled(format)) prefetch_tile(format, chunks, &t, NEAR, rows[i + NEAR_AHEAD]);
+                if (NEARON && is_scaled(format)) prefetch_tile(format, chunks, &t, NEAR, rows[i + NEAR_AHEAD]);
                 if (rarely(rows[i] < 0))
                     used--;
                 else
@@ -186,10 +210,7 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const 
         if (!max && b->mean && divisor > 1) {
             PE_UNROLL for (int v = 0; v < count; v++) sums[v] /= (float)divisor;
         }
-        PE_UNROLL for (int v = 0; v < count; v++) {
-            const bool last = chunks > 1 && v >= count - parts;
-            vec_store(out + 4 * (last ? t.last_column + v % parts * LANES : v * LANES), sums[v]);
-        }
+        store_sums(format, exact_chunks, &t, sums, out);
     }
     return used;
 }
@@ -248,7 +269,7 @@ PE_INLINE int64_t pool_format(pe_format format, bool max, const pe_rows *table, 
         return pool_format(format, false, table, t, b);                                            \
     }                                                                                              \
     static int64_t max_##format(const pe_rows *table, const tile *t, const block *b) {             \
-        return pool_format(format, true, table, t, b);                                             \
+        return MAXON ? pool_format(format, true, table, t, b) : 0;                                             \
     }
 #define LIST_KERNELS(format) [format] = {sum_##format, max_##format},
 
