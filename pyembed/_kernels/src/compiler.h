@@ -12,6 +12,8 @@
 #define rarely(condition) __builtin_expect(!!(condition), 0)
 
 #ifdef __clang__
+/* Without debug information, Clang 14 reports failures for kernels that it did unroll. */
+#pragma clang diagnostic ignored "-Wpass-failed"
 #define PE_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define PE_UNROLL _Pragma("GCC unroll 32")
