@@ -69,7 +69,14 @@ def extension(name: str, *c_files: str) -> Extension:
             *([("PE_X86_VARIANTS", "1")] if IS_X86 else []),
         ],
         libraries=["m"],
-        extra_compile_args=["-O2", "-pthread", *COMMON, *BASELINE],
+        # Cython's generated type objects leave out the fields that are new in each Python.
+        extra_compile_args=[
+            "-O2",
+            "-pthread",
+            *COMMON,
+            *BASELINE,
+            "-Wno-missing-field-initializers",
+        ],
         extra_link_args=["-pthread"],
     )
 

@@ -58,8 +58,10 @@ def test_clang_from_a_git_url(source, tmp_path):
     identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for command in ("init",), ("add", "."), (*identity, "commit", "-m", "Test"):
         run("git", *command, cwd=source)
-    url = f"pyembed-kernels[test] @ git+file://{source}"
-    programs = install(tmp_path, sys.executable, url, CC="clang", LDSHARED="clang -shared")
+    requirements = f"git+file://{source}", "pytest", "hypothesis", "pyarrow"
+    programs = install(
+        tmp_path, sys.executable, *requirements, CC="clang", LDSHARED="clang -shared"
+    )
     assert "Clang" in run(programs / "pyembed", "info").stdout
     run(programs / "python", ROOT / "tools/check_isa.py")
     run_suite(programs)
