@@ -9,16 +9,6 @@
 #include "rows.h"
 #include "stage.h"
 
-#ifndef BB
-#define BB 96
-#define BV 12
-#endif
-#ifndef NEARON
-#define NEARON 1
-#endif
-#ifndef MAXON
-#define MAXON 1
-#endif
 enum {
     MAX_TILE_COLUMNS = MAX_SUMS * LANES,
     DOUBLE_COLUMNS = MAX_TILE_COLUMNS / 2,
@@ -155,8 +145,9 @@ PE_INLINE void store_sums(pe_format format, int chunks, const tile *t, const vec
 /* A wide row fills the instruction window, so its TLB miss would overlap with no other unless
    many rows are requested together. */
 PE_INLINE int burst_rows(pe_format format, int chunks) {
-    const int size = chunks * chunk_bytes(format);
-    return size > (is_scaled(format) ? BB : 4 * LINE) || chunks * parts_of(format) > BV ? BURST_ROWS : 1;
+    const int bits = bits_of(format), most_bytes = bits == 32 ? 4 * LINE : bits == 16 ? 2 * LINE : 96;
+    const bool is_wide = chunks * chunk_bytes(format) > most_bytes || chunks * parts_of(format) > 16;
+    return is_wide ? BURST_ROWS : 1;
 }
 
 PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const pe_rows *table_in,
@@ -186,8 +177,8 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const 
                 
                 if (far && !(i & (burst - 1)))
                     for (int k = 0; k < burst; k++) prefetch_tile(format, chunks, &t, FAR, later[i + k]);
-                /* Float rows are one step from their sums, and wait for L2 at no cost. */
-                if (NEARON && is_scaled(format)) prefetch_tile(format, chunks, &t, NEAR, rows[i + NEAR_AHEAD]);
+                /* Float rows are a step or two from their sums, and can wait for L2. */
+                if (is_scaled(format)) prefetch_tile(format, chunks, &t, NEAR, rows[i + NEAR_AHEAD]);
                 if (rarely(rows[i] < 0))
                     used--;
                 else
@@ -269,7 +260,7 @@ PE_INLINE int64_t pool_format(pe_format format, bool max, const pe_rows *table, 
         return pool_format(format, false, table, t, b);                                            \
     }                                                                                              \
     static int64_t max_##format(const pe_rows *table, const tile *t, const block *b) {             \
-        return MAXON ? pool_format(format, true, table, t, b) : 0;                                             \
+        return pool_format(format, true, table, t, b);                                             \
     }
 #define LIST_KERNELS(format) [format] = {sum_##format, max_##format},
 
