@@ -110,7 +110,7 @@ PE_INLINE int64_t strip_width(const pe_gather *job, pe_axis down, pe_axis across
     if (down.size * 4 < job->limit || job->limit < 16) return 0;
     for (int64_t bytes = STRIP_BYTES; bytes >= LINE; bytes /= 2)
         if (job->limit <= PE_SCRATCH_BYTES / bytes)
-            return across.size * size > bytes ? bytes / size : 0;
+            return across.size * size > 2 * bytes ? bytes / size : 0;
     return 0;
 }
 

@@ -5,7 +5,7 @@
 #include "least_squares.h"
 #include "prefetch.h"
 
-enum { QUANTIZE_AHEAD = 8192, OUT_AHEAD = 512 };
+enum { SOURCE_FAR = 8192, SOURCE_NEAR = 1024, TARGET_FAR = 2048 }; /* bytes to prefetch ahead */
 
 _Static_assert(sizeof(panel) <= PE_SCRATCH_BYTES, "scratch is too small");
 
@@ -17,12 +17,13 @@ order_key(ivec bits) {
 
 PE_INLINE void find_range(pe_format from, const uint8_t *row, int64_t dim, int32_t *low_key,
                              int32_t *high_key) {
-    prefetch(FAR, (uintptr_t)row + code_bytes(from, dim - LANES) + QUANTIZE_AHEAD);
+    prefetch(FAR, (uintptr_t)row + code_bytes(from, dim - LANES) + SOURCE_FAR);
     const vec last = load_values(from, row, max64(dim - LANES, 0), dim);
     const ivec present = lane_numbers() < (int32_t)min64(dim, LANES);
     ivec low = order_key((ivec)vec_select(present, last, vec_splat(last[0]))), high = low;
     for (int64_t column = 0; column < dim - LANES; column += LANES) {
-        prefetch(FAR, (uintptr_t)row + code_bytes(from, column) + QUANTIZE_AHEAD);
+        prefetch(FAR, (uintptr_t)row + code_bytes(from, column) + SOURCE_FAR);
+        prefetch(NEAR, (uintptr_t)row + code_bytes(from, column) + SOURCE_NEAR);
         const ivec key = order_key((ivec)load_values(from, row, column, LANES));
         low = ivec_min(low, key);
         high = ivec_max(high, key);
@@ -84,7 +85,7 @@ PE_INLINE void encode_codes(pe_format from, pe_format to, const uint8_t *row, in
     enum { STEP = 4 * LANES };
     const int read = code_bytes(from, STEP), written = code_bytes(to, STEP);
     for (; dim >= STEP; dim -= STEP, row += read, out += written) {
-        prefetch(NEAR, (uintptr_t)out + OUT_AHEAD);
+        prefetch(FAR, (uintptr_t)out + TARGET_FAR);
         bytes_store(out, encode_some(from, to, row, STEP, origin, multiplier), written);
     }
     if (dim)
