@@ -19,6 +19,7 @@ from ._arrays import (
     result_dtype,
 )
 from ._features import (
+    HasFeatures,
     Name,
     by_name,
     check_batch,
@@ -53,7 +54,7 @@ def _anchors_of(values: Iterable[Any], name: str) -> Iterator[Anchor]:
             yield Anchor(value, name)
 
 
-class TableBatch:
+class TableBatch(HasFeatures):
     """Looks up many features at once, each in its own table or in a shared one.
 
     It may be called from many threads, and pickles.
@@ -115,16 +116,6 @@ class TableBatch:
             [feature.pooling for feature in self._features],
             self._policy,
         )
-
-    @property
-    def features(self) -> tuple[Name, ...]:
-        """The features' names, or their positions if they have none."""
-        return tuple(feature.name for feature in self._features)
-
-    @property
-    def columns(self) -> tuple[slice, ...]:
-        """Each feature's columns in the result."""
-        return self._columns
 
     @property
     def bad_index_count(self) -> int:

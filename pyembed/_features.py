@@ -21,6 +21,23 @@ class Feature(NamedTuple):
     pooling: str
 
 
+class HasFeatures:
+    """What a lookup over many tables tells about its result."""
+
+    _features: list[Feature]
+    _columns: tuple[slice, ...]
+
+    @property
+    def features(self) -> tuple[Name, ...]:
+        """The features' names, or their positions if they have none."""
+        return tuple(feature.name for feature in self._features)
+
+    @property
+    def columns(self) -> tuple[slice, ...]:
+        """Each feature's columns in the result."""
+        return self._columns
+
+
 def _as_list(values: Any, argument: str) -> list[Any]:
     if isinstance(values, str | bytes) or not np.iterable(values):
         raise TypeError(f"{argument} must be a sequence or a mapping, not {type(values).__name__}")

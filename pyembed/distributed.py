@@ -12,6 +12,7 @@ from ._arrays import FLOAT32, UINT8, Array, as_integer_vector, as_out
 from ._batched import TableBatch
 from ._features import (
     Feature,
+    HasFeatures,
     Name,
     check_batch,
     column_slices,
@@ -64,7 +65,7 @@ def _raise_from(rank: int, description: str) -> NoReturn:
     raise _ERRORS.get(name, RuntimeError)(f"on rank {rank}: {message}")
 
 
-class ShardedTableBatch:
+class ShardedTableBatch(HasFeatures):
     """A `TableBatch` of which each rank holds a share. Make one with `load`.
 
     Every rank must call it the same number of times, from one thread, each with its own batch.
@@ -132,16 +133,6 @@ class ShardedTableBatch:
             if theirs != settings:
                 raise ValueError(f"rank {rank} has another file, pooling or feature_table_map")
         return lookup
-
-    @property
-    def features(self) -> tuple[Name, ...]:
-        """The features' names, or their positions if they have none."""
-        return tuple(feature.name for feature in self._features)
-
-    @property
-    def columns(self) -> tuple[slice, ...]:
-        """Each feature's columns in the result."""
-        return self._columns
 
     @property
     def nbytes(self) -> int:
