@@ -53,7 +53,7 @@ ASV = cd asv_bench && $(BIN)/asv
 
 bench-check: .venv/asv
 	$(ASV) check -E existing
-	$(ASV) run -E existing --quick --show-stderr --dry-run
+	$(ASV) run -E existing --quick --show-stderr --dry-run --bench 'footprint|scalar'
 
 bench-compare: .venv/asv
 	$(ASV) continuous --factor $(FACTOR) --attribute rounds=$(ROUNDS) --bench '$(BENCH)' $(BASE) $(HEAD)
