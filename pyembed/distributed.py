@@ -83,6 +83,10 @@ class ShardedTableBatch(HasFeatures):
             [number for number, split in enumerate(self._splits) if split.rows_of(rank)]
             for rank in range(self._num_ranks)
         ]
+        owned_widths = [[self._widths[number] for number in owned] for owned in self._owned]
+        self._answer_widths = list(map(sum, owned_widths))
+        self._answer_columns = list(map(column_slices, owned_widths))
+        self._poolings = {feature.pooling for feature in features}
         mine = [features[number] for number in self._owned[self._rank]]
         shares = {
             name: file.read(name, rows)
@@ -167,11 +171,8 @@ class ShardedTableBatch(HasFeatures):
             if header.failed:
                 _raise_from(rank, bodies[rank].tobytes().decode())
         answers = [[self._answer(*message)] for message in zip(headers, bodies, strict=True)]
-        sizes = [4 * len(request.result) * self._width_of(rank) for rank in range(self._num_ranks)]
+        sizes = [4 * len(request.result) * width for width in self._answer_widths]
         return self._combine(request, self._exchange(answers, sizes))
-
-    def _width_of(self, rank: int) -> int:
-        return sum(self._widths[number] for number in self._owned[rank])
 
     def _exchange(self, messages: list[list[Array]], sizes: list[int]) -> list[Array]:
         """Sends each rank its arrays, joined, and returns the bytes from each."""
@@ -189,7 +190,7 @@ class ShardedTableBatch(HasFeatures):
     def _divide(self, indices: Any, offsets: Any, weights: Any, lengths: Any, out: Any) -> _Request:
         ids = as_integer_vector(indices, "indices")
         starts = read_offsets(offsets, lengths, len(self._features), ids.size)
-        weights = read_weights(weights, {feature.pooling for feature in self._features})
+        weights = read_weights(weights, self._poolings)
         if weights is not None and weights.shape != ids.shape:
             raise ValueError(f"per_sample_weights has shape {weights.shape}, not {ids.shape}")
         if starts.ndim != 1 or not starts.size or (starts.size - 1) % len(self._features):
@@ -240,10 +241,8 @@ class ShardedTableBatch(HasFeatures):
         for feature, columns in zip(self._features, self._columns, strict=True):
             result[:, columns] = -np.inf if feature.pooling == "max" else 0
         for rank, (owned, answer) in enumerate(zip(self._owned, answers, strict=True)):
-            partial = answer.view(FLOAT32).reshape(len(result), self._width_of(rank))
-            for number, source in zip(
-                owned, column_slices([self._widths[n] for n in owned]), strict=True
-            ):
+            partial = answer.view(FLOAT32).reshape(len(result), self._answer_widths[rank])
+            for number, source in zip(owned, self._answer_columns[rank], strict=True):
                 total = result[:, self._columns[number]]
                 if self._features[number].pooling == "max":
                     has_rows = request.lengths[rank, number, :, None] > 0
