@@ -71,8 +71,7 @@ PE_INLINE void write_sums(const pooler *p, const results *rows) {
 }
 
 /* Bags whose rows together fit one piece; their ends are in the scratch. */
-PE_INLINE pe_status
-pool_block(const pooler *p, int64_t sample, int64_t num_bags, int64_t begin) {
+PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags, int64_t begin) {
     const pe_rows *table = &p->feature->rows;
     block b = {.ends = p->scratch->ends, .num_bags = num_bags};
     b.mean = p->feature->pooling == PE_MEAN;
@@ -147,8 +146,7 @@ static pe_status pool_pieces(const pooler *p, int64_t sample, span bag, span vis
 }
 
 /* Very wide rows take several walks over the same ids. */
-PE_NOINLINE pe_status
-pool_long_bag(const pooler *p, int64_t sample, span bag) {
+PE_NOINLINE pe_status pool_long_bag(const pooler *p, int64_t sample, span bag) {
     for (int64_t first = 0;; first += CARRIED_TILES) {
         const span visits = {first, min64(first + CARRIED_TILES, p->plan.count)};
         const pe_status status = pool_pieces(p, sample, bag, visits);
@@ -159,7 +157,7 @@ pool_long_bag(const pooler *p, int64_t sample, span bag) {
 
 /* Reads where bags end into the scratch; false unless they rise from `begin` to at most `limit`. */
 PE_INLINE bool read_ends(const pe_lookup *job, int64_t bag, int64_t count, int64_t begin,
-                            int64_t limit, int64_t *ends) {
+                         int64_t limit, int64_t *ends) {
     const int64_t stored = count < 4 ? 0 : max64(0, min64(count, job->offsets.count - bag - 1));
     if (stored) read_ints(&job->offsets, bag + 1, stored, ends);
     for (int64_t i = stored; i < count; i++) ends[i] = bag_start(job, bag + 1 + i);

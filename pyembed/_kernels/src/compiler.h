@@ -37,8 +37,7 @@ typedef struct {
 } span;
 
 /* A task's even share of `total` things. */
-PE_INLINE span share_of(int64_t total,
-                                                                       pe_task task) {
+PE_INLINE span share_of(int64_t total, pe_task task) {
     if (task.count == 1) return (span){0, total};
     const int64_t each = total / task.count, extra = total % task.count;
     const int64_t begin = each * task.index + min64(task.index, extra);

@@ -7,8 +7,7 @@
 PE_INLINE void copy_vector(uint8_t *to, const uint8_t *from) { vec_store(to, vec_load(from)); }
 
 /* Both ends of a run of `size` to twice `size` bytes. */
-PE_INLINE void
-copy_ends(uint8_t *to, const uint8_t *from, int64_t count, int size) {
+PE_INLINE void copy_ends(uint8_t *to, const uint8_t *from, int64_t count, int size) {
     memcpy(to, from, size);
     memcpy(to + count - size, from + count - size, size);
 }
@@ -16,7 +15,8 @@ copy_ends(uint8_t *to, const uint8_t *from, int64_t count, int size) {
 /* Past this, the C library's copy repays its start-up. */
 enum { LONG_COPY = 16384 };
 
-PE_NOINLINE void copy_many_vectors(uint8_t *restrict to, const uint8_t *restrict from, int64_t count) {
+PE_NOINLINE void copy_many_vectors(uint8_t *restrict to, const uint8_t *restrict from,
+                                   int64_t count) {
     if (count > LONG_COPY) {
         memcpy(to, from, count);
         return;
@@ -35,7 +35,7 @@ PE_INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, in
         return;
     }
     if (count >= VEC_BYTES) {
-    PE_UNROLL for (int v = 0; v < INLINE_VECTORS - 1; v++) {
+        PE_UNROLL for (int v = 0; v < INLINE_VECTORS - 1; v++) {
             if ((v + 1) * VEC_BYTES >= count) break;
             copy_vector(to + v * VEC_BYTES, from + v * VEC_BYTES);
         }
@@ -55,7 +55,9 @@ PE_INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, in
 
 enum { PATTERN_BYTES = 4096, FILL_STEP = 4 * VEC_BYTES };
 
-PE_INLINE uint32_t wrap_around(uint32_t at, uint32_t period) { return at < period ? at : at - period; }
+PE_INLINE uint32_t wrap_around(uint32_t at, uint32_t period) {
+    return at < period ? at : at - period;
+}
 
 /* Writes `times` copies of a run. `pattern` is scratch of 2 * PATTERN_BYTES. */
 PE_INLINE void repeat_bytes(uint8_t *to, const uint8_t *from, int64_t count, int64_t times,
@@ -82,8 +84,8 @@ PE_INLINE void repeat_bytes(uint8_t *to, const uint8_t *from, int64_t count, int
             phases[v] = wrap_around(phases[v] + step, wrap);
         }
     }
-    PE_UNROLL for (int v = 0; v < 3; v++)
-        if (at + (v + 1) * VEC_BYTES <= total) copy_vector(to + at + v * VEC_BYTES, pattern + phases[v]);
+    PE_UNROLL for (int v = 0; v < 3; v++) if (at + (v + 1) * VEC_BYTES <= total)
+        copy_vector(to + at + v * VEC_BYTES, pattern + phases[v]);
     copy_vector(to + total - VEC_BYTES, pattern + period - VEC_BYTES);
 }
 

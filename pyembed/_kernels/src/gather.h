@@ -27,7 +27,7 @@ PE_INLINE bool gather_row(int size, pe_type type, row_walk walk, plane at, int64
                size);                                                                              \
     } while (0)
     for (; count >= 8; count -= 8) {
-    PE_UNROLL for (int j = 0; j < 8; j++) GATHER_ONE(j);
+        PE_UNROLL for (int j = 0; j < 8; j++) GATHER_ONE(j);
         at.source += 8 * walk.source_stride, at.index += 8 * walk.index_stride, at.out += 8 * size;
     }
     for (int j = 0; j < count; j++) GATHER_ONE(j);
@@ -45,7 +45,8 @@ PE_INLINE bool gather_rows(int size, pe_type type, row_walk walk, plane at, pe_a
     for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1)) {
         if (is_strip) {
             /* The hardware does not follow short runs that lie far apart. */
-            prefetch_row(FAR, (uintptr_t)at.index + STRIP_AHEAD * down.index_stride, width * size_of(type));
+            prefetch_row(FAR, (uintptr_t)at.index + STRIP_AHEAD * down.index_stride,
+                         width * size_of(type));
             prefetch_row(FAR, (uintptr_t)at.out + STRIP_AHEAD * down.out_stride, width * size);
         }
         if (!gather_row(size, type, walk, at, width)) return false;
@@ -60,7 +61,8 @@ PE_INLINE bool gather_sized(int size, pe_type type, row_walk walk, plane at, pe_
     if (walk.index_stride == plain && walk.source_stride == 0 && walk.step == size)
         return gather_rows(size, type, (row_walk){limit, size, 0, plain}, at, down, width, false);
     if (walk.index_stride == plain && walk.source_stride == size)
-        return gather_rows(size, type, (row_walk){limit, walk.step, size, plain}, at, down, width, is_strip);
+        return gather_rows(size, type, (row_walk){limit, walk.step, size, plain}, at, down, width,
+                           is_strip);
     return gather_rows(size, type, walk, at, down, width, false);
 }
 
@@ -68,8 +70,9 @@ PE_NOINLINE bool gather_block(const pe_gather *job, row_walk walk, plane at, pe_
                               int64_t width, bool is_strip) {
 #define CASE(size)                                                                                 \
     case size:                                                                                     \
-        return job->index_type == PE_I32 ? gather_sized(size, PE_I32, walk, at, down, width, is_strip) \
-                                         : gather_sized(size, PE_I64, walk, at, down, width, is_strip);
+        return job->index_type == PE_I32                                                           \
+                   ? gather_sized(size, PE_I32, walk, at, down, width, is_strip)                   \
+                   : gather_sized(size, PE_I64, walk, at, down, width, is_strip);
     switch (job->item_bytes) { CASE(1) CASE(2) CASE(4) CASE(8) CASE(16) }
 #undef CASE
     return false;
@@ -83,7 +86,8 @@ PE_NOINLINE bool select_runs(const pe_gather *job, plane at, pe_axis down, int64
     for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1)) {
         if (row + ahead < down.size) {
             const plane later = advance(at, &down, ahead);
-            prefetch_row(FAR, (uintptr_t)later.source + (uint64_t)load_int(type, later.index) * step, run);
+            prefetch_row(
+                FAR, (uintptr_t)later.source + (uint64_t)load_int(type, later.index) * step, run);
         }
         const int64_t index = pin(load_int(type, at.index));
         if (rarely((uint64_t)index >= (uint64_t)limit)) return false;
@@ -116,7 +120,8 @@ PE_INLINE int64_t strip_width(const pe_gather *job, pe_axis down, pe_axis across
 
 static bool gather_strips(const pe_gather *job, int64_t num_planes, int64_t strip, pe_task task) {
     const pe_axis down = job->axes[job->rank - 2], across = job->axes[job->rank - 1];
-    const int64_t size = job->item_bytes, strips = ceil_div(across.size, strip), pitch = strip * size;
+    const int64_t size = job->item_bytes, strips = ceil_div(across.size, strip),
+                  pitch = strip * size;
     const row_walk walk = {job->limit, pitch, size, across.index_stride};
     const span mine = share_of(num_planes * strips, task);
     uint8_t *copy = task.scratch;
@@ -124,7 +129,8 @@ static bool gather_strips(const pe_gather *job, int64_t num_planes, int64_t stri
         const int64_t first = unit % strips * strip, width = min64(strip, across.size - first);
         plane at = advance(plane_of(job, unit / strips), &across, first);
         for (int64_t row = 0; row < job->limit; row++) {
-            prefetch_row(FAR, (uintptr_t)at.source + (row + 2 * STRIP_AHEAD) * job->step, width * size);
+            prefetch_row(FAR, (uintptr_t)at.source + (row + 2 * STRIP_AHEAD) * job->step,
+                         width * size);
             copy_bytes(copy + row * pitch, at.source + row * job->step, width * size);
         }
         at.source = copy;
@@ -147,7 +153,8 @@ static bool gather_directly(const pe_gather *job, int64_t num_planes, pe_task ta
         const plane at = advance(corner, &down, first);
         pe_axis part = down;
         part.size = min64(down.size - first, rows.end - rows.begin);
-        if (!(runs ? select_runs(job, at, part, width) : gather_block(job, walk, at, part, width, false)))
+        if (!(runs ? select_runs(job, at, part, width)
+                   : gather_block(job, walk, at, part, width, false)))
             return false;
         rows.begin += part.size;
     }

@@ -73,8 +73,7 @@ static fit refit(const search *s, fit start) {
 }
 
 /* A row whose codes are all alike gives NaN or infinity, and never wins. */
-PE_INLINE fit
-better_fit(fit best, fit other) {
+PE_INLINE fit better_fit(fit best, fit other) {
     const ivec wins = (other.explained > best.explained) & (other.explained < __builtin_inff());
     return (fit){vec_select(wins, other.scale, best.scale), vec_select(wins, other.bias, best.bias),
                  vec_select(wins, other.explained, best.explained)};

@@ -44,13 +44,12 @@ PE_INLINE bool is_plain(const pe_vector *numbers, pe_type type) {
 }
 
 /* How many of `count` numbers from `at` on are one stride apart. */
-PE_INLINE int64_t
-run_from(const pe_vector *numbers, int64_t at, int64_t count) {
+PE_INLINE int64_t run_from(const pe_vector *numbers, int64_t at, int64_t count) {
     return numbers->run ? min64(count, numbers->run - at % numbers->run) : count;
 }
 
 PE_INLINE void widen(pe_type type, const uint8_t *restrict from, int64_t stride, int64_t count,
-                        int64_t *restrict to) {
+                     int64_t *restrict to) {
     for (int64_t i = 0; i < count; i++) to[i] = load_int(type, from + i * stride);
 }
 

@@ -13,8 +13,7 @@ PE_INLINE double row_cost(const pe_feature *feature) {
 PE_INLINE double result_cost(const pe_feature *feature) { return 2 + feature->rows.dim / 16.0; }
 
 /* Where a bag starts, unchecked. Bags are numbered through all the features. */
-PE_INLINE int64_t
-bag_start(const pe_lookup *job, int64_t bag) {
+PE_INLINE int64_t bag_start(const pe_lookup *job, int64_t bag) {
     if (!job->offsets.data) return bag * job->bag_size;
     return bag < job->offsets.count ? int_at(&job->offsets, bag) : job->ids.count;
 }

@@ -18,8 +18,7 @@ enum {
 typedef enum { FAR, NEAR } reach;
 
 /* Takes an integer because the address need not be valid. */
-PE_INLINE void
-prefetch(reach to, uint64_t address) {
+PE_INLINE void prefetch(reach to, uint64_t address) {
     if (to == FAR)
         __builtin_prefetch((const void *)(uintptr_t)address, 0, 2);
     else
@@ -27,8 +26,7 @@ prefetch(reach to, uint64_t address) {
 }
 
 /* How far to look ahead when `bytes` of each row are wanted. */
-PE_INLINE int
-rows_ahead(int64_t bytes) {
+PE_INLINE int rows_ahead(int64_t bytes) {
     const int lines = (int)min64(bytes / LINE + 1, 16);
     return lines * FAR_AHEAD <= FAR_LINES ? FAR_AHEAD : FAR_LINES / lines;
 }

@@ -10,13 +10,10 @@ enum { SOURCE_FAR = 8192, SOURCE_NEAR = 1024, TARGET_FAR = 2048 }; /* bytes to p
 _Static_assert(sizeof(panel) <= PE_SCRATCH_BYTES, "scratch is too small");
 
 /* Maps floats to integers of the same order, with NaN outermost, and back. */
-PE_INLINE ivec
-order_key(ivec bits) {
-    return bits ^ (ivec)((uvec)(bits >> 31) >> 1);
-}
+PE_INLINE ivec order_key(ivec bits) { return bits ^ (ivec)((uvec)(bits >> 31) >> 1); }
 
 PE_INLINE void find_range(pe_format from, const uint8_t *row, int64_t dim, int32_t *low_key,
-                             int32_t *high_key) {
+                          int32_t *high_key) {
     prefetch(FAR, (uintptr_t)row + code_bytes(from, dim - LANES) + SOURCE_FAR);
     const vec last = load_values(from, row, max64(dim - LANES, 0), dim);
     const ivec present = lane_numbers() < (int32_t)min64(dim, LANES);
@@ -66,16 +63,16 @@ PE_INLINE bytes pack_codes(int bits, uvec codes) {
 }
 
 /* Up to four vectors of values. The spare codes in a row's last byte are 0. */
-PE_INLINE bytes
-encode_some(pe_format from, pe_format to, const uint8_t *values, int64_t count, float origin,
-            float multiplier) {
+PE_INLINE bytes encode_some(pe_format from, pe_format to, const uint8_t *values, int64_t count,
+                            float origin, float multiplier) {
     vec unrounded[4] = {0};
     PE_UNROLL for (int v = 0; v < 4; v++) {
         const int64_t left = count - v * LANES;
         if (left <= 0) break;
         const vec x = load_values(from, values, v * LANES, left);
         unrounded[v] = vec_min((x - origin) * multiplier, vec_splat(top_code(to)));
-        if (left < LANES) unrounded[v] = (vec)((ivec)unrounded[v] & (lane_numbers() < (int32_t)left));
+        if (left < LANES)
+            unrounded[v] = (vec)((ivec)unrounded[v] & (lane_numbers() < (int32_t)left));
     }
     return pack_codes(bits_of(to), (uvec)round_to_u8(unrounded));
 }
@@ -89,7 +86,8 @@ PE_INLINE void encode_codes(pe_format from, pe_format to, const uint8_t *row, in
         bytes_store(out, encode_some(from, to, row, STEP, origin, multiplier), written);
     }
     if (dim)
-        store_at_most(out, encode_some(from, to, row, dim, origin, multiplier), written, code_bytes(to, dim));
+        store_at_most(out, encode_some(from, to, row, dim, origin, multiplier), written,
+                      code_bytes(to, dim));
 }
 
 PE_INLINE void encode_row(pe_format from, const pe_rows *target, const uint8_t *row, float origin,
@@ -109,8 +107,8 @@ static int64_t choose_grids(const pe_quantize *job, span group, const int32_t *l
     const vec low = (vec)order_key((ivec)vec_load(low_keys));
     const vec high = (vec)order_key((ivec)vec_load(high_keys));
     *grids = min_max_grids(job->target.format, low, high);
-    const ivec finite = (vec_abs(grids->scale) < __builtin_inff()) &
-                        (vec_abs(grids->bias) < __builtin_inff());
+    const ivec finite =
+        (vec_abs(grids->scale) < __builtin_inff()) & (vec_abs(grids->bias) < __builtin_inff());
     if (ivec_least(~finite))
         for (int r = 0; r < group.end - group.begin; r++)
             if (!finite[r]) return group.begin + r;
@@ -126,7 +124,8 @@ static int64_t choose_grids(const pe_quantize *job, span group, const int32_t *l
 
 /* One group is scanned while the one before is encoded, so that memory is never left idle.
    This and the next return the first row that cannot be stored, or -1. */
-PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, span mine, panel *scratch) {
+PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, span mine,
+                                     panel *scratch) {
     const pe_rows source = job->source, target = job->target;
     int32_t low_keys[LANES] = {0}, high_keys[LANES] = {0};
     row_grids grids = {0};
@@ -134,7 +133,8 @@ PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, spa
     for (int64_t first = mine.begin - LANES; first < mine.end; first += LANES) {
         const int count = min64(LANES, mine.end - first);
         if (first >= mine.begin) {
-            const int64_t bad = choose_grids(job, (span){first, first + count}, low_keys, high_keys, scratch, &grids);
+            const int64_t bad = choose_grids(job, (span){first, first + count}, low_keys, high_keys,
+                                             scratch, &grids);
             if (bad >= 0) return bad;
             store_floats(PE_F16, (uint8_t *)scales, grids.scale);
             store_floats(PE_F16, (uint8_t *)biases, grids.bias);
@@ -142,10 +142,12 @@ PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, spa
         for (int r = 0; r < count; r++) {
             const int64_t row = first + r, scanned = row + LANES;
             if (scanned < mine.end)
-                find_range(from, source.data + scanned * source.stride, source.dim, &low_keys[r], &high_keys[r]);
+                find_range(from, source.data + scanned * source.stride, source.dim, &low_keys[r],
+                           &high_keys[r]);
             if (row < mine.begin) continue;
             uint8_t *out = target.data + row * target.stride;
-            encode_row(from, &target, source.data + row * source.stride, grids.origin[r], grids.multiplier[r], out);
+            encode_row(from, &target, source.data + row * source.stride, grids.origin[r],
+                       grids.multiplier[r], out);
             if (target.format == PE_ROW_INT8_F32)
                 memcpy(out + target.params_at, (float[]){grids.scale[r], grids.bias[r]}, 8);
             else
@@ -172,7 +174,8 @@ PE_INLINE int64_t encode_float_rows(pe_format from, const pe_quantize *job, span
             if (bits_of(target.format) == 8) {
                 const uvec code = minifloat_encode(fp8_of(&target), vec_abs(x));
                 bad |= (ivec)code > 0x7f;
-                store_at_most(out + c, bytes_from_u8((code & 0x7f) | ((uvec)x >> 24 & 0x80)), LANES, left);
+                store_at_most(out + c, bytes_from_u8((code & 0x7f) | ((uvec)x >> 24 & 0x80)), LANES,
+                              left);
             } else if (target.format == PE_ROW_F32) {
                 store_at_most(out + 4 * c, (bytes)x, 4 * LANES, 4 * left);
             } else {

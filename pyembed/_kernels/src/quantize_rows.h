@@ -19,8 +19,7 @@ PE_INLINE vec round_to_half(vec value) {
 }
 
 /* `count` values from a float row, at most LANES; the other lanes are zero. */
-PE_INLINE vec
-load_values(pe_format format, const uint8_t *row, int64_t column, int64_t count) {
+PE_INLINE vec load_values(pe_format format, const uint8_t *row, int64_t column, int64_t count) {
     const int size = bits_of(format) / 8;
     const uint8_t *from = row + column * size;
     if (count >= LANES) return decode_floats(format, (minifloat){0, 0}, whole_chunk(from));

@@ -10,8 +10,7 @@
 #include "numbers.h"
 
 /* Offsets are 4 or 8 bytes wide; 0 stands for the offsets 0, 1, 2 and so on. */
-PE_INLINE int64_t
-offset_at(int width, const uint8_t *offsets, int64_t at) {
+PE_INLINE int64_t offset_at(int width, const uint8_t *offsets, int64_t at) {
     if (!width) return at;
     return width == 4 ? LOAD_AS(int32_t, offsets + at * 4) : LOAD_AS(int64_t, offsets + at * 8);
 }
@@ -67,7 +66,7 @@ PE_INLINE trace mismatches(offset_pair o, int64_t i, int64_t j, int64_t count, u
 
 /* Nonzero unless `count` target segments from j on, starting at `first`, all have this length. */
 PE_INLINE trace other_lengths(offset_pair o, int64_t j, int64_t count, uint64_t first,
-                                 uint64_t length) {
+                              uint64_t length) {
     if (!o.target_width) return trace_of(0);
     if (o.target_width == 4 && count >= LANES) {
         const uvec steps = ((uvec)lane_numbers() + 1) * (uint32_t)length;
@@ -86,8 +85,7 @@ PE_INLINE trace other_lengths(offset_pair o, int64_t j, int64_t count, uint64_t 
 }
 
 /* The request that holds a candidate. */
-PE_INLINE int64_t request_of(const pe_reorder *job,
-                                                                         int64_t candidate) {
+PE_INLINE int64_t request_of(const pe_reorder *job, int64_t candidate) {
     int64_t low = 0, high = job->num_requests;
     while (candidate && high - low > 1) {
         const int64_t middle = low + (high - low) / 2;
@@ -98,7 +96,7 @@ PE_INLINE int64_t request_of(const pe_reorder *job,
 
 /* Some of one request's candidates, for neighbouring features that are all broadcast or all not. */
 PE_INLINE pe_status move_runs(const pe_reorder *job, offset_pair o, bool shared, int64_t b,
-                                 span candidates, span features, uint8_t *pattern) {
+                              span candidates, span features, uint8_t *pattern) {
     const pe_request request = job->requests[b];
     const int64_t first = request.first_candidate,
                   own = job->requests[b + 1].first_candidate - first;
@@ -137,8 +135,8 @@ PE_INLINE pe_status move_runs(const pe_reorder *job, offset_pair o, bool shared,
     return status_of(wrong);
 }
 
-PE_INLINE pe_status move_request(const pe_reorder *job, offset_pair o, int64_t b,
-                                    span candidates, span features, uint8_t *pattern) {
+PE_INLINE pe_status move_request(const pe_reorder *job, offset_pair o, int64_t b, span candidates,
+                                 span features, uint8_t *pattern) {
     const int64_t *before = job->shared_before;
     const int64_t num_shared = before[features.end] - before[features.begin];
     const bool alike = num_shared == 0 || num_shared == features.end - features.begin;
@@ -155,7 +153,7 @@ PE_INLINE pe_status move_request(const pe_reorder *job, offset_pair o, int64_t b
 
 /* The segments that fill a feature up to the batch size are empty; as lengths, they are zero. */
 PE_INLINE pe_status pad_features(const pe_reorder *job, offset_pair o, span padding,
-                                    span features) {
+                                 span features) {
     const int64_t count = padding.end - padding.begin;
     trace wrong = {0};
     for (int64_t f = features.begin; f < features.end && count > 0; f++) {
@@ -167,7 +165,7 @@ PE_INLINE pe_status pad_features(const pe_reorder *job, offset_pair o, span padd
 }
 
 PE_INLINE pe_status reorder_share(const pe_reorder *job, int source_width, int target_width,
-                                     pe_task task) {
+                                  pe_task task) {
     const offset_pair o = {source_width, target_width, job->source.data, job->target.data};
     span features = {0, job->num_features}, candidates = {0, job->batch};
     span *divided = features.end >= min64(task.count, candidates.end) ? &features : &candidates;

@@ -48,8 +48,7 @@ static void write_floats(pe_type type, const results *rows) {
 }
 
 /* Rounding to odd on the way to a 16-bit type gives the same as rounding once. */
-PE_INLINE float
-round_to_odd(double value) {
+PE_INLINE float round_to_odd(double value) {
     float near = (float)value;
     if (near == value || value != value) return near;
     const uint32_t bits = LOAD_AS(uint32_t, &near);
@@ -85,8 +84,8 @@ PE_INLINE double load_real(pe_type type, const uint8_t *from) {
 }
 
 /* `as` is PE_F32 or PE_F64. */
-PE_INLINE void read_reals(const pe_vector *numbers, int64_t at,
-                                                            int64_t count, pe_type as, void *to) {
+PE_INLINE void read_reals(const pe_vector *numbers, int64_t at, int64_t count, pe_type as,
+                          void *to) {
     for (int64_t done = 0; done < count;) {
         const int64_t run = run_from(numbers, at + done, count - done);
         const uint8_t *from = address_of(numbers, at + done);

@@ -36,9 +36,7 @@ PE_INLINE int parts_of(pe_format format) {
 }
 
 PE_INLINE int chunk_columns(pe_format format) { return LANES * parts_of(format); }
-PE_INLINE int chunk_bytes(pe_format format) {
-    return chunk_columns(format) * bits_of(format) / 8;
-}
+PE_INLINE int chunk_bytes(pe_format format) { return chunk_columns(format) * bits_of(format) / 8; }
 
 PE_INLINE int64_t code_bytes(pe_format format, int64_t dim) {
     return (dim * bits_of(format) + 7) >> 3;
@@ -49,8 +47,7 @@ PE_INLINE minifloat fp8_of(const pe_rows *table) {
 }
 
 /* The scale in lane 0 and the bias in lane 1. */
-PE_INLINE quad
-load_params(pe_format format, const uint8_t *from) {
+PE_INLINE quad load_params(pe_format format, const uint8_t *from) {
     if (format == PE_ROW_INT8_F32) {
         typedef double two_doubles __attribute__((vector_size(16)));
         double pair;
@@ -62,9 +59,7 @@ load_params(pe_format format, const uint8_t *from) {
     return quad_from_f16(pair);
 }
 
-PE_INLINE float missing_factor(pe_format format) {
-    return format == PE_ROW_E4M3 ? E4M3_FACTOR : 1;
-}
+PE_INLINE float missing_factor(pe_format format) { return format == PE_ROW_E4M3 ? E4M3_FACTOR : 1; }
 
 /* The values, but for missing_factor, which a sum can apply once for a whole row. */
 PE_INLINE vec decode_floats(pe_format format, minifloat fp8, chunk raw) {
@@ -75,8 +70,7 @@ PE_INLINE vec decode_floats(pe_format format, minifloat fp8, chunk raw) {
 }
 
 /* A chunk's exact values, part by part. */
-PE_INLINE void
-decode_parts(pe_format format, minifloat fp8, chunk raw, quad params, vec *values) {
+PE_INLINE void decode_parts(pe_format format, minifloat fp8, chunk raw, quad params, vec *values) {
     if (!is_scaled(format)) {
         values[0] = decode_floats(format, fp8, raw) * missing_factor(format);
         return;

@@ -16,14 +16,13 @@ typedef struct {
     pe_type out_type;
 } sequence_block;
 
-PE_INLINE void decode_chunk(pe_format format, minifloat fp8, chunk raw, quad params,
-                               vec *values) {
+PE_INLINE void decode_chunk(pe_format format, minifloat fp8, chunk raw, quad params, vec *values) {
     decode_parts(format, fp8, raw, params, values);
     order_columns(format, values);
 }
 
-PE_INLINE void decode_row(pe_format format, pe_type type, const pe_rows *table,
-                             const uint8_t *row, uint8_t *out) {
+PE_INLINE void decode_row(pe_format format, pe_type type, const pe_rows *table, const uint8_t *row,
+                          uint8_t *out) {
     const int size = chunk_bytes(format), columns = chunk_columns(format), parts = parts_of(format);
     const int stored = LANES * size_of(type);
     const minifloat fp8 = fp8_of(table);
@@ -33,7 +32,7 @@ PE_INLINE void decode_row(pe_format format, pe_type type, const pe_rows *table,
     int64_t left = table->dim;
     for (; left >= columns; left -= columns, codes += size, out += parts * stored) {
         decode_chunk(format, fp8, whole_chunk(codes), params, values);
-    PE_UNROLL for (int p = 0; p < parts; p++) store_floats(type, out + p * stored, values[p]);
+        PE_UNROLL for (int p = 0; p < parts; p++) store_floats(type, out + p * stored, values[p]);
     }
     if (!left) return;
     decode_chunk(format, fp8, short_chunk(codes, code_bytes(format, left)), params, values);

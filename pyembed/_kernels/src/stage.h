@@ -35,8 +35,8 @@ typedef struct {
 typedef uint64_t wide_ids __attribute__((vector_size(VEC_BYTES)));
 
 /* The usual case: at least a vector of contiguous ids, with no map. False if one names no row. */
-PE_INLINE bool address_all(pe_type type, const pe_rows *table, int64_t padding,
-                              const uint8_t *ids, int64_t count, row_address *rows) {
+PE_INLINE bool address_all(pe_type type, const pe_rows *table, int64_t padding, const uint8_t *ids,
+                           int64_t count, row_address *rows) {
     enum { STEP = LANES / 2 };
     const uint64_t base = (uintptr_t)table->data, last = table->count - 1;
     const bytes stride = (bytes){0} + table->stride;
@@ -73,7 +73,7 @@ PE_INLINE void prefetch_mapping(pe_map_kind kind, const pe_map *map, int64_t id)
 }
 
 PE_INLINE pe_status address_each(pe_map_kind kind, stage *s, const pe_feature *feature,
-                                    int64_t count, row_address *rows) {
+                                 int64_t count, row_address *rows) {
     const pe_lookup *job = s->job;
     const int64_t *ids = s->ids;
     const pe_rows table = feature->rows;
@@ -98,7 +98,7 @@ PE_INLINE pe_status address_each(pe_map_kind kind, stage *s, const pe_feature *f
 }
 
 PE_INLINE pe_status address_rows(stage *s, const pe_feature *feature, int64_t count,
-                                    row_address *rows) {
+                                 row_address *rows) {
     const pe_rows *table = &feature->rows;
     const pe_vector *ids = &s->job->ids;
     const int64_t padding = s->job->padding;
@@ -179,8 +179,7 @@ PE_NOINLINE pe_status stage_fill(stage *s, int64_t begin, int64_t goal) {
 
 /* The rows from `begin` on: `count` of them, at most PIECE, and MAX_AHEAD more to prefetch.
    Calls must move forward without gaps. */
-PE_INLINE pe_status stage_rows(stage *s, int64_t begin, int64_t count,
-                                  const row_address **rows) {
+PE_INLINE pe_status stage_rows(stage *s, int64_t begin, int64_t count, const row_address **rows) {
     pe_status status = PE_OK;
     const int64_t needed = begin + count + MAX_AHEAD;
     if (needed > s->filled) {

@@ -89,9 +89,8 @@ PE_INLINE tile tile_of(const pe_rows *table, tiling plan, int64_t visit) {
     return t;
 }
 
-PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *table,
-                          const tile *t, const uint8_t *row, float weight, vec *sums,
-                          quad *params_sum) {
+PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *table, const tile *t,
+                       const uint8_t *row, float weight, vec *sums, quad *params_sum) {
     const int parts = parts_of(format), size = chunk_bytes(format);
     quad params = {0};
     if (is_scaled(format)) params = load_params(format, row + table->params_at);
@@ -104,7 +103,8 @@ PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *ta
     const int loads = chunks ? chunks : 1;
     PE_UNROLL for (int c = 0; c < loads; c++) {
         const uint8_t *from = c && c == chunks - 1 ? row + t->last_at : first + c * size;
-        const chunk raw = chunks ? whole_chunk(from) : short_chunk(from, code_bytes(format, t->width));
+        const chunk raw =
+            chunks ? whole_chunk(from) : short_chunk(from, code_bytes(format, t->width));
         vec *sum = sums + c * parts;
         if (max) {
             vec values[MAX_PARTS];
@@ -118,7 +118,8 @@ PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *ta
     }
 }
 
-PE_INLINE void prefetch_tile(pe_format format, int chunks, const tile *t, reach to, row_address row) {
+PE_INLINE void prefetch_tile(pe_format format, int chunks, const tile *t, reach to,
+                             row_address row) {
     const int lines = ceil_div(chunks * chunk_bytes(format) + params_bytes(format), LINE);
     PE_UNROLL for (int line = 0; line < lines; line++) {
         const int64_t at = t->fetch_at + line * LINE;
@@ -127,8 +128,10 @@ PE_INLINE void prefetch_tile(pe_format format, int chunks, const tile *t, reach 
     prefetch(to, row + t->fetch_last);
 }
 
-/* A short row ends anywhere in its chunk; a longer one can only have spare codes in its last byte. */
-PE_INLINE void store_sums(pe_format format, int chunks, const tile *t, const vec *sums, uint8_t *out) {
+/* A short row ends anywhere in its chunk; a longer one can only have spare codes in its last byte.
+ */
+PE_INLINE void store_sums(pe_format format, int chunks, const tile *t, const vec *sums,
+                          uint8_t *out) {
     const int parts = parts_of(format), count = chunks ? chunks * parts : parts;
     PE_UNROLL for (int v = 0; v < count; v++) {
         const bool steps_back = chunks > 1 && v >= count - parts;
@@ -145,8 +148,11 @@ PE_INLINE void store_sums(pe_format format, int chunks, const tile *t, const vec
 /* A wide row fills the instruction window, so its TLB miss would overlap with no other unless
    many rows are requested together. */
 PE_INLINE int burst_rows(pe_format format, int chunks) {
-    const int bits = bits_of(format), most_bytes = bits == 32 ? 4 * LINE : bits == 16 ? 2 * LINE : 96;
-    const bool is_wide = chunks * chunk_bytes(format) > most_bytes || chunks * parts_of(format) > 16;
+    const int bits = bits_of(format), most_bytes = bits == 32   ? 4 * LINE
+                                                   : bits == 16 ? 2 * LINE
+                                                                : 96;
+    const bool is_wide =
+        chunks * chunk_bytes(format) > most_bytes || chunks * parts_of(format) > 16;
     return is_wide ? BURST_ROWS : 1;
 }
 
@@ -174,16 +180,18 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int exact_chunks, const 
         used = length;
         for (;;) {
             for (const int64_t stop = folds ? min64(end, i + FOLD_ROWS) : end; i < stop; i++) {
-                
+
                 if (far && !(i & (burst - 1)))
-                    for (int k = 0; k < burst; k++) prefetch_tile(format, chunks, &t, FAR, later[i + k]);
+                    for (int k = 0; k < burst; k++)
+                        prefetch_tile(format, chunks, &t, FAR, later[i + k]);
                 /* Float rows are a step or two from their sums, and can wait for L2. */
-                if (is_scaled(format)) prefetch_tile(format, chunks, &t, NEAR, rows[i + NEAR_AHEAD]);
+                if (is_scaled(format))
+                    prefetch_tile(format, chunks, &t, NEAR, rows[i + NEAR_AHEAD]);
                 if (rarely(rows[i] < 0))
                     used--;
                 else
-                    add_row(format, max, exact_chunks, &table, &t, row_at(rows[i]), weights[i], sums,
-                            &params_sum);
+                    add_row(format, max, exact_chunks, &table, &t, row_at(rows[i]), weights[i],
+                            sums, &params_sum);
             }
             if (!folds || i == end) break;
             PE_UNROLL for (int v = 0; v < count; v++) sums[v] +=
@@ -210,13 +218,11 @@ PE_INLINE int64_t pool_any_tile(pe_format format, bool max, const pe_rows *table
                                 const block *b) {
 #define CASE(chunks)                                                                               \
     case chunks:                                                                                   \
-        if (chunks * parts_of(format) > most_sums(format, max)) __builtin_unreachable();                         \
+        if (chunks * parts_of(format) > most_sums(format, max)) __builtin_unreachable();           \
         return pool_tile(format, max, chunks, table, t, b);
 #define FOUR_CASES(n) CASE((n + 1)) CASE((n + 2)) CASE((n + 3)) CASE((n + 4))
     _Static_assert(MAX_SUMS <= 20, "add cases");
-    switch (t->chunks) {
-        FOUR_CASES(0) FOUR_CASES(4) FOUR_CASES(8) FOUR_CASES(12) FOUR_CASES(16)
-    }
+    switch (t->chunks) { FOUR_CASES(0) FOUR_CASES(4) FOUR_CASES(8) FOUR_CASES(12) FOUR_CASES(16) }
 #undef FOUR_CASES
 #undef CASE
     return pool_tile(format, max, 0, table, t, b);

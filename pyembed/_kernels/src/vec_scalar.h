@@ -30,13 +30,13 @@ PE_INLINE ivec ivec_min(ivec a, ivec b) { return (ivec)uvec_select(a < b, (uvec)
 PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)uvec_select(a > b, (uvec)a, (uvec)b); }
 PE_INLINE int32_t ivec_least(ivec a) { return min64(min64(a[0], a[1]), min64(a[2], a[3])); }
 
+PE_INLINE bytes load_low(chunk c, int size) {
+    return (bytes){load_word(c.from, c.whole ? size : c.count)};
+}
 
-
-
-
-PE_INLINE bytes load_low(chunk c, int size) { return (bytes){load_word(c.from, c.whole ? size : c.count)}; }
-
-PE_INLINE uvec widen_u16(bytes raw) { return (uvec)SHUFFLE(eight_u16, raw, 0, 8, 1, 9, 2, 10, 3, 11); }
+PE_INLINE uvec widen_u16(bytes raw) {
+    return (uvec)SHUFFLE(eight_u16, raw, 0, 8, 1, 9, 2, 10, 3, 11);
+}
 
 PE_INLINE vec vec_from_f32(chunk c) { return (vec)load_16(c); }
 PE_INLINE uvec uvec_from_u16(chunk c) { return widen_u16(load_low(c, 8)); }
@@ -44,7 +44,8 @@ PE_INLINE bytes u64_from_u32(chunk c) { return (bytes)SHUFFLE(uvec, load_low(c, 
 
 PE_INLINE uvec uvec_from_u8(chunk c, int codes_per_byte) {
     (void)codes_per_byte;
-    return widen_u16((bytes)SHUFFLE(sixteen_u8, load_low(c, 4), 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
+    return widen_u16((bytes)SHUFFLE(sixteen_u8, load_low(c, 4), 0, 16, 1, 17, 2, 18, 3, 19, 4, 20,
+                                    5, 21, 6, 22, 7, 23));
 }
 
 PE_INLINE bytes bytes_from_u16(uvec value) {
@@ -67,7 +68,8 @@ PE_INLINE bytes round_to_u8(const vec *four) {
 PE_INLINE bytes bytes_pin(bytes value) { return (bytes){pin(value[0]), pin(value[1])}; }
 
 PE_INLINE bytes u64_multiply_u32(bytes a, bytes b) {
-    return (bytes){(uint64_t)(uint32_t)a[0] * (uint32_t)b[0], (uint64_t)(uint32_t)a[1] * (uint32_t)b[1]};
+    return (bytes){(uint64_t)(uint32_t)a[0] * (uint32_t)b[0],
+                   (uint64_t)(uint32_t)a[1] * (uint32_t)b[1]};
 }
 
 PE_INLINE vec vec_low_bits(uvec value, int bits) { return vec_from_int(value & ~(~0u << bits)); }

@@ -25,9 +25,7 @@ PE_INLINE vec vec_fma_exact(vec a, vec b, vec c) {
 
 PE_INLINE vec vec_min(vec a, vec b) { return _mm_min_ps(a, b); }
 PE_INLINE vec vec_max(vec a, vec b) { return _mm_max_ps(a, b); }
-PE_INLINE vec vec_max_nan(vec a, vec b) {
-    return _mm_or_ps(vec_max(a, b), _mm_cmpunord_ps(a, a));
-}
+PE_INLINE vec vec_max_nan(vec a, vec b) { return _mm_or_ps(vec_max(a, b), _mm_cmpunord_ps(a, a)); }
 PE_INLINE ivec ivec_min(ivec a, ivec b) { return (ivec)_mm_min_epi32((bytes)a, (bytes)b); }
 PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)_mm_max_epi32((bytes)a, (bytes)b); }
 
@@ -49,9 +47,7 @@ PE_INLINE uvec uvec_from_u8(chunk c, int codes_per_byte) {
     return (uvec)_mm_cvtepu8_epi32(_mm_cvtsi32_si128(load_word(c.from, c.whole ? 4 : c.count)));
 }
 
-PE_INLINE bytes bytes_from_u16(uvec value) {
-    return _mm_packus_epi32((bytes)value, (bytes)value);
-}
+PE_INLINE bytes bytes_from_u16(uvec value) { return _mm_packus_epi32((bytes)value, (bytes)value); }
 
 PE_INLINE bytes bytes_from_u8(uvec value) {
     return _mm_shuffle_epi8((bytes)value, _mm_cvtsi32_si128(0x0c080400));

@@ -5,8 +5,7 @@ enum { HAS_BYTE_MASKS = false };
 typedef long long two_words __attribute__((vector_size(16)));
 
 /* 0 to 8 bytes, by two loads that may overlap. */
-PE_INLINE uint64_t load_word(const void *from,
-                                                                                  int count) {
+PE_INLINE uint64_t load_word(const void *from, int count) {
     const uint8_t *start = from;
     if (count == 8) {
         uint64_t word;
