@@ -22,6 +22,8 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 X86_VARIANTS = {"avx512": (16, AVX512), "avx2": (8, AVX2), "sse4": (4, SSE4)}
 VARIANTS = {**(X86_VARIANTS if IS_X86 else {}), "scalar": (4, BASELINE)}
 
+# -O3 makes copies of the pooling loops, which grow by a fifth and run no faster.
+OPTIMIZE = ["-O2", "-ftree-vectorize"]
 # Contraction or fast-math would change the quantisers' bytes; LTO would mix the ISAs.
 COMMON = [
     *("-Wall", "-Wextra", "-fvisibility=hidden"),
@@ -47,7 +49,7 @@ class BuildVariants(build_ext):
             [str(SOURCES / "variant.c")],
             output_dir=os.path.join(self.build_temp, isa),
             macros=[*macros],
-            extra_postargs=["-O3", *COMMON, *flags],
+            extra_postargs=[*OPTIMIZE, *COMMON, *flags],
         )
         return built
 

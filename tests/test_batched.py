@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import reference
-from helpers import W, make_bags, make_table, read_only
+from helpers import PIECE, W, make_bags, make_table, read_only
 from reference import BF16, FORMATS, KINDS, assert_pooled
 
 import pyembed as pe
@@ -49,9 +49,9 @@ def test_pooled_lookups_match_the_oracle(isa, rng, seed):
 @pytest.mark.parametrize("dtype", ["f4", "f2", BF16], ids=str)
 def test_sequences_and_remapping(isa, rng, kind, dtype):
     tables = random_tables(rng, 2, dim=37)[:2]
-    rows = [rng.integers(-1, 50, count) for count in (700, 90)]
+    rows = [rng.integers(-1, 50, count) for count in (2700, 90)]
     entries, ids = zip(*(remap(rng, kind, each) for each in rows), strict=True)
-    lengths = [[300, 400], [0, 90]]
+    lengths = [[300, 2400], [0, 90]]
     lookup = pe.TableBatch(tables, pooling="none", dtype=dtype, index_remapping=entries)
     parts = [reference.sequence(reference.decode(t), r) for t, r in zip(tables, rows, strict=True)]
     result = pickle.loads(pickle.dumps(lookup))(np.hstack(ids), lengths=lengths)
@@ -122,7 +122,7 @@ def test_row0_goes_through_the_remapping_and_spares_empty_tables():
 @pytest.mark.parametrize("dim", [8, 11000])
 def test_each_bad_index_is_counted_once(isa, rng, dim):
     lookup = pe.TableBatch([np.ones((4, dim), "f4")], on_bad_index="skip")
-    ids, offsets = make_bags(rng, 6, rng.integers(0, 600, 12))
+    ids, offsets = make_bags(rng, 6, rng.integers(0, 2 * PIECE + 90, 12))
     pe.set_num_threads(3)
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda _: lookup(ids, offsets).tobytes(), range(8)))

@@ -12,7 +12,7 @@ import pyembed as pe
 from pyembed._formats import row_format
 from pyembed._kernels.quantize import encode
 
-TWO_TILES = {"avx512": 640, "avx2": 192, "sse4": 96, "scalar": 96}
+TWO_TILES = {"avx512": 640, "avx2": 256, "sse4": 96, "scalar": 96}
 ROOMS = [Guarded() for _ in range(6)]
 RESULT_DTYPES = [np.dtype("f4"), np.dtype("f2"), np.dtype("f4"), BF16, np.dtype("f4")]
 
@@ -54,6 +54,7 @@ def test_lookups(isa, rng, fmt, layout):
         reference.assert_pooled(sums, clean, ids, offsets, "sum", weights)
         reference.assert_pooled(maxima, clean, ids, offsets, "max")
         rows = reference.decode(clean).astype("f4")[ids]
+        singles = pool(ids, clean, np.arange(10), dtype="f4")
         arrays = (
             stored,
             ids.astype(index),
@@ -67,12 +68,13 @@ def test_lookups(isa, rng, fmt, layout):
             assert pool(i, table, o, "sum", w, out=out).tobytes() == sums.tobytes()
             assert pool(i, table, o, "max", out=out).tobytes() == maxima.tobytes()
             assert pe.embedding(i, table, out=sequence).tobytes() == rows.tobytes()
+            assert pool(i, table, np.arange(10), out=sequence).tobytes() == singles.tobytes()
 
 
 @pytest.mark.parametrize("index", ["i4", "i8"])
 def test_ids_offsets_and_remappings_of_every_length(isa, rng, index):
     table = np.arange(1, 4, dtype="f2")[:, None]
-    for count in [*range(1, 40), 127, 128, 129, 300]:
+    for count in [*range(1, 40), 127, 128, 129, 300, 2100]:
         ids = rng.integers(0, 3, count).astype(index)
         arrays = (
             ids,

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 import threadpoolctl
-from helpers import W, make_bags, make_table, pool, run_python
+from helpers import PIECE, W, make_bags, make_table, pool, run_python
 
 import pyembed as pe
 from pyembed._threads import default_threads, usable_cores
@@ -170,12 +170,12 @@ def test_many_callers_while_the_settings_change(rng):
 def racing_calls(rng):
     """Each call with the arrays that another thread may rewrite."""
     table = make_table(rng, "int4", 400)
-    ids, offsets = make_bags(rng, 50, [*rng.integers(0, 20, 599), 600], "i4")
+    ids, offsets = make_bags(rng, 50, [*rng.integers(0, 20, 599), PIECE + 90], "i4")
     mapping, requests, target = np.arange(50), np.array([0, 200, 600]), offsets.copy()
     mapped = pe.TableBatch([table], feature_table_map=[0, 0], index_remapping=[mapping])
     sequence = pe.TableBatch([table] * 2, pooling="none")
     source, index = np.ones((50, 200), "f4"), rng.integers(0, 50, (50, 200))
-    padded = np.ones((600, 600), "u1")
+    padded = np.ones((600, PIECE + 90), "u1")
     return [
         (lambda: pool(ids, table, offsets), [ids, offsets]),
         (lambda: mapped(ids, offsets), [ids, offsets, mapping]),

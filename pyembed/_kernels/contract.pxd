@@ -63,6 +63,7 @@ cdef extern from "kernels.h" nogil:
         pe_vector ids, offsets, weights
         int64_t bag_size, padding
         pe_policy policy
+        bint deep_l1
         uint8_t *out
         int64_t out_stride
         pe_type out_type

@@ -6,6 +6,7 @@ from .contract cimport PE_BAD_INDEX, PE_BAD_OFFSETS, PE_NO_MEMORY
 cdef extern from "cpu.h":
     const pe_kernels *pe_variant(int rank)
     bint pe_can_run(const pe_kernels *variant)
+    bint pe_has_deep_l1()
 
 cdef extern from "pool.h" nogil:
     enum:
@@ -30,6 +31,7 @@ while pe_variant(len(ranks)):
     ranks[pe_variant(len(ranks)).isa.decode()] = len(ranks)
 
 cdef const pe_kernels *active = pe_variant(ranks["scalar"])
+cdef bint deep_l1 = pe_has_deep_l1()
 
 
 def built_isas():
@@ -51,6 +53,13 @@ def active_isa():
     return active.isa.decode()
 
 
+def assume_deep_l1(bint value):
+    """Lets one machine test both ways to prefetch. Returns the setting before."""
+    global deep_l1
+    before, deep_l1 = deep_l1, value
+    return before
+
+
 def set_num_threads(int count):
     pe_set_num_threads(max(1, min(count, <int>PE_MAX_THREADS)))
 
@@ -61,6 +70,10 @@ def get_num_threads():
 
 cdef const pe_kernels *active_kernels() noexcept:
     return active
+
+
+cdef bint has_deep_l1() noexcept:
+    return deep_l1
 
 
 cdef int check(pe_status status) except -1:

@@ -9,7 +9,12 @@
 #include "results.h"
 #include "tiles.h"
 
-enum { BLOCK_BAGS = 128, BUFFERED_BAGS = 32, CARRIED_TILES = 32 };
+enum {
+    BLOCK_BAGS = 256,
+    BUFFERED_BAGS = 32,
+    REVISITED_ROWS = 256, /* in a block whose rows or results must stay in L1 between passes */
+    CARRIED_TILES = 32,
+};
 
 typedef union {
     float floats[MAX_TILE_COLUMNS];
@@ -38,15 +43,15 @@ typedef struct {
     tile_kernel *kernel;
     tiling plan;
     bool doubles, direct; /* direct: the kernel stores straight into the result */
-    int64_t ahead;
+    lookahead ahead;
+    int64_t block_rows;
 } pooler;
 
 static const float float_ones[PIECE] = {[0 ... PIECE - 1] = 1};
-static const double double_ones[PIECE] = {[0 ... PIECE - 1] = 1};
 
 PE_INLINE const void *weights_for(const pooler *p, int64_t begin, int64_t count) {
     const pe_vector *weights = &p->job->weights;
-    if (!weights->data) return p->doubles ? (const void *)double_ones : float_ones;
+    if (!weights->data) return p->doubles ? NULL : float_ones;
     if (!p->doubles && is_plain(weights, PE_F32) && (uintptr_t)weights->data % 4 == 0)
         return weights->data + begin * 4;
     read_reals(weights, begin, count, p->doubles ? PE_F64 : PE_F32, &p->scratch->weights);
@@ -70,12 +75,29 @@ PE_INLINE void write_sums(const pooler *p, const results *rows) {
     (p->doubles ? write_doubles : write_floats)(p->job->out_type, rows);
 }
 
+PE_INLINE bool has_one_row_each(const int64_t *ends, int64_t num_bags) {
+    if (ends[num_bags - 1] != num_bags) return false;
+    int64_t others = 0;
+    for (int64_t i = 0; i < num_bags; i++) others |= ends[i] ^ (i + 1);
+    return !others;
+}
+
+/* The kernel sees only the scratch when results are converted, so it cannot ask for these. */
+PE_NOINLINE void prefetch_results(const pe_lookup *job, const uint8_t *out, int64_t count,
+                                  int64_t width) {
+    for (int64_t bag = 0; bag < count; bag++)
+        prefetch_row(reach_of(job), (uintptr_t)out + bag * job->out_stride,
+                     width * size_of(job->out_type));
+}
+
 /* Bags whose rows together fit one piece; their ends are in the scratch. */
 PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags, int64_t begin) {
     const pe_rows *table = &p->feature->rows;
-    block b = {.ends = p->scratch->ends, .num_bags = num_bags};
+    const int64_t *ends = p->scratch->ends;
+    block b = {.ends = ends, .last_end = ends + num_bags - 1};
+    b.one_row_each = has_one_row_each(ends, num_bags);
     b.mean = p->feature->pooling == PE_MEAN;
-    const pe_status status = prepare_block(p, begin, b.ends[num_bags - 1], &b);
+    const pe_status status = prepare_block(p, begin, *b.last_end, &b);
     if (status) return status;
     for (int64_t visit = 0; visit < p->plan.count; visit++) {
         const tile t = tile_of(table, p->plan, visit);
@@ -84,6 +106,7 @@ PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags
             p->doubles ? 2 * t.width : max64(t.chunks, 1) * chunk_columns(table->format);
         b.sums = p->direct ? out : (uint8_t *)p->scratch->sums;
         b.sums_stride = p->direct ? p->job->out_stride : 4 * stored;
+        if (!p->direct && !p->job->in_cache) prefetch_results(p->job, out, num_bags, t.width);
         p->kernel(table, &t, &b);
         if (!p->direct)
             write_sums(
@@ -122,7 +145,7 @@ static pe_status pool_pieces(const pooler *p, int64_t sample, span bag, span vis
     int64_t used = 0;
     for (int64_t begin = bag.begin; begin < bag.end; begin += PIECE) {
         const int64_t count = min64(PIECE, bag.end - begin);
-        block b = {.ends = &count, .num_bags = 1};
+        block b = {.ends = &count, .last_end = &count};
         const pe_status status = prepare_block(p, begin, count, &b);
         if (status) return status;
         int64_t newly_used = 0;
@@ -166,13 +189,22 @@ PE_INLINE bool read_ends(const pe_lookup *job, int64_t bag, int64_t count, int64
     return !falls && ends[count - 1] <= limit;
 }
 
+/* How many of `count` bags make the next block; 0 if the first is longer than one piece. */
+PE_INLINE int64_t bags_that_fit(const pooler *p, const int64_t *ends, int64_t count,
+                                int64_t begin) {
+    const int64_t most = p->direct ? count : min64(count, BUFFERED_BAGS);
+    if (ends[most - 1] - begin <= p->block_rows) return most;
+    int64_t fit = ends[0] - begin <= PIECE;
+    while (fit < most && ends[fit] - begin <= p->block_rows) fit++;
+    return fit;
+}
+
 /* `position` is where the first sample's ids start, and moves to where the last one's end. */
 PE_INLINE pe_status pool_feature(const pooler *p, span samples, int64_t *position) {
     const pe_lookup *job = p->job;
     bag_scratch *scratch = p->scratch;
     const int64_t feature_end = job->starts[p->number + 1].position;
     const int64_t limit = min64(feature_end, scratch->stage.end);
-    const int64_t most_bags = p->direct ? BLOCK_BAGS : BUFFERED_BAGS;
     int64_t begin = *position;
     for (int64_t sample = samples.begin; sample < samples.end; sample += BLOCK_BAGS) {
         const int64_t count = min64(BLOCK_BAGS, samples.end - sample);
@@ -180,10 +212,7 @@ PE_INLINE pe_status pool_feature(const pooler *p, span samples, int64_t *positio
         if (!read_ends(job, p->number * job->batch + sample, count, begin, limit, scratch->offsets))
             return PE_BAD_OFFSETS;
         for (int64_t done = 0; done < count;) {
-            const int64_t most = min64(most_bags, count - done);
-            int64_t fit = most;
-            if (ends[done + most - 1] - begin > PIECE)
-                for (fit = 0; ends[done + fit] - begin <= PIECE;) fit++;
+            const int64_t fit = bags_that_fit(p, ends + done, count - done, begin);
             for (int64_t i = 0; i < fit; i++) scratch->ends[i] = ends[done + i] - begin;
             const pe_status status =
                 fit ? pool_block(p, sample + done, fit, begin)
@@ -201,6 +230,8 @@ PE_INLINE pooler pooler_for(const pe_lookup *job, int64_t number, bag_scratch *s
     const pe_feature *feature = &job->features[number];
     const pe_rows *table = &feature->rows;
     const tiling plan = tiling_of(table, feature->pooling == PE_MAX);
+    const bool direct = job->out_type == PE_F32 && table->format != PE_ROW_F64;
+    const int64_t tile_bytes = plan.count > 1 ? table->row_bytes / plan.count : table->row_bytes;
     return (pooler){
         .job = job,
         .feature = feature,
@@ -209,10 +240,9 @@ PE_INLINE pooler pooler_for(const pe_lookup *job, int64_t number, bag_scratch *s
         .kernel = tile_kernels[table->format][feature->pooling == PE_MAX],
         .plan = plan,
         .doubles = table->format == PE_ROW_F64,
-        .direct = job->out_type == PE_F32 && table->format != PE_ROW_F64,
-        .ahead = job->in_cache ? 0
-                               : rows_ahead(plan.count > 1 ? table->row_bytes / plan.count
-                                                           : table->row_bytes),
+        .direct = direct,
+        .ahead = lookahead_for(job, is_scaled(table->format), tile_bytes),
+        .block_rows = job->in_cache || (direct && plan.count == 1) ? PIECE : REVISITED_ROWS,
     };
 }
 

@@ -28,6 +28,12 @@ PE_INLINE int64_t pin(int64_t value) {
 
 PE_INLINE void pin_memory(void) { __asm__ volatile("" ::: "memory"); }
 
+/* Makes the compiler forget how a value was computed. */
+PE_INLINE int64_t opaque(int64_t value) {
+    __asm__("" : "+r"(value));
+    return value;
+}
+
 PE_INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 PE_INLINE int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 PE_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -31,10 +31,18 @@ bool pe_can_run(const pe_kernels *variant) {
     return has(saved_by_os, SAVES_ZMM) &&
            has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
+
+bool pe_has_deep_l1(void) {
+    enum { ZEN_5 = 0x1a };
+    unsigned a, b, c, d;
+    if (!__get_cpuid(0, &a, &b, &c, &d) || b != signature_AMD_ebx) return false;
+    return __get_cpuid(1, &a, &b, &c, &d) && (a >> 8 & 0xf) + (a >> 20 & 0xff) >= ZEN_5;
+}
 #else
 static const pe_kernels *const variants[] = {&pe_scalar};
 
 bool pe_can_run(const pe_kernels *variant) { return variant == &pe_scalar; }
+bool pe_has_deep_l1(void) { return false; }
 #endif
 
 const pe_kernels *pe_variant(int rank) {

@@ -82,7 +82,7 @@ PE_NOINLINE bool gather_block(const pe_gather *job, row_walk walk, plane at, pe_
 PE_NOINLINE bool select_runs(const pe_gather *job, plane at, pe_axis down, int64_t width) {
     const int64_t run = width * job->item_bytes, limit = job->limit, step = job->step;
     const pe_type type = job->index_type == PE_I32 ? PE_I32 : PE_I64;
-    const int64_t ahead = rows_ahead(run);
+    const int64_t ahead = rows_ahead(FAR, run);
     for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1)) {
         if (row + ahead < down.size) {
             const plane later = advance(at, &down, ahead);

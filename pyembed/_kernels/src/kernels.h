@@ -104,6 +104,7 @@ typedef struct {
     int64_t padding; /* a row that is skipped and not counted, or -1 */
     pe_policy policy;
     bool in_cache; /* all the tables together are small enough to stay in L2 */
+    bool deep_l1;  /* see pe_has_deep_l1 */
     uint8_t *out;
     int64_t out_stride;
     pe_type out_type; /* PE_U8 asks a sequence for the stored bytes */

@@ -6,16 +6,21 @@
 
 enum {
     LINE = 64,
-    NEAR_AHEAD = 6,  /* rows */
-    FAR_AHEAD = 64,  /* rows, unless they are wide */
-    FAR_LINES = 256, /* the limit for wide rows */
+    CACHED_AHEAD = 8, /* rows, for a line that is in L2 already */
+    FAR_AHEAD = 64,   /* rows, for a line in memory */
+    NEAR_AHEAD = 96,
+    LINES_IN_FLIGHT = 288, /* wide rows are asked for later, to stay within this */
     BURST_ROWS = 32,
-    MAX_AHEAD = FAR_AHEAD + BURST_ROWS,
+    MAX_AHEAD = 96,
 };
 
-/* A far request stops at the L2 cache, which keeps track of many more misses than L1 does.
-   A near one brings the line the rest of the way. */
+_Static_assert(FAR_AHEAD + BURST_ROWS <= MAX_AHEAD && NEAR_AHEAD <= MAX_AHEAD, "stage more rows");
+
+/* A far request stops at the L2 cache. A near one brings the line into L1. */
 typedef enum { FAR, NEAR } reach;
+
+/* On most processors, L2 keeps track of many more misses than L1 does. */
+PE_INLINE reach reach_of(const pe_lookup *job) { return job->deep_l1 ? NEAR : FAR; }
 
 /* Takes an integer because the address need not be valid. */
 PE_INLINE void prefetch(reach to, uint64_t address) {
@@ -25,11 +30,28 @@ PE_INLINE void prefetch(reach to, uint64_t address) {
         __builtin_prefetch((const void *)(uintptr_t)address, 0, 3);
 }
 
-/* How far to look ahead when `bytes` of each row are wanted. */
-PE_INLINE int rows_ahead(int64_t bytes) {
-    const int lines = (int)min64(bytes / LINE + 1, 16);
-    return lines * FAR_AHEAD <= FAR_LINES ? FAR_AHEAD : FAR_LINES / lines;
+/* How far to look ahead in memory when `bytes` of each row are wanted. */
+PE_INLINE int rows_ahead(reach to, int64_t bytes) {
+    const int lines = (int)min64(bytes / LINE + 1, 16), most = to == FAR ? FAR_AHEAD : NEAR_AHEAD;
+    return lines * most <= LINES_IN_FLIGHT ? most : LINES_IN_FLIGHT / lines;
 }
+
+/* How many rows ahead each kind of request is made; 0 for none. */
+typedef struct {
+    int64_t near, far;
+} lookahead;
+
+/* A row that is a step or two from its result can wait for L2. Others always get a near request. */
+PE_INLINE lookahead lookahead_for(const pe_lookup *job, bool many_steps, int64_t bytes) {
+    const int64_t from_l2 = many_steps ? CACHED_AHEAD : 0;
+    if (job->in_cache) return (lookahead){from_l2, 0};
+    if (reach_of(job) == NEAR) return (lookahead){rows_ahead(NEAR, bytes), 0};
+    return (lookahead){from_l2, rows_ahead(FAR, bytes)};
+}
+
+/* Visits 0 to count - 1 from both ends in turn. Reading a row from start to end would set the
+   hardware prefetching the lines after it, which wastes up to a quarter of the bandwidth. */
+PE_INLINE int outside_in(int step, int count) { return step % 2 ? step / 2 : count - 1 - step / 2; }
 
 /* One instruction that walked a whole row would wake the hardware's stride prefetcher, which
    then runs past the row's end. Long rows are left to it. */

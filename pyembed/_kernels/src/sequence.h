@@ -10,7 +10,8 @@
 
 typedef struct {
     const row_address *rows;
-    int64_t count, ahead;
+    int64_t count;
+    lookahead ahead;
     uint8_t *out;
     int64_t out_stride;
     pe_type out_type;
@@ -52,9 +53,14 @@ PE_INLINE void write_sequence_as(pe_format format, pe_type type, const pe_rows *
     const sequence_block b = *block_in;
     for (int64_t i = 0; i < b.count; i++) {
         uint8_t *out = b.out + i * b.out_stride;
-        if (b.ahead) prefetch_row(FAR, b.rows[i + b.ahead], table.row_bytes);
-        prefetch(NEAR, b.rows[i + NEAR_AHEAD]);
-        prefetch(NEAR, b.rows[i + NEAR_AHEAD] + table.row_bytes - 1);
+        const row_address soon = b.rows[i + b.ahead.near];
+        if (b.ahead.far) {
+            prefetch_row(FAR, b.rows[i + b.ahead.far], table.row_bytes);
+            prefetch(NEAR, soon);
+            prefetch(NEAR, soon + table.row_bytes - 1);
+        } else {
+            prefetch_row(NEAR, soon, table.row_bytes);
+        }
         if (rarely(b.rows[i] < 0))
             memset(out, 0, type == PE_U8 ? table.row_bytes : table.dim * size_of(type));
         else if (type == PE_U8)
@@ -109,7 +115,7 @@ static pe_status sequence_lookup(const void *untyped, pe_task task) {
         while (job->starts[number + 1].position <= at) number++;
         const pe_rows *table = &job->features[number].rows;
         b.count = min64(PIECE, min64(mine.end, job->starts[number + 1].position) - at);
-        b.ahead = job->in_cache ? 0 : rows_ahead(table->row_bytes);
+        b.ahead = lookahead_for(job, true, table->row_bytes);
         b.out = job->out + at * job->out_stride;
         const pe_status status = stage_rows(s, at, b.count, &b.rows);
         if (status) return status;

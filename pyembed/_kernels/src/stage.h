@@ -11,8 +11,10 @@
 #include "vec.h"
 
 enum {
-    PIECE = 256, /* the most rows that a kernel takes at once */
-    STAGE_ROWS = 4 * PIECE,
+    PIECE = 1024, /* the most rows that a kernel takes at once */
+    STAGE_ROWS = 2 * PIECE,
+    STAGE_STEP = 16, /* filling whole steps keeps the vector stores aligned */
+    IDS_AHEAD = 128,
     MAP_AHEAD = 32,
 };
 
@@ -34,23 +36,37 @@ typedef struct {
 
 typedef uint64_t wide_ids __attribute__((vector_size(VEC_BYTES)));
 
+enum { ID_LANES = LANES / 2 };
+
+/* Returns a vector with a top bit set if an id names no row. */
+PE_INLINE wide_ids address_vector(pe_type type, const pe_rows *table, int64_t padding,
+                                  const uint8_t *ids, row_address *rows) {
+    /* Zero-extended, a negative int32 is past the last row. */
+    const bytes raw = type == PE_I64 ? (bytes)vec_load(ids) : u64_from_u32(whole_chunk(ids));
+    const wide_ids id = (wide_ids)bytes_pin(raw);
+    wide_ids row = (wide_ids)u64_multiply_u32((bytes)id, (bytes){0} + table->stride);
+    row += (uintptr_t)table->data;
+    if (padding >= 0) row |= (wide_ids)(id == (uint64_t)padding) & (uint64_t)SKIPPED;
+    memcpy(rows, &row, sizeof row);
+    return id | ((uint64_t)(table->count - 1) - id);
+}
+
 /* The usual case: at least a vector of contiguous ids, with no map. False if one names no row. */
-PE_INLINE bool address_all(pe_type type, const pe_rows *table, int64_t padding, const uint8_t *ids,
-                           int64_t count, row_address *rows) {
-    enum { STEP = LANES / 2 };
-    const uint64_t base = (uintptr_t)table->data, last = table->count - 1;
-    const bytes stride = (bytes){0} + table->stride;
+PE_INLINE bool address_all(pe_type type, const pe_rows *table_in, int64_t padding,
+                           const uint8_t *ids, int64_t count, row_address *rows) {
+    const pe_rows table = *table_in;
+    const int size = size_of(type), per_line = LINE / size;
+    const int64_t last = count - ID_LANES;
     wide_ids outside = {0};
-    for (int64_t next = 0; next < count; next += STEP) {
-        const int64_t i = min64(next, count - STEP);
-        /* Zero-extended, a negative int32 is past the last row. */
-        const bytes raw =
-            type == PE_I64 ? (bytes)vec_load(ids + i * 8) : u64_from_u32(whole_chunk(ids + i * 4));
-        const wide_ids id = (wide_ids)bytes_pin(raw);
-        outside |= id | (last - id);
-        wide_ids row = (wide_ids)u64_multiply_u32((bytes)id, stride) + base;
-        if (padding >= 0) row |= (wide_ids)(id == (uint64_t)padding) & (uint64_t)SKIPPED;
-        memcpy(rows + i, &row, sizeof row);
+    int64_t i = 0;
+    for (; i + per_line <= count; i += per_line) {
+        prefetch(NEAR, (uintptr_t)ids + (i + IDS_AHEAD) * size);
+        PE_UNROLL for (int k = 0; k < per_line; k += ID_LANES) outside |=
+            address_vector(type, &table, padding, ids + (i + k) * size, rows + i + k);
+    }
+    for (; i < count; i += ID_LANES) {
+        const int64_t at = min64(i, last);
+        outside |= address_vector(type, &table, padding, ids + at * size, rows + at);
     }
     return ivec_least((ivec)(outside & (uint64_t)SKIPPED)) == 0;
 }
@@ -148,12 +164,13 @@ PE_INLINE void stage_rewind(stage *s, int64_t feature, int64_t position) {
 PE_NOINLINE pe_status stage_fill(stage *s, int64_t begin, int64_t goal) {
     const pe_lookup *job = s->job;
     if (goal - s->base > STAGE_ROWS) {
+        begin = max64(begin & -STAGE_STEP, s->base);
         memmove(s->rows, s->rows + (begin - s->base), (s->filled - begin) * sizeof(row_address));
         s->base = begin;
     }
     const int64_t first = s->filled, stop = min64(goal, s->end);
     if (first < stop) {
-        prefetch_numbers(&job->ids, stop, stop - first);
+        if (!job->in_cache && !job->deep_l1) prefetch_numbers(&job->ids, stop, stop - first);
         if (job->weights.data) prefetch_numbers(&job->weights, first, stop - first);
     }
     while (s->filled < stop) {
@@ -166,8 +183,9 @@ PE_NOINLINE pe_status stage_fill(stage *s, int64_t begin, int64_t goal) {
         if (s->cold) {
             /* No kernel has looked ahead to the first rows. */
             const int64_t bytes = feature->rows.row_bytes;
-            const int64_t unseen = min64(count, rows_ahead(bytes) - (s->filled - first));
-            for (int64_t i = 0; i < unseen; i++) prefetch_row(FAR, rows[i], bytes);
+            const int64_t unseen =
+                min64(count, rows_ahead(reach_of(job), bytes) - (s->filled - first));
+            for (int64_t i = 0; i < unseen; i++) prefetch_row(reach_of(job), rows[i], bytes);
         }
         s->filled += count;
     }
@@ -184,7 +202,7 @@ PE_INLINE pe_status stage_rows(stage *s, int64_t begin, int64_t count, const row
     const int64_t needed = begin + count + MAX_AHEAD;
     if (needed > s->filled) {
         const int64_t worthwhile = min64(s->filled + 64, s->end + MAX_AHEAD);
-        status = stage_fill(s, begin, max64(needed, worthwhile));
+        status = stage_fill(s, begin, max64(ceil_div(needed, STAGE_STEP) * STAGE_STEP, worthwhile));
     }
     *rows = s->rows + (begin - s->base);
     return status;

@@ -1,6 +1,6 @@
 /* The vector vocabulary. Arithmetic uses C's operators; each ISA's header supplies the rest:
 
-   MAX_SUMS                       accumulators that fit in registers beside a kernel's temporaries
+   REGISTER_SUMS                  accumulators that fit in registers beside a kernel's temporaries
    HAS_BYTE_MASKS                 whether partial loads and stores are single instructions
    vec_fma, vec_fma_exact         a * b + c; the second always rounds once
    vec_min, vec_max               b when either is NaN

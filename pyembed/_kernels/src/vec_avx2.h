@@ -3,7 +3,7 @@
 
 #include "vec_unmasked.h"
 
-enum { MAX_SUMS = 12, E4M3_FACTOR = 256 };
+enum { REGISTER_SUMS = 12, E4M3_FACTOR = 256 };
 
 PE_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 PE_INLINE vec vec_fma_exact(vec a, vec b, vec c) { return vec_fma(a, b, c); }

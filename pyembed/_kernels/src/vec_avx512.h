@@ -1,7 +1,7 @@
 /* AVX-512 F, BW, DQ and VL. vec.h says what each function does. */
 #include <immintrin.h>
 
-enum { MAX_SUMS = 20, HAS_BYTE_MASKS = true, E4M3_FACTOR = 256 };
+enum { REGISTER_SUMS = 20, HAS_BYTE_MASKS = true, E4M3_FACTOR = 256 };
 
 PE_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 PE_INLINE vec vec_fma_exact(vec a, vec b, vec c) { return vec_fma(a, b, c); }

@@ -4,7 +4,7 @@
 
 #include "vec_unmasked.h"
 
-enum { MAX_SUMS = 12 };
+enum { REGISTER_SUMS = 12 };
 
 typedef uint8_t sixteen_u8 __attribute__((vector_size(16)));
 typedef uint16_t eight_u16 __attribute__((vector_size(16)));

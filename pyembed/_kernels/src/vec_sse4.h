@@ -3,7 +3,7 @@
 
 #include "vec_unmasked.h"
 
-enum { MAX_SUMS = 12 };
+enum { REGISTER_SUMS = 12 };
 
 PE_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
 

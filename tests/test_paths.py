@@ -1,0 +1,50 @@
+"""A lookup takes different paths by its bags, tables and processor. All must give the same bits."""
+
+import numpy as np
+import pytest
+from helpers import PIECE, make_bags, make_table, pool
+from reference import KINDS, assert_pooled
+
+import pyembed as pe
+from pyembed._kernels import runtime
+
+
+@pytest.fixture(params=[False, True], ids=["shallow-l1", "deep-l1"])
+def prefetching(request):
+    before = runtime.assume_deep_l1(request.param)
+    yield
+    runtime.assume_deep_l1(before)
+
+
+@pytest.mark.parametrize(("fmt", "layout"), KINDS)
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_bags_of_one_row_do_not_depend_on_their_neighbours(isa, rng, fmt, layout, mode):
+    for dim in [1, 7, 16, 33, 64, 100, 128, 129, 400]:
+        table = make_table(rng, fmt, dim, layout)
+        ids, offsets = make_bags(rng, 50, [1] * 40)
+        weights = rng.standard_normal(40, "f4") if dim % 2 else None
+        options = {"padding_idx": int(ids[3]), "dtype": rng.choice(["f4", "f2"])}
+        alone = pool(ids, table, offsets, mode, weights, **options)
+        assert_pooled(alone, table, ids, offsets, mode, weights, ids[3])
+        among_empty_bags = pool(ids, table, offsets.repeat(2), mode, weights, **options)
+        assert among_empty_bags[1::2].tobytes() == alone.tobytes()
+
+
+def test_bags_that_only_average_one_row(isa, rng):
+    table = make_table(rng, "int8", 20)
+    ids, offsets = make_bags(rng, 50, [1, 1, 2, 0, 1, 1])
+    assert_pooled(pool(ids, table, offsets), table, ids, offsets, "sum")
+
+
+@pytest.mark.parametrize("fmt", ["fp32", "fp16", "int8", "int4"])
+@pytest.mark.parametrize("dim", [20, 128, 700])
+def test_tables_too_large_for_the_cache(isa, rng, prefetching, fmt, dim):
+    small = make_table(rng, fmt, dim)
+    copies = 600_000 // small.nbytes + 1
+    large = pe.Table.from_packed(np.tile(small.packed, (copies, 1)), fmt, dim=dim)
+    lengths = [*[1] * 600, *rng.integers(0, 60, 80), 257, PIECE, 0, 2 * PIECE + 1, 3]
+    ids, offsets = make_bags(rng, len(large), lengths)
+    for mode, dtype in [("sum", "f4"), ("mean", "f2"), ("max", "f4")]:
+        expected = pool(ids % 50, small, offsets, mode, dtype=dtype)
+        assert pool(ids, large, offsets, mode, dtype=dtype).tobytes() == expected.tobytes()
+    assert pe.embedding(ids, large).tobytes() == pe.embedding(ids % 50, small).tobytes()
