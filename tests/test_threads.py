@@ -98,6 +98,26 @@ print(count_threads() - before, look_up(), count_threads() - before)
 
 
 @linux_only
+def test_woken_workers_keep_the_cores_they_were_given():
+    code = """
+import time
+others = set(os.listdir("/proc/self/task"))
+look_up()
+workers = [int(task) for task in set(os.listdir("/proc/self/task")) - others]
+cores = os.sched_getaffinity(0)
+time.sleep(0.05)
+os.sched_setaffinity(workers[0], {min(cores)})
+for _ in range(5):
+    time.sleep(0.01)
+    assert look_up()
+while list(map(os.sched_getaffinity, workers)) != [{min(cores)}, cores]:
+    time.sleep(0.01)  # a worker may not have run yet
+print("kept")
+"""
+    assert run_python(LARGE_LOOKUP + code, timeout=20).stdout == "kept\n"
+
+
+@linux_only
 def test_forking_while_another_thread_is_in_a_call():
     code = """
 threading.Thread(target=keep_looking_up, daemon=True).start()

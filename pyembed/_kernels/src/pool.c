@@ -1,3 +1,6 @@
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE /* for affinity.h */
+#endif
 #include "pool.h"
 
 #include <fenv.h>
@@ -7,6 +10,8 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "affinity.h"
+
 enum {
     COST_PER_THREAD = 40000, /* less work than this does not repay waking a worker */
     COST_PER_TASK = 15000,
@@ -15,8 +20,10 @@ enum {
 };
 
 typedef struct {
+    pthread_t thread;
     pthread_cond_t wake;
     atomic_bool asleep;
+    affinity cores; /* its waker's to change while it is asleep, under the lock */
     void *scratch;
 } worker;
 
@@ -127,6 +134,7 @@ static void *work(void *argument) {
         if (!has_task_for(pool.ticket, number)) pthread_cond_wait(&self->wake, &pool.lock);
         self->asleep = false;
         pthread_mutex_unlock(&pool.lock);
+        regain_cores(&self->cores);
     }
     return NULL;
 }
@@ -136,24 +144,26 @@ static bool start_worker(worker *self) {
     if (!self->scratch) return false;
     pthread_cond_init(&self->wake, NULL);
     self->asleep = false;
+    self->cores.narrowed = false;
     /* Signals are for the program's own threads. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_t thread;
-    const bool started = pthread_create(&thread, NULL, work, self) == 0;
+    const bool started = pthread_create(&self->thread, NULL, work, self) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (started) pthread_detach(thread);
+    if (started) pthread_detach(self->thread);
     return started;
 }
 
 static void wake_helpers(int helpers) {
     for (int number = 0; number < helpers; number++) {
-        if (!pool.workers[number].asleep) continue;
-        /* Holding the lock for a moment ensures that the worker has begun to wait. */
+        worker *helper = &pool.workers[number];
+        if (!helper->asleep) continue;
+        /* Holding the lock also ensures that the worker has begun to wait. */
         pthread_mutex_lock(&pool.lock);
+        if (helper->asleep) keep_off_this_core(helper->thread, &helper->cores);
         pthread_mutex_unlock(&pool.lock);
-        pthread_cond_signal(&pool.workers[number].wake);
+        pthread_cond_signal(&helper->wake);
     }
 }
 
