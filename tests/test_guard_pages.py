@@ -122,6 +122,19 @@ def test_reordering_and_padding(isa, rng, index, shared):
             assert_array_equal(pe.lengths_to_offsets(given, out=out), offsets_of(lengths))
 
 
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5])
+def test_reordering_short_runs(isa, rng, shared, count):
+    for features in range(1, 30):
+        lengths = rng.integers(0, 12, 2 * features * (1 if shared else count))
+        values = rng.integers(0, 99, lengths.sum(), "i4")
+        moved_lengths, moved = reference.reorder(lengths, values, [count] * 2, [shared] * features)
+        borders = (offsets_of(x).astype("i4") for x in (lengths, moved_lengths, [count] * 2))
+        for source, target, requests, v, out in guarded(*borders, values, moved * 0):
+            pe.reorder_batched_ad_indices(source, v, target, requests, None, shared, out=out)
+            assert_array_equal(out, moved)
+
+
 @pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8", "c16"])
 def test_gather(isa, rng, dtype):
     for width in [*range(1, 70), 257, 300]:

@@ -72,6 +72,36 @@ def test_any_wrong_offset_is_found(isa, rng, shared):
                     )
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_few_candidates_each(isa, rng, shared):
+    candidates, flags = np.array([1, 4, 2, 3, 5, 4]), [shared] * 9
+    lengths = rng.integers(1, 6, 9 * (6 if shared else 19))
+    lengths[20] = 90
+    values = rng.integers(0, 2**30, lengths.sum(), "i4")
+    moved_lengths, moved = reference.reorder(lengths, values, candidates, flags)
+    source, target = (offsets_of(x).astype("i4") for x in (lengths, moved_lengths))
+
+    def reorder():
+        requests = offsets_of(candidates)
+        return pe.reorder_batched_ad_indices(source, values, target, requests, None, shared)
+
+    assert_array_equal(reorder(), moved)
+    for offsets in source, target:
+        for at in range(len(offsets)):
+            change = rng.choice([-1, 1, 2**30, -(2**30)])
+            offsets[at] += change
+            with pytest.raises(ValueError, match="offsets"):
+                reorder()
+            offsets[at] -= change
+
+
+def test_offsets_that_fall_on_both_sides_are_found(isa):
+    offsets = np.arange(0, 3000, 5, "i4")[:401]
+    offsets[10] = offsets[11] + 1
+    with pytest.raises(ValueError, match="offsets"):
+        pe.reorder_batched_ad_indices(offsets, np.arange(2000), offsets, [0, 4])
+
+
 @pytest.mark.parametrize("length", [1, 3, 20, 255, 256, 1000, 5000])
 def test_one_request_broadcast_to_many(isa, rng, length):
     values = rng.integers(0, 256, length, np.uint8)

@@ -63,6 +63,7 @@ def cumsum(cnp.ndarray lengths not None, cnp.dtype dtype not None, cnp.ndarray o
 
 
 cdef int place_requests(c.pe_request *requests, const c.pe_vector *batch_offsets) except -1:
+    cdef int64_t b
     for b in range(batch_offsets.count):
         requests[b].first_candidate = c.int_at(batch_offsets, b)
         require(requests[b].first_candidate >= (requests[b - 1].first_candidate if b else 0))
@@ -72,7 +73,7 @@ cdef int place_requests(c.pe_request *requests, const c.pe_vector *batch_offsets
 cdef int attach_items(const c.pe_reorder *job, c.pe_request *requests, list pieces) except -1:
     """Points the requests at one array that they share, or each at its own."""
     cdef cnp.ndarray piece = pieces[0]
-    cdef int64_t shared = job.shared_before[job.num_features], first_item = 0, segment
+    cdef int64_t shared = job.shared_before[job.num_features], first_item = 0, segment, b
     cdef bint separate = len(pieces) > 1
     require(not separate or (len(pieces) == job.num_requests and job.source.data))
     for b in range(job.num_requests):
@@ -112,7 +113,7 @@ cpdef cnp.ndarray reorder(
 
     cdef int64_t segments = items.shape[0] if source is None else job.source.count - 1
     cdef int64_t each = job.num_requests if shared is True else candidates
-    cdef int64_t num_shared
+    cdef int64_t num_shared, f
     if type(shared) is list:
         job.num_features, num_shared = len(shared), sum(shared)
     else:
@@ -141,8 +142,8 @@ cpdef cnp.ndarray reorder(
     job.requests, job.shared_before, shared_before[0] = requests, shared_before, 0
     try:
         for f in range(job.num_features):
-            shared_before[f + 1] = shared_before[f] + <bint>(
-                shared[f] if type(shared) is list else shared)
+            shared_before[f + 1] = shared_before[f] + (
+                <bint>shared[f] if type(shared) is list else num_shared > 0)
         place_requests(requests, &request_starts)
         require(requests[job.num_requests].first_candidate == candidates)
         require(shared_before[job.num_features] == num_shared)

@@ -6,14 +6,39 @@
 
 PE_INLINE void copy_vector(uint8_t *to, const uint8_t *from) { vec_store(to, vec_load(from)); }
 
-/* Both ends of a run of `size` to twice `size` bytes. */
-PE_INLINE void copy_ends(uint8_t *to, const uint8_t *from, int64_t count, int size) {
-    memcpy(to, from, size);
-    memcpy(to + count - size, from + count - size, size);
+/* Both ends of a run of `size` to twice `size` bytes, `times` times over. */
+PE_INLINE void copy_ends(uint8_t *to, const uint8_t *from, int64_t count, int64_t times, int size) {
+    uint8_t head[VEC_BYTES], tail[VEC_BYTES];
+    memcpy(head, from, size);
+    memcpy(tail, from + count - size, size);
+    for (; times; times--, to += count) {
+        memcpy(to, head, size);
+        memcpy(to + count - size, tail, size);
+    }
 }
 
+/* Writes `times` copies of a run that is shorter than a vector. */
+PE_INLINE void copy_short_run(uint8_t *to, const uint8_t *from, int64_t count, int64_t times) {
+    if (HAS_BYTE_MASKS) {
+        const bytes run = (bytes)vec_from_f32(short_chunk(from, count));
+        for (; times; times--, to += count) bytes_store_some(to, run, count);
+    } else if (VEC_BYTES > 16 && count >= 16) {
+        copy_ends(to, from, count, times, 16);
+    } else if (count >= 8) {
+        copy_ends(to, from, count, times, 8);
+    } else if (count >= 4) {
+        copy_ends(to, from, count, times, 4);
+    } else if (count >= 2) {
+        copy_ends(to, from, count, times, 2);
+    } else if (count) {
+        copy_ends(to, from, count, times, 1);
+    }
+}
+
+_Static_assert(HAS_BYTE_MASKS || VEC_BYTES <= 32, "copy_short_run needs another size");
+
 /* Past this, the C library's copy repays its start-up. */
-enum { LONG_COPY = 16384 };
+enum { LONG_COPY = 2048 };
 
 PE_NOINLINE void copy_many_vectors(uint8_t *restrict to, const uint8_t *restrict from,
                                    int64_t count) {
@@ -42,15 +67,7 @@ PE_INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, in
         copy_vector(to + count - VEC_BYTES, from + count - VEC_BYTES);
         return;
     }
-    if (HAS_BYTE_MASKS) {
-        bytes_store_some(to, (bytes)vec_from_f32(short_chunk(from, count)), count);
-        return;
-    }
-    PE_UNROLL for (int size = VEC_BYTES / 2; size; size /= 2) {
-        if (count < size) continue;
-        copy_ends(to, from, count, size);
-        return;
-    }
+    copy_short_run(to, from, count, 1);
 }
 
 enum { PATTERN_BYTES = 4096, FILL_STEP = 4 * VEC_BYTES };
@@ -64,7 +81,10 @@ PE_INLINE void repeat_bytes(uint8_t *to, const uint8_t *from, int64_t count, int
                             uint8_t *pattern) {
     const int64_t total = count * times;
     if (total < 4 * FILL_STEP || times < 8 || count > PATTERN_BYTES) {
-        for (int64_t at = 0; at < total; at += count) copy_bytes(to + at, from, count);
+        if (count < VEC_BYTES)
+            copy_short_run(to, from, count, times);
+        else
+            for (int64_t at = 0; at < total; at += count) copy_bytes(to + at, from, count);
         return;
     }
     /* With the run followed by its own start, any vector of the result is one load away, and
@@ -84,8 +104,10 @@ PE_INLINE void repeat_bytes(uint8_t *to, const uint8_t *from, int64_t count, int
             phases[v] = wrap_around(phases[v] + step, wrap);
         }
     }
-    PE_UNROLL for (int v = 0; v < 3; v++) if (at + (v + 1) * VEC_BYTES <= total)
-        copy_vector(to + at + v * VEC_BYTES, pattern + phases[v]);
+    PE_UNROLL for (int v = 0; v < 3; v++) {
+        if (at + (v + 1) * VEC_BYTES <= total)
+            copy_vector(to + at + v * VEC_BYTES, pattern + phases[v]);
+    }
     copy_vector(to + total - VEC_BYTES, pattern + period - VEC_BYTES);
 }
 

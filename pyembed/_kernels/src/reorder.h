@@ -78,6 +78,15 @@ PE_INLINE trace other_lengths(offset_pair o, int64_t j, int64_t count, uint64_t 
         wrong |= LOAD_AS(uvec, ends + 4 * (count - LANES)) ^ due;
         return trace_of(ivec_least(wrong != 0));
     }
+    if (o.target_width == 4 && count >= 4) {
+        const trace due = (trace){1, 2, 3, 4} * (uint32_t)length + (uint32_t)first;
+        trace wrong = {0};
+        for (int64_t next = 0; next < count; next += 4) {
+            const int64_t k = min64(next, count - 4);
+            wrong |= LOAD_AS(trace, o.target + 4 * (j + k + 1)) ^ (due + (uint32_t)(k * length));
+        }
+        return wrong;
+    }
     uint64_t wrong = 0;
     for (int64_t k = 1; k <= count; k++)
         wrong |= offset_at(o.target_width, o.target, j + k) ^ (first + k * length);
@@ -92,6 +101,46 @@ PE_INLINE int64_t request_of(const pe_reorder *job, int64_t candidate) {
         *(job->requests[middle].first_candidate <= candidate ? &low : &high) = middle;
     }
     return low;
+}
+
+enum { SHORT_RUN = 256 /* bytes */, FEW_SEGMENTS = sizeof(trace) / 4 };
+
+/* A run of `count` segments for each feature, from source segment i and target segment j on.
+   They are `own` segments apart in the source and a batch apart in the target. */
+typedef struct {
+    int64_t i, j, num_runs, own, count;
+} run_series;
+
+/* In a run of a few int32 offsets the checks outweigh the copy, so this loop has fewer. It stops
+   at a run that is long, is near the end of an array or may be wrong. Returns how many it moved. */
+PE_NOINLINE int64_t move_short_runs(const pe_reorder *job, const pe_request *request,
+                                    const run_series *runs, trace *wrong) {
+    const int64_t count = runs->count, own = runs->own, batch = job->batch;
+    int64_t readable = runs->num_runs;
+    while (readable && (runs->i + (readable - 1) * own + FEW_SEGMENTS >= job->source.count ||
+                        runs->j + (readable - 1) * batch + FEW_SEGMENTS >= job->target.count))
+        readable--;
+    const uint64_t size = job->item_bytes, first_item = request->first_item;
+    const int64_t longest = size && size <= SHORT_RUN ? SHORT_RUN / (uint32_t)size : 0;
+    const uint64_t from_limit = max64(request->num_items - longest, 0);
+    const uint64_t to_limit = max64(job->out_items - longest, 0);
+    const uint8_t *source = job->source.data + 4 * runs->i, *items = request->items;
+    const uint8_t *target = job->target.data + 4 * runs->j;
+    uint8_t *out = job->out;
+    trace signs = {0}, differences = {0};
+    int64_t left = readable;
+    for (; left; left--, source += 4 * own, target += 4 * batch) {
+        const uint64_t begin = pin(LOAD_AS(int32_t, source)), to = pin(LOAD_AS(int32_t, target));
+        const uint64_t length = pin(LOAD_AS(int32_t, source + 4 * count)) - begin;
+        const uint64_t from = begin - first_item;
+        if (rarely(length > (uint64_t)longest || from >= from_limit || to >= to_limit)) break;
+        const trace ends = LOAD_AS(trace, source + 4);
+        signs |= ends | (ends - LOAD_AS(trace, source));
+        differences |= LOAD_AS(trace, target + 4) ^ (ends + (uint32_t)(to - begin));
+        copy_bytes(out + to * size, items + from * size, length * size);
+    }
+    *wrong = (signs >> 31 | differences) & (trace)((trace){0, 1, 2, 3} < (uint32_t)count);
+    return readable - left;
 }
 
 /* Some of one request's candidates, for neighbouring features that are all broadcast or all not. */
@@ -110,7 +159,14 @@ PE_INLINE pe_status move_runs(const pe_reorder *job, offset_pair o, bool shared,
                 own * (features.begin - shared_before) + (shared ? 0 : candidates.begin - first);
     trace wrong = {0};
     const int64_t stop = features.end * batch + candidates.begin;
-    for (int64_t j = features.begin * batch + candidates.begin; j < stop; j += batch) {
+    int64_t j = features.begin * batch + candidates.begin;
+    if (!shared && o.source_width == 4 && o.target_width == 4 && count <= FEW_SEGMENTS) {
+        const run_series runs = {i, j, features.end - features.begin, own, count};
+        trace found;
+        const int64_t moved = move_short_runs(job, &request, &runs, &found);
+        i += moved * own, j += moved * batch, wrong = found;
+    }
+    for (; j < stop; j += batch) {
         const uint64_t begin = pin(offset_at(o.source_width, o.source, i));
         const uint64_t length =
             pin(offset_at(o.source_width, o.source, i + (shared ? 1 : count))) - begin;
@@ -182,12 +238,19 @@ PE_INLINE pe_status reorder_share(const pe_reorder *job, int source_width, int t
     return pad_features(job, o, (span){at, candidates.end}, features);
 }
 
+PE_INLINE bool has_empty_request(const pe_reorder *job) {
+    for (int64_t b = 0; b < job->num_requests; b++)
+        if (job->requests[b].first_candidate == job->requests[b + 1].first_candidate) return true;
+    return false;
+}
+
 static pe_status reorder_segments(const void *untyped, pe_task task) {
     const pe_reorder *job = untyped;
     if (!job->source.data) return reorder_share(job, 0, 0, task);
     /* A request without candidates has broadcast segments that nothing below would look at. */
     const bool broadcasts = job->shared_before[job->num_features];
-    if (broadcasts && !offsets_rise(&job->source, task)) return PE_BAD_OFFSETS;
+    if (broadcasts && has_empty_request(job) && !offsets_rise(&job->source, task))
+        return PE_BAD_OFFSETS;
     if (job->source.type == PE_I32)
         return job->target.type == PE_I32 ? reorder_share(job, 4, 4, task)
                                           : reorder_share(job, 4, 8, task);
