@@ -6,7 +6,11 @@
 #include "numbers.h"
 #include "prefetch.h"
 
-enum { STRIP_BYTES = 256, STRIP_AHEAD = 8 };
+enum {
+    STRIP_BYTES = 256,
+    SMALL_STRIP = 64 * 1024, /* a copy of this size is mostly read from L1 */
+    STRIP_AHEAD = 4,         /* rows */
+};
 
 typedef struct {
     const uint8_t *source, *index;
@@ -18,7 +22,9 @@ typedef struct {
     int64_t limit, step, source_stride, index_stride;
 } row_walk;
 
-PE_INLINE bool gather_row(int size, pe_type type, row_walk walk, plane at, int64_t count) {
+/* In a strip, `ahead` leads to a later row: the hardware does not follow short runs far apart. */
+PE_INLINE bool gather_row(int size, pe_type type, row_walk walk, plane at, int64_t count,
+                          bool is_strip, pe_axis ahead) {
 #define GATHER_ONE(j)                                                                              \
     do {                                                                                           \
         const int64_t index = pin(load_int(type, at.index + (j) * walk.index_stride));             \
@@ -27,6 +33,10 @@ PE_INLINE bool gather_row(int size, pe_type type, row_walk walk, plane at, int64
                size);                                                                              \
     } while (0)
     for (; count >= 8; count -= 8) {
+        if (is_strip) {
+            prefetch(NEAR, (uintptr_t)at.index + ahead.index_stride);
+            prefetch(NEAR, (uintptr_t)at.out + ahead.out_stride);
+        }
         PE_UNROLL for (int j = 0; j < 8; j++) GATHER_ONE(j);
         at.source += 8 * walk.source_stride, at.index += 8 * walk.index_stride, at.out += 8 * size;
     }
@@ -42,15 +52,10 @@ PE_INLINE plane advance(plane at, const pe_axis *axis, int64_t steps) {
 
 PE_INLINE bool gather_rows(int size, pe_type type, row_walk walk, plane at, pe_axis down,
                            int64_t width, bool is_strip) {
-    for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1)) {
-        if (is_strip) {
-            /* The hardware does not follow short runs that lie far apart. */
-            prefetch_row(FAR, (uintptr_t)at.index + STRIP_AHEAD * down.index_stride,
-                         width * size_of(type));
-            prefetch_row(FAR, (uintptr_t)at.out + STRIP_AHEAD * down.out_stride, width * size);
-        }
-        if (!gather_row(size, type, walk, at, width)) return false;
-    }
+    const pe_axis ahead = {.index_stride = (uint64_t)down.index_stride * STRIP_AHEAD,
+                           .out_stride = (uint64_t)down.out_stride * STRIP_AHEAD};
+    for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1))
+        if (!gather_row(size, type, walk, at, width, is_strip, ahead)) return false;
     return true;
 }
 
@@ -60,9 +65,11 @@ PE_INLINE bool gather_sized(int size, pe_type type, row_walk walk, plane at, pe_
     const int64_t limit = walk.limit, plain = size_of(type);
     if (walk.index_stride == plain && walk.source_stride == 0 && walk.step == size)
         return gather_rows(size, type, (row_walk){limit, size, 0, plain}, at, down, width, false);
-    if (walk.index_stride == plain && walk.source_stride == size)
-        return gather_rows(size, type, (row_walk){limit, walk.step, size, plain}, at, down, width,
-                           is_strip);
+    if (walk.index_stride == plain && walk.source_stride == size) {
+        const row_walk columns = {limit, walk.step, size, plain};
+        return is_strip ? gather_rows(size, type, columns, at, down, width, true)
+                        : gather_rows(size, type, columns, at, down, width, false);
+    }
     return gather_rows(size, type, walk, at, down, width, false);
 }
 
@@ -112,7 +119,9 @@ PE_INLINE int64_t strip_width(const pe_gather *job, pe_axis down, pe_axis across
     const int64_t size = job->item_bytes;
     if (down.source_stride || across.source_stride != size || !across.index_stride) return 0;
     if (down.size * 4 < job->limit || job->limit < 16) return 0;
-    for (int64_t bytes = STRIP_BYTES; bytes >= LINE; bytes /= 2)
+    const int64_t half = STRIP_BYTES / 2,
+                  widest = job->limit <= SMALL_STRIP / half ? half : STRIP_BYTES;
+    for (int64_t bytes = widest; bytes >= LINE; bytes /= 2)
         if (job->limit <= PE_SCRATCH_BYTES / bytes)
             return across.size * size > 2 * bytes ? bytes / size : 0;
     return 0;
@@ -129,7 +138,7 @@ static bool gather_strips(const pe_gather *job, int64_t num_planes, int64_t stri
         const int64_t first = unit % strips * strip, width = min64(strip, across.size - first);
         plane at = advance(plane_of(job, unit / strips), &across, first);
         for (int64_t row = 0; row < job->limit; row++) {
-            prefetch_row(FAR, (uintptr_t)at.source + (row + 2 * STRIP_AHEAD) * job->step,
+            prefetch_row(NEAR, (uintptr_t)at.source + (row + 2 * STRIP_AHEAD) * job->step,
                          width * size);
             copy_bytes(copy + row * pitch, at.source + row * job->step, width * size);
         }
