@@ -40,6 +40,13 @@ def embedding_bag(
         dtype: float32, float16 or bfloat16; by default that of `weight`, or float32 for a `Table`.
         out: Where to put the result.
     """
+    rows = weight if type(weight) is np.ndarray else as_rows(weight, "weight")
+    if padding_idx is None and dtype is None and out is None:
+        result = bag.pool_at_once(
+            input, rows, offsets, include_last_offset, mode, per_sample_weights
+        )
+        if result is not None:
+            return result
     is_column = type(input) is not np.ndarray and _arrow.is_list_column(input)
     if is_column:
         if offsets is not None:
@@ -47,7 +54,6 @@ def embedding_bag(
         input, offsets, per_sample_weights = _arrow.flatten_bags(input, per_sample_weights)
         include_last_offset = True
     ids = as_integers(input, "input", IndexError)
-    rows = as_rows(weight, "weight")
     starts = None if offsets is None else as_integers(offsets, "offsets")
     closed = as_flag(include_last_offset, "include_last_offset")
     mode = as_choice(mode, "mode", MODES)

@@ -206,9 +206,10 @@ cdef cnp.ndarray new_array(tuple shape, cnp.dtype dtype, bint recycle):
     cdef cnp.npy_intp[64] sizes
     cdef double total = dtype.itemsize, ignoring_zeros = 16
     cdef int rank = len(shape)
+    cdef double size
     for size in shape:
-        total *= <double>size
-        ignoring_zeros *= max(<double>size, 1)
+        total *= size
+        ignoring_zeros *= max(size, 1.0)
     if total > LARGEST_ARRAY or ignoring_zeros >= 2.0 ** 63 or rank > 64:
         raise ResultTooLarge(
             f"an array of shape {shape} and dtype {dtype} would take "

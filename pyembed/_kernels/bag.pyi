@@ -18,6 +18,14 @@ def pool(
     dtype: np.dtype[Any] | None,
     out: _Array | None,
 ) -> _Array: ...
+def pool_at_once(
+    ids: object,
+    table: Rows | _Array,
+    offsets: object,
+    has_last_offset: object,
+    mode: object,
+    weights: object,
+) -> _Array | None: ...
 def sequence(
     ids: _Array, name: str, table: Rows | _Array, dtype: np.dtype[Any] | None, out: _Array | None
 ) -> _Array: ...

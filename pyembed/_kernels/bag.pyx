@@ -78,10 +78,12 @@ cdef int64_t result_width(const c.pe_rows *rows, cnp.dtype dtype) noexcept:
     return rows.row_bytes if dtype.type_num == cnp.NPY_UINT8 else rows.dim
 
 
-def pool(
-    cnp.ndarray ids not None, table not None, cnp.ndarray offsets, bint has_last_offset, str mode,
+cpdef cnp.ndarray pool(
+    cnp.ndarray ids, table, cnp.ndarray offsets, bint has_last_offset, str mode,
     cnp.ndarray weights, padding_idx, cnp.dtype dtype, cnp.ndarray out,
 ):
+    if ids is None or table is None:
+        raise TypeError("input and weight must be arrays")
     cdef c.pe_feature feature
     cdef c.pe_lookup job
     cdef c.pe_start[2] starts
@@ -109,6 +111,24 @@ def pool(
         &job, starts, True, (job.batch, feature.rows.dim),
         default_dtype(table) if dtype is None else dtype, out, (ids, table, offsets, weights),
     )
+
+
+def pool_at_once(ids, table, offsets, has_last_offset, mode, weights):
+    """Converting arguments takes as long as a small lookup, so try them as they are.
+
+    Gives None if they need converting, or if something is wrong and needs explaining.
+    """
+    if not (
+        cnp.PyArray_CheckExact(ids) and (offsets is None or cnp.PyArray_CheckExact(offsets))
+        and (has_last_offset is True or has_last_offset is False) and type(mode) is str
+        and (mode == "sum" or mode == "mean" or (mode == "max" and weights is None))
+        and (weights is None or cnp.PyArray_CheckExact(weights))
+    ):
+        return None
+    try:
+        return pool(ids, table, offsets, has_last_offset, mode, weights, None, None, None)
+    except (TypeError, ValueError):
+        return None
 
 
 def sequence(cnp.ndarray ids not None, str name, table not None, cnp.dtype dtype, cnp.ndarray out):
