@@ -8,6 +8,8 @@ from reference import KINDS, assert_pooled
 import pyembed as pe
 from pyembed._kernels import runtime
 
+BEYOND_L2, BEYOND_L3 = 600_000, 34_000_000  # bytes
+
 
 @pytest.fixture(params=[False, True], ids=["shallow-l1", "deep-l1"])
 def prefetching(request):
@@ -38,9 +40,10 @@ def test_bags_that_only_average_one_row(isa, rng):
 
 @pytest.mark.parametrize("fmt", ["fp32", "fp16", "int8", "int4"])
 @pytest.mark.parametrize("dim", [20, 128, 700])
-def test_tables_too_large_for_the_cache(isa, rng, prefetching, fmt, dim):
+@pytest.mark.parametrize("size", [BEYOND_L2, BEYOND_L3])
+def test_tables_too_large_for_the_cache(isa, rng, prefetching, fmt, dim, size):
     small = make_table(rng, fmt, dim)
-    copies = 600_000 // small.nbytes + 1
+    copies = size // small.nbytes + 1
     large = pe.Table.from_packed(np.tile(small.packed, (copies, 1)), fmt, dim=dim)
     lengths = [*[1] * 600, *rng.integers(0, 60, 80), 257, PIECE, 0, 2 * PIECE + 1, 3]
     ids, offsets = make_bags(rng, len(large), lengths)
@@ -48,3 +51,15 @@ def test_tables_too_large_for_the_cache(isa, rng, prefetching, fmt, dim):
         expected = pool(ids % 50, small, offsets, mode, dtype=dtype)
         assert pool(ids, large, offsets, mode, dtype=dtype).tobytes() == expected.tobytes()
     assert pe.embedding(ids, large).tobytes() == pe.embedding(ids % 50, small).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("fmt", "dim", "dtype"),
+    [("int4", 48, "f4"), ("int2", 96, "f2"), ("int8", 64, "f4"), ("fp16", 96, "f2")],
+)
+def test_sequences_too_large_for_the_cache(isa, rng, fmt, dim, dtype):
+    table = make_table(rng, fmt, dim)
+    rows = np.vstack([pe.embedding(np.arange(50), table, dtype=dtype), np.zeros(dim, dtype)])
+    ids = rng.integers(-1, 50, BEYOND_L3 // rows[0].nbytes)
+    result = pe.TableBatch([table], pooling="none", dtype=dtype)(ids, [0, len(ids)])
+    assert np.array_equal(result.view("u8"), rows.view("u8")[ids])

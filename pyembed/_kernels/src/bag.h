@@ -106,7 +106,8 @@ PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags
             p->doubles ? 2 * t.width : max64(t.chunks, 1) * chunk_columns(table->format);
         b.sums = p->direct ? out : (uint8_t *)p->scratch->sums;
         b.sums_stride = p->direct ? p->job->out_stride : 4 * stored;
-        if (!p->direct && !p->job->in_cache) prefetch_results(p->job, out, num_bags, t.width);
+        if (!p->direct && p->job->residence != PE_IN_L2)
+            prefetch_results(p->job, out, num_bags, t.width);
         p->kernel(table, &t, &b);
         if (!p->direct)
             write_sums(
@@ -241,8 +242,9 @@ PE_INLINE pooler pooler_for(const pe_lookup *job, int64_t number, bag_scratch *s
         .plan = plan,
         .doubles = table->format == PE_ROW_F64,
         .direct = direct,
-        .ahead = lookahead_for(job, is_scaled(table->format), tile_bytes),
-        .block_rows = job->in_cache || (direct && plan.count == 1) ? PIECE : REVISITED_ROWS,
+        .ahead = lookahead_for(job, table, tile_bytes, !is_scaled(table->format)),
+        .block_rows =
+            job->residence == PE_IN_L2 || (direct && plan.count == 1) ? PIECE : REVISITED_ROWS,
     };
 }
 

@@ -67,6 +67,9 @@ typedef enum {
     PE_ROW0,
 } pe_policy;
 
+/* Where all of a lookup's tables together are likely to be. */
+typedef enum { PE_IN_L2, PE_IN_L3, PE_IN_MEMORY } pe_residence;
+
 typedef enum { PE_NO_MAP, PE_DENSE_I32, PE_DENSE_I64, PE_HASHED } pe_map_kind;
 
 typedef struct {
@@ -103,8 +106,8 @@ typedef struct {
     int64_t bag_size;
     int64_t padding; /* a row that is skipped and not counted, or -1 */
     pe_policy policy;
-    bool in_cache; /* all the tables together are small enough to stay in L2 */
-    bool deep_l1;  /* see pe_has_deep_l1 */
+    pe_residence residence;
+    bool deep_l1; /* see pe_has_deep_l1 */
     uint8_t *out;
     int64_t out_stride;
     pe_type out_type; /* PE_U8 asks a sequence for the stored bytes */

@@ -18,9 +18,9 @@ PE_INLINE int64_t bag_start(const pe_lookup *job, int64_t bag) {
     return bag < job->offsets.count ? int_at(&job->offsets, bag) : job->ids.count;
 }
 
-enum { CACHED_BYTES = 512 * 1024 };
+enum { FITS_L2 = 512 * 1024, FITS_L3 = 32 * 1024 * 1024 };
 
-/* Fills `starts` and `in_cache`. A sequence writes a result for each id, a pooled lookup for each
+/* Fills `starts` and `residence`. A sequence writes a result for each id, a pooled lookup for each
  * bag. */
 static inline pe_status plan_lookup(pe_lookup *job, bool pooled, pe_start *starts) {
     starts[0] = (pe_start){0, 0};
@@ -37,7 +37,9 @@ static inline pe_status plan_lookup(pe_lookup *job, bool pooled, pe_start *start
                             (pooled ? job->batch : count) * result_cost(&job->features[f]);
         starts[f + 1] = (pe_start){end, starts[f].cost + cost};
     }
-    job->in_cache = table_bytes <= CACHED_BYTES;
+    job->residence = table_bytes <= FITS_L2   ? PE_IN_L2
+                     : table_bytes <= FITS_L3 ? PE_IN_L3
+                                              : PE_IN_MEMORY;
     return starts[job->num_features].position == job->ids.count ? PE_OK : PE_BAD_OFFSETS;
 }
 

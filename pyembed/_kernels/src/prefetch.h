@@ -36,19 +36,6 @@ PE_INLINE int rows_ahead(reach to, int64_t bytes) {
     return lines * most <= LINES_IN_FLIGHT ? most : LINES_IN_FLIGHT / lines;
 }
 
-/* How many rows ahead each kind of request is made; 0 for none. */
-typedef struct {
-    int64_t near, far;
-} lookahead;
-
-/* A row that is a step or two from its result can wait for L2. Others always get a near request. */
-PE_INLINE lookahead lookahead_for(const pe_lookup *job, bool many_steps, int64_t bytes) {
-    const int64_t from_l2 = many_steps ? CACHED_AHEAD : 0;
-    if (job->in_cache) return (lookahead){from_l2, 0};
-    if (reach_of(job) == NEAR) return (lookahead){rows_ahead(NEAR, bytes), 0};
-    return (lookahead){from_l2, rows_ahead(FAR, bytes)};
-}
-
 /* Visits 0 to count - 1 from both ends in turn. Reading a row from start to end would set the
    hardware prefetching the lines after it, which wastes up to a quarter of the bandwidth. */
 PE_INLINE int outside_in(int step, int count) { return step % 2 ? step / 2 : count - 1 - step / 2; }

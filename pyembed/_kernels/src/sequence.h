@@ -3,6 +3,7 @@
 #define PE_SEQUENCE_H
 
 #include "copy.h"
+#include "lookahead.h"
 #include "plan.h"
 #include "results.h"
 #include "rows.h"
@@ -15,6 +16,7 @@ typedef struct {
     uint8_t *out;
     int64_t out_stride;
     pe_type out_type;
+    bool streams;
 } sequence_block;
 
 PE_INLINE void decode_chunk(pe_format format, minifloat fp8, chunk raw, quad params, vec *values) {
@@ -23,7 +25,7 @@ PE_INLINE void decode_chunk(pe_format format, minifloat fp8, chunk raw, quad par
 }
 
 PE_INLINE void decode_row(pe_format format, pe_type type, const pe_rows *table, const uint8_t *row,
-                          uint8_t *out) {
+                          uint8_t *out, bool streams) {
     const int size = chunk_bytes(format), columns = chunk_columns(format), parts = parts_of(format);
     const int stored = LANES * size_of(type);
     const minifloat fp8 = fp8_of(table);
@@ -31,6 +33,11 @@ PE_INLINE void decode_row(pe_format format, pe_type type, const pe_rows *table, 
     const uint8_t *codes = row + table->codes_at;
     vec values[MAX_PARTS];
     int64_t left = table->dim;
+    for (; streams && left >= columns; left -= columns, codes += size, out += parts * stored) {
+        decode_chunk(format, fp8, whole_chunk(codes), params, values);
+        PE_UNROLL for (int p = 0; p < parts; p++)
+            bytes_stream(out + p * stored, encode_floats(type, values[p]), stored);
+    }
     for (; left >= columns; left -= columns, codes += size, out += parts * stored) {
         decode_chunk(format, fp8, whole_chunk(codes), params, values);
         PE_UNROLL for (int p = 0; p < parts; p++) store_floats(type, out + p * stored, values[p]);
@@ -46,16 +53,22 @@ PE_INLINE void decode_row(pe_format format, pe_type type, const pe_rows *table, 
     }
 }
 
+PE_INLINE void stream_row(uint8_t *out, const uint8_t *row, int64_t length) {
+    for (int64_t at = 0; at < length; at += VEC_BYTES)
+        bytes_stream(out + at, (bytes)vec_load(row + at), VEC_BYTES);
+}
+
 /* PE_U8 copies the stored bytes. */
 PE_INLINE void write_sequence_as(pe_format format, pe_type type, const pe_rows *table_in,
                                  const sequence_block *block_in) {
     const pe_rows table = *table_in;
     const sequence_block b = *block_in;
+    const bool streams = CAN_STREAM && b.streams;
     for (int64_t i = 0; i < b.count; i++) {
         uint8_t *out = b.out + i * b.out_stride;
-        const row_address soon = b.rows[i + b.ahead.near];
-        if (b.ahead.far) {
-            prefetch_row(FAR, b.rows[i + b.ahead.far], table.row_bytes);
+        const row_address soon = b.rows[i + b.ahead.soon];
+        if (b.ahead.later) prefetch_row(FAR, b.rows[i + b.ahead.later], table.row_bytes);
+        if (b.ahead.way == THROUGH_L2) {
             prefetch(NEAR, soon);
             prefetch(NEAR, soon + table.row_bytes - 1);
         } else {
@@ -63,12 +76,14 @@ PE_INLINE void write_sequence_as(pe_format format, pe_type type, const pe_rows *
         }
         if (rarely(b.rows[i] < 0))
             memset(out, 0, type == PE_U8 ? table.row_bytes : table.dim * size_of(type));
+        else if (type == PE_U8 && streams)
+            stream_row(out, row_at(b.rows[i]), table.row_bytes);
         else if (type == PE_U8)
             copy_bytes(out, row_at(b.rows[i]), table.row_bytes);
         else if (format == PE_ROW_F64)
             write_doubles(type, &(results){row_at(b.rows[i]), 0, out, 0, 1, table.dim});
         else
-            decode_row(format, type, &table, row_at(b.rows[i]), out);
+            decode_row(format, type, &table, row_at(b.rows[i]), out, streams);
     }
 }
 
@@ -103,6 +118,15 @@ typedef void sequence_kernel(const pe_rows *table, const sequence_block *b);
 EACH_FORMAT(DEFINE_SEQUENCE)
 static sequence_kernel *const sequence_kernels[PE_NUM_FORMATS] = {EACH_FORMAT(LIST_SEQUENCE)};
 
+/* Writing a line past the cache spares reading it first. That pays for a result that the cache
+   could not hold anyway, if its rows are whole lines. */
+PE_INLINE bool should_stream(const pe_lookup *job, const pe_rows *table) {
+    const int64_t written =
+        job->out_type == PE_U8 ? table->row_bytes : table->dim * size_of(job->out_type);
+    return (double)job->ids.count * written > FITS_L3 &&
+           ((uintptr_t)job->out | job->out_stride | written) % LINE == 0;
+}
+
 static pe_status sequence_lookup(const void *untyped, pe_task task) {
     const pe_lookup *job = untyped;
     stage *s = task.scratch;
@@ -115,11 +139,13 @@ static pe_status sequence_lookup(const void *untyped, pe_task task) {
         while (job->starts[number + 1].position <= at) number++;
         const pe_rows *table = &job->features[number].rows;
         b.count = min64(PIECE, min64(mine.end, job->starts[number + 1].position) - at);
-        b.ahead = lookahead_for(job, true, table->row_bytes);
+        b.ahead = lookahead_for(job, table, table->row_bytes, false);
         b.out = job->out + at * job->out_stride;
         const pe_status status = stage_rows(s, at, b.count, &b.rows);
         if (status) return status;
+        b.streams = should_stream(job, table);
         sequence_kernels[table->format](table, &b);
+        if (b.streams) finish_streaming();
     }
     stage_report(s);
     return PE_OK;

@@ -152,7 +152,7 @@ PE_INLINE void stage_start(stage *s, const pe_lookup *job, int64_t feature, span
     s->base = s->filled = positions.begin;
     s->end = positions.end;
     s->bad_ids = s->counted = 0;
-    s->cold = !job->in_cache;
+    s->cold = job->residence != PE_IN_L2;
 }
 
 PE_INLINE void stage_rewind(stage *s, int64_t feature, int64_t position) {
@@ -170,7 +170,8 @@ PE_NOINLINE pe_status stage_fill(stage *s, int64_t begin, int64_t goal) {
     }
     const int64_t first = s->filled, stop = min64(goal, s->end);
     if (first < stop) {
-        if (!job->in_cache && !job->deep_l1) prefetch_numbers(&job->ids, stop, stop - first);
+        if (job->residence != PE_IN_L2 && !job->deep_l1)
+            prefetch_numbers(&job->ids, stop, stop - first);
         if (job->weights.data) prefetch_numbers(&job->weights, first, stop - first);
     }
     while (s->filled < stop) {

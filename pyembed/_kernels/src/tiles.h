@@ -3,6 +3,7 @@
 #ifndef PE_TILES_H
 #define PE_TILES_H
 
+#include "lookahead.h"
 #include "stage.h"
 #include "tiling.h"
 
@@ -33,7 +34,8 @@ typedef struct {
     tile t;
     const row_address *rows, *soon, *later;
     const float *weights;
-    bool near, far;
+    fetching way;
+    bool near;
 } walk;
 
 PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *table, const tile *t,
@@ -84,7 +86,7 @@ PE_INLINE void prefetch_tile(pe_format format, int chunks, const tile *t, reach 
 }
 
 /* A wide row fills the instruction window, so its TLB miss would overlap with no other unless
-   many rows are requested together. */
+   many rows are requested together. Processors with a deep L1 are slower for it. */
 PE_INLINE int burst_rows(pe_format format, int chunks) {
     const int bits = bits_of(format), most_bytes = bits == 32   ? 4 * LINE
                                                    : bits == 16 ? 2 * LINE
@@ -96,14 +98,19 @@ PE_INLINE int burst_rows(pe_format format, int chunks) {
 
 PE_INLINE void prefetch_rows(pe_format format, int chunks, const walk *w, int64_t i) {
     const int burst = burst_rows(format, chunks);
-    if (w->far && !(i & (burst - 1)))
-        for (int k = 0; k < burst; k++) prefetch_tile(format, chunks, &w->t, FAR, w->later[i + k]);
+    if (w->way != ONE_STEP) {
+        if (w->way == ASK_TWICE && may_flood(format))
+            prefetch_tile(format, chunks, &w->t, NEAR, w->later[i]);
+        else if (!(i & (burst - 1)))
+            for (int k = 0; k < burst; k++)
+                prefetch_tile(format, chunks, &w->t, FAR, w->later[i + k]);
+    }
     if (is_scaled(format) || w->near) prefetch_tile(format, chunks, &w->t, NEAR, w->soon[i]);
 }
 
 /* Where L1 tracks few misses, short bags would wait for the lines of their results. */
 PE_INLINE void prefetch_result(int count, const walk *w, const uint8_t *out, int64_t stride) {
-    if (!w->far) return;
+    if (w->way != THROUGH_L2) return;
     PE_UNROLL for (int at = 0; at < count * VEC_BYTES; at += LINE)
         prefetch(FAR, (uintptr_t)out + BAGS_AHEAD * stride + at);
 }
@@ -202,16 +209,17 @@ PE_INLINE int64_t pool_bags(pe_format format, bool max, int exact_chunks, walk w
 PE_INLINE int64_t pool_tile(pe_format format, bool max, int chunks, const pe_rows *table,
                             const tile *t, const block *b) {
     const lookahead ahead = b->ahead;
-    walk w = {*table,     *t,         b->rows,  b->rows + ahead.near, b->rows + ahead.far,
-              b->weights, ahead.near, ahead.far};
+    walk w = {*table,     *t,        b->rows,   b->rows + ahead.soon, b->rows + ahead.later,
+              b->weights, ahead.way, ahead.soon};
     if (max || format == PE_ROW_FP8 || !FEW_SUMS || chunks * parts_of(format) > FEW_SUMS)
         return pool_bags(format, max, chunks, w, b);
     if (b->one_row_each) {
         pool_single_rows(format, chunks, w, b);
         return 0;
     }
-    if (w.far || (w.near && !is_scaled(format))) return pool_bags(format, false, chunks, w, b);
-    w.near = w.far = false; /* as literals, they leave no test in the loop */
+    if (w.way != ONE_STEP || (w.near && !is_scaled(format)))
+        return pool_bags(format, false, chunks, w, b);
+    w.way = ONE_STEP, w.near = false; /* as literals, they leave no test in the loop */
     return pool_bags(format, false, chunks, w, b);
 }
 
@@ -233,7 +241,7 @@ PE_INLINE double max_nan(double a, double b) { return a > b || a != a ? a : b; }
 
 PE_INLINE int64_t pool_doubles(bool max, const tile *t, const block *b) {
     const double *weights = b->weights;
-    const int64_t ahead = b->ahead.far ? b->ahead.far : b->ahead.near;
+    const int64_t ahead = b->ahead.later ? b->ahead.later : b->ahead.soon;
     const int64_t width = t->width;
     int64_t i = 0, used = 0;
     for (int64_t bag = 0; bag <= b->last_end - b->ends; bag++) {

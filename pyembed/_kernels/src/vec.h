@@ -5,12 +5,14 @@
    vec_fma, vec_fma_exact         a * b + c; the second always rounds once
    vec_min, vec_max               b when either is NaN
    vec_max_nan                    NaN when either is NaN
-   ivec_min, ivec_max, ivec_least lane by lane, and across the lanes
+   ivec_min, ivec_max, uvec_max   lane by lane
+   ivec_least                     across the lanes
    vec_from_f32, vec_from_f16, uvec_from_u16, uvec_from_u8, u64_from_u32
                                   load and widen a chunk
    vec_from_e4m3                  the same for the default fp8 format, divided by E4M3_FACTOR
    bytes_from_f16, _u16, _u8      narrow
    bytes_store_some               fewer bytes than a vector, touching no others
+   bytes_stream, finish_streaming a whole or half vector, aligned, past the cache if CAN_STREAM
    bytes_pin                      as pin does for one integer
    u64_multiply_u32               on 64-bit lanes, for addresses
    quad_from_f16                  a scale and bias
@@ -76,5 +78,12 @@ PE_INLINE void vec_store(void *to, vec value) { memcpy(to, &value, sizeof value)
 PE_INLINE void bytes_store(void *to, bytes value, int count) { memcpy(to, &value, count); }
 
 #include PE_VEC_HEADER
+
+enum { CAN_STREAM = LANES > 4 };
+
+#if PE_LANES == 4
+PE_INLINE void bytes_stream(void *to, bytes value, int count) { bytes_store(to, value, count); }
+PE_INLINE void finish_streaming(void) {}
+#endif
 
 #endif

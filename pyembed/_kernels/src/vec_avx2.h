@@ -12,6 +12,7 @@ PE_INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
 PE_INLINE vec vec_max_nan(vec a, vec b) { return (vec)((ivec)vec_max(a, b) | (a != a)); }
 PE_INLINE ivec ivec_min(ivec a, ivec b) { return (ivec)_mm256_min_epi32((bytes)a, (bytes)b); }
 PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)_mm256_max_epi32((bytes)a, (bytes)b); }
+PE_INLINE uvec uvec_max(uvec a, uvec b) { return (uvec)_mm256_max_epu32((bytes)a, (bytes)b); }
 
 PE_INLINE int32_t ivec_least(ivec a) {
     a = ivec_min(a, (ivec)_mm256_permute4x64_epi64((bytes)a, 0x4e));
@@ -63,6 +64,13 @@ PE_INLINE bytes round_to_u8(const vec *four) {
     const ivec order = {0, 4, 1, 5, 2, 6, 3, 7};
     return _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), (bytes)order);
 }
+
+PE_INLINE void bytes_stream(void *to, bytes value, int count) {
+    if (count == 32) _mm256_stream_si256(to, value);
+    if (count == 16) _mm_stream_si128(to, _mm256_castsi256_si128(value));
+}
+
+PE_INLINE void finish_streaming(void) { _mm_sfence(); }
 
 PE_INLINE bytes bytes_pin(bytes value) {
     __asm__ volatile("" : "+x"(value));

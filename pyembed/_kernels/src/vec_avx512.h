@@ -14,6 +14,7 @@ PE_INLINE vec vec_max_nan(vec a, vec b) {
 
 PE_INLINE ivec ivec_min(ivec a, ivec b) { return (ivec)_mm512_min_epi32((bytes)a, (bytes)b); }
 PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)_mm512_max_epi32((bytes)a, (bytes)b); }
+PE_INLINE uvec uvec_max(uvec a, uvec b) { return (uvec)_mm512_max_epu32((bytes)a, (bytes)b); }
 PE_INLINE int32_t ivec_least(ivec a) { return _mm512_reduce_min_epi32((bytes)a); }
 
 /* A masked load still waits for every line under it, so each is as narrow as will do. */
@@ -65,6 +66,13 @@ PE_INLINE bytes round_to_u8(const vec *four) {
     const ivec order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
     return _mm512_permutexvar_epi32((bytes)order, _mm512_packus_epi16(low, high));
 }
+
+PE_INLINE void bytes_stream(void *to, bytes value, int count) {
+    if (count == 64) _mm512_stream_si512(to, value);
+    if (count == 32) _mm256_stream_si256(to, _mm512_castsi512_si256(value));
+}
+
+PE_INLINE void finish_streaming(void) { _mm_sfence(); }
 
 PE_INLINE bytes bytes_pin(bytes value) {
     __asm__ volatile("" : "+v"(value));

@@ -28,6 +28,7 @@ PE_INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
 PE_INLINE vec vec_max_nan(vec a, vec b) { return vec_select((a > b) | (a != a), a, b); }
 PE_INLINE ivec ivec_min(ivec a, ivec b) { return (ivec)uvec_select(a < b, (uvec)a, (uvec)b); }
 PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)uvec_select(a > b, (uvec)a, (uvec)b); }
+PE_INLINE uvec uvec_max(uvec a, uvec b) { return uvec_select(a > b, a, b); }
 PE_INLINE int32_t ivec_least(ivec a) { return min64(min64(a[0], a[1]), min64(a[2], a[3])); }
 
 PE_INLINE bytes load_low(chunk c, int size) {

@@ -28,6 +28,7 @@ PE_INLINE vec vec_max(vec a, vec b) { return _mm_max_ps(a, b); }
 PE_INLINE vec vec_max_nan(vec a, vec b) { return _mm_or_ps(vec_max(a, b), _mm_cmpunord_ps(a, a)); }
 PE_INLINE ivec ivec_min(ivec a, ivec b) { return (ivec)_mm_min_epi32((bytes)a, (bytes)b); }
 PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)_mm_max_epi32((bytes)a, (bytes)b); }
+PE_INLINE uvec uvec_max(uvec a, uvec b) { return (uvec)_mm_max_epu32((bytes)a, (bytes)b); }
 
 PE_INLINE int32_t ivec_least(ivec a) {
     a = ivec_min(a, (ivec)_mm_shuffle_epi32((bytes)a, 0x4e));
