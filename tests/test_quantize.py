@@ -15,6 +15,7 @@ def awkward_rows(rng, dim, largest=3):
     rows[:5] = [[0], [1.5], [0.3], [-2], [1e-9]]
     rows[5:15] = rng.integers(0, 31, (10, dim)) / 2
     rows[15:25] += 100
+    rows[25:35] = -np.abs(rows[25:35])
     return rows.astype(np.float32)
 
 

@@ -3,31 +3,11 @@
 #define PE_QUANTIZE_H
 
 #include "least_squares.h"
-#include "prefetch.h"
+#include "row_ranges.h"
 
-enum { SOURCE_FAR = 8192, SOURCE_NEAR = 1024, TARGET_FAR = 2048 }; /* bytes to prefetch ahead */
+enum { TARGET_FAR = 2048 }; /* bytes to prefetch ahead */
 
 _Static_assert(sizeof(panel) <= PE_SCRATCH_BYTES, "scratch is too small");
-
-/* Maps floats to integers of the same order, with NaN outermost, and back. */
-PE_INLINE ivec order_key(ivec bits) { return bits ^ (ivec)((uvec)(bits >> 31) >> 1); }
-
-PE_INLINE void find_range(pe_format from, const uint8_t *row, int64_t dim, int32_t *low_key,
-                          int32_t *high_key) {
-    prefetch(FAR, (uintptr_t)row + code_bytes(from, dim - LANES) + SOURCE_FAR);
-    const vec last = load_values(from, row, max64(dim - LANES, 0), dim);
-    const ivec present = lane_numbers() < (int32_t)min64(dim, LANES);
-    ivec low = order_key((ivec)vec_select(present, last, vec_splat(last[0]))), high = low;
-    for (int64_t column = 0; column < dim - LANES; column += LANES) {
-        prefetch(FAR, (uintptr_t)row + code_bytes(from, column) + SOURCE_FAR);
-        prefetch(NEAR, (uintptr_t)row + code_bytes(from, column) + SOURCE_NEAR);
-        const ivec key = order_key((ivec)load_values(from, row, column, LANES));
-        low = ivec_min(low, key);
-        high = ivec_max(high, key);
-    }
-    *low_key = ivec_least(low);
-    *high_key = ~ivec_least(~high);
-}
 
 PE_INLINE row_grids min_max_grids(pe_format format, vec low, vec high) {
     if (bits_of(format) == 8) {
@@ -102,10 +82,10 @@ PE_INLINE void encode_row(pe_format from, const pe_rows *target, const uint8_t *
 }
 
 /* For a group of up to LANES rows. Returns the first that cannot be stored, or -1. */
-static int64_t choose_grids(const pe_quantize *job, span group, const int32_t *low_keys,
-                            const int32_t *high_keys, panel *scratch, row_grids *grids) {
-    const vec low = (vec)order_key((ivec)vec_load(low_keys));
-    const vec high = (vec)order_key((ivec)vec_load(high_keys));
+static int64_t choose_grids(const pe_quantize *job, span group, row_ranges *ranges, panel *scratch,
+                            row_grids *grids) {
+    vec low, high;
+    finish_ranges(ranges, &low, &high);
     *grids = min_max_grids(job->target.format, low, high);
     const ivec finite =
         (vec_abs(grids->scale) < __builtin_inff()) & (vec_abs(grids->bias) < __builtin_inff());
@@ -127,14 +107,14 @@ static int64_t choose_grids(const pe_quantize *job, span group, const int32_t *l
 PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, span mine,
                                      panel *scratch) {
     const pe_rows source = job->source, target = job->target;
-    int32_t low_keys[LANES] = {0}, high_keys[LANES] = {0};
+    row_ranges ranges = {0};
     row_grids grids = {0};
     uint16_t scales[LANES] = {0}, biases[LANES] = {0};
     for (int64_t first = mine.begin - LANES; first < mine.end; first += LANES) {
         const int count = min64(LANES, mine.end - first);
         if (first >= mine.begin) {
-            const int64_t bad = choose_grids(job, (span){first, first + count}, low_keys, high_keys,
-                                             scratch, &grids);
+            const int64_t bad =
+                choose_grids(job, (span){first, first + count}, &ranges, scratch, &grids);
             if (bad >= 0) return bad;
             store_floats(PE_F16, (uint8_t *)scales, grids.scale);
             store_floats(PE_F16, (uint8_t *)biases, grids.bias);
@@ -142,8 +122,7 @@ PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, spa
         for (int r = 0; r < count; r++) {
             const int64_t row = first + r, scanned = row + LANES;
             if (scanned < mine.end)
-                find_range(from, source.data + scanned * source.stride, source.dim, &low_keys[r],
-                           &high_keys[r]);
+                ranges.rows[r] = scan_row(from, source.data + scanned * source.stride, source.dim);
             if (row < mine.begin) continue;
             uint8_t *out = target.data + row * target.stride;
             encode_row(from, &target, source.data + row * source.stride, grids.origin[r],
