@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import os
+import platform
 import subprocess
 import sys
 import tempfile
@@ -67,9 +68,18 @@ class _Contender:
         self.calls = max(1, int(_SECONDS_PER_SAMPLE / self.seconds[-1]))
 
 
+def _keep_freed_memory() -> None:
+    """Or glibc may hand the peer fresh pages for each result, which can cost it forty times."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 def _rivals(job: Job, threads: int) -> dict[str, _Contender]:
     import torch
 
+    _keep_freed_memory()
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     rivals = {"peer": _Contender(job.peer(), torch.from_numpy)}
@@ -83,7 +93,7 @@ def _floors(job: Job) -> dict[str, _Contender]:
         f"floor {stop_at_l2} {ahead}": _Contender(
             _floor(job.fetched_rows, stop_at_l2, ahead), _with_address
         )
-        for stop_at_l2, ahead in [(False, 32), (True, 16), (True, 64)]
+        for stop_at_l2, ahead in [(False, 32), (False, 96), (True, 16), (True, 64)]
     }
 
 

@@ -38,6 +38,96 @@ def reorder(
     )
 
 
+def _uneven_requests(rng: Any, requests: int, features: int, ads: int) -> tuple[Any, ...]:
+    """Lengths, then the offsets of the requests, the source and the target."""
+    lengths = rng.integers(0, 20, requests * features * ads, np.int32)
+    starts = np.arange(requests + 1, dtype=np.int32) * ads
+    moved = pe.reorder_batched_ad_lengths(lengths, starts)
+    return lengths, starts, pe.lengths_to_offsets(lengths), pe.lengths_to_offsets(moved)
+
+
+def reorder_lengths(rng: Any, requests: int, features: int, ads: int) -> Job:
+    lengths, starts, _, _ = _uneven_requests(rng, requests, features, ads)
+
+    def peer() -> Call:
+        op, given = fbgemm_ops().reorder_batched_ad_lengths.default, tensor(starts)
+        return lambda lengths: op(lengths, given, requests * ads)
+
+    return Job(
+        lambda lengths: pe.reorder_batched_ad_lengths(lengths, starts, requests * ads),
+        [lengths],
+        items=len(lengths),
+        bytes_moved=2 * lengths.nbytes,
+        peer=peer,
+        agree=np.array_equal,
+    )
+
+
+def cat_reorder(rng: Any, requests: int, features: int, ads: int) -> Job:
+    """The input is the source offsets, since the ids are a list."""
+    _, starts, source, target = _uneven_requests(rng, requests, features, ads)
+    count = int(source[-1])
+    pieces = np.split(rng.integers(0, 1 << 30, count, np.int32), source[starts[1:-1] * features])
+
+    def peer() -> Call:
+        op = fbgemm_ops().cat_reorder_batched_ad_indices.default
+        given = list(map(tensor, pieces)), tensor(target), tensor(starts)
+        return lambda source: op(source, *given, requests * ads, False, count)
+
+    return Job(
+        lambda source: pe.cat_reorder_batched_ad_indices(source, pieces, target, starts),
+        [source],
+        items=count,
+        bytes_moved=8 * (count + len(source)),
+        peer=peer,
+        agree=np.array_equal,
+    )
+
+
+def reorder_rows(rng: Any, requests: int, features: int, ads: int, dim: int) -> Job:
+    _, starts, source, target = _uneven_requests(rng, requests, features, ads)
+    rows = rng.random((source[-1], dim), np.float32)
+
+    def peer() -> Call:
+        op = fbgemm_ops().reorder_batched_sequence_embeddings.default
+        before, after, given = map(tensor, (source, target, starts))
+        return lambda rows: op(before, rows, after, given, requests * ads)
+
+    return Job(
+        lambda rows: pe.reorder_batched_sequence_embeddings(source, rows, target, starts),
+        [rows],
+        items=len(rows),
+        bytes_moved=2 * rows.nbytes,
+        peer=peer,
+        agree=np.array_equal,
+    )
+
+
+def reorder_requests(rng: Any, requests: int, features: int, ads: int) -> Job:
+    lengths, starts, source, _ = _uneven_requests(rng, requests, features, ads)
+    candidates, total = np.diff(starts), requests * ads
+
+    def peer() -> Call:
+        ops, sizes, given = fbgemm_ops(), tensor(lengths), tensor(starts)
+
+        def in_four_calls(ids: Any) -> Any:
+            before = ops.asynchronous_complete_cumsum(sizes)
+            moved = ops.reorder_batched_ad_lengths(sizes, given, total)
+            after = ops.asynchronous_complete_cumsum(moved)
+            return ops.reorder_batched_ad_indices(before, ids, after, given, total)
+
+        return in_four_calls
+
+    return Job(
+        lambda ids: pe.reorder_requests(lengths, ids, candidates)[0],
+        [rng.integers(0, 1 << 30, source[-1], np.int32)],
+        items=int(source[-1]),
+        bytes_moved=8 * (int(source[-1]) + len(source)),
+        peer=peer,
+        agree=np.array_equal,
+    )
+
+
 def lengths_to_offsets(rng: Any, count: int) -> Job:
     return Job(
         pe.lengths_to_offsets,
@@ -87,13 +177,38 @@ def jagged_to_padded(rng: Any, segments: int, dim: int) -> Job:
     )
 
 
+def padded_to_jagged(rng: Any, segments: int, dim: int) -> Job:
+    offsets = pe.lengths_to_offsets(rng.integers(0, 33, segments))
+    count = int(offsets[-1])
+
+    def peer() -> Call:
+        op, starts = fbgemm_ops().dense_to_jagged, [tensor(offsets)]
+        return lambda padded: op(padded, starts, count)[0]
+
+    return Job(
+        lambda padded: pe.padded_to_jagged(padded, offsets),
+        [rng.random((segments, 32, dim), np.float32)],
+        items=count,
+        bytes_moved=8 * dim * count,
+        peer=peer,
+        agree=np.array_equal,
+    )
+
+
+_REQUESTS: dict[str, Any] = {"requests": 8, "features": 20, "ads": [4, 100]}
+
 CASES = [
     *grid(reorder, "short", requests=1, features=1, ads=1000, length=20, broadcast=True),
     *grid(reorder, "short", requests=8, features=20, ads=100, length=10, broadcast=[True, False]),
     *grid(reorder, "long", requests=64, features=50, ads=4, length=3, broadcast=[True, False]),
     *grid(reorder, "long", requests=32, features=50, ads=200, length=10, threads=[1, 2]),
+    *grid(reorder_lengths, "long", **_REQUESTS),
+    *grid(cat_reorder, "long", **_REQUESTS),
+    *grid(reorder_rows, "long", **_REQUESTS, dim=16),
+    *grid(reorder_requests, "long", **_REQUESTS),
     *grid(lengths_to_offsets, "long", count=[1000, 100_000]),
     *grid(permute_features, "long", features=26, batch=512),
     *grid(jagged_to_padded, "long", segments=1024, dim=[1, 64]),
+    *grid(padded_to_jagged, "long", segments=1024, dim=[1, 64]),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")
