@@ -155,7 +155,7 @@ def reorder_batched_ad_lengths(
         raise ValueError(f"cat_ad_lengths must have 1 dimension, not shape {lengths.shape}")
     if lengths.dtype.kind == "f" and (lengths != np.abs(lengths).round()).any():
         raise ValueError("cat_ad_lengths holds negative or fractional lengths")
-    if lengths.dtype.kind == "i" and lengths.size and lengths.min() < 0:
+    if lengths.dtype.kind == "i" and lengths.size and lengths[lengths.argmin()] < 0:
         check_lengths(lengths, "cat_ad_lengths")
     requests = as_integer_vector(batch_offsets, "batch_offsets")
     stated = _optional_size(num_ads_in_batch, "num_ads_in_batch")
@@ -190,7 +190,7 @@ def reorder_batched_ad_indices(
     if out is None:
         result = jagged.reorder_at_once(
             cat_ad_offsets,
-            cat_ad_indices,
+            [cat_ad_indices],
             reordered_cat_ad_offsets,
             batch_offsets,
             num_ads_in_batch,
@@ -249,6 +249,20 @@ def cat_reorder_batched_ad_indices(
     if as_flag(pinned_memory, "pinned_memory"):
         raise ValueError("pinned_memory needs a GPU runtime; pass a pinned tensor as out= instead")
     requests = as_integer_vector(batch_offsets, "batch_offsets")
+    batch = _optional_size(max_batch_size, "max_batch_size", 0)
+    one_each = type(cat_ad_indices) is list and len(cat_ad_indices) == len(requests) - 1
+    if one_each and batch is None and out is None:
+        result = jagged.reorder_at_once(
+            cat_ad_offsets,
+            list(cat_ad_indices),
+            reordered_cat_ad_offsets,
+            requests,
+            num_ads_in_batch,
+            broadcast_indices,
+            total_num_indices,
+        )
+        if result is not None:
+            return result
     return _reorder(
         _CAT,
         cat_ad_offsets,
@@ -257,7 +271,7 @@ def cat_reorder_batched_ad_indices(
         requests,
         num_ads_in_batch,
         as_flag(broadcast_indices, "broadcast_indices"),
-        _optional_size(max_batch_size, "max_batch_size", 0),
+        batch,
         _optional_size(total_num_indices, "total_num_indices", -1),
         as_out(out, batch_offsets),
     )

@@ -8,12 +8,25 @@ import pyembed as pe
 
 
 @pytest.mark.parametrize(("given", "result"), [("i4", "i4"), ("i8", "i8"), ("u1", "i8")])
-@pytest.mark.parametrize("count", [0, 3, 2000])
+@pytest.mark.parametrize("count", [0, 3, 4, 7, 8, 2001])
 def test_lengths_to_offsets(isa, rng, given, result, count):
     lengths = rng.integers(0, 200, count).astype(given)
-    offsets = pe.lengths_to_offsets(spread(lengths))
-    assert offsets.dtype == result
-    assert_array_equal(offsets, offsets_of(lengths))
+    for offsets in map(pe.lengths_to_offsets, [lengths, spread(lengths)]):
+        assert offsets.dtype == result
+        assert_array_equal(offsets, offsets_of(lengths))
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8"])
+def test_a_bad_length_is_found_anywhere(isa, dtype):
+    largest = np.iinfo(dtype).max
+    for at in range(14):
+        for bad, message in [
+            ([-1], "= -1"),
+            ([largest], "overflows"),
+            ([largest] * 4, "overflows"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                pe.lengths_to_offsets(np.insert(np.full(13, 3, dtype), at, bad))
 
 
 def test_offsets_never_wrap(isa):

@@ -133,6 +133,12 @@ def test_sequence_embeddings_move_whole_rows(isa):
     assert_array_equal(result, rows[[0, 1, 2, 4, 5, 3, 6]])
 
 
+def test_pieces_of_one_size_but_different_types_are_refused():
+    offsets, pieces = np.arange(3), [np.ones(1, "i4"), np.ones(1, "f4")]
+    with pytest.raises(TypeError, match=r"cat_ad_indices\[1\] is float32"):
+        pe.cat_reorder_batched_ad_indices(offsets, pieces, offsets, offsets)
+
+
 def test_lists_of_64_bit_ids_keep_every_bit():
     assert pe.reorder_requests([1, 1], [3, 2**63 + 5], [2])[0].tolist() == [3, 2**63 + 5]
 

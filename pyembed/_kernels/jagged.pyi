@@ -20,7 +20,7 @@ def reorder(
 ) -> _Array: ...
 def reorder_at_once(
     source: object,
-    items: object,
+    pieces: list[Any],
     target: object,
     batch_offsets: object,
     num_candidates: object,

@@ -154,22 +154,33 @@ cpdef cnp.ndarray reorder(
     return close_result(out, result)
 
 
-def reorder_at_once(source, items, target, batch_offsets, num_candidates, shared, total):
+cdef bint are_alike(list pieces):
+    """Whether all are plain arrays of one numeric type and, if there are several, 1-D."""
+    for piece in pieces:
+        if not (cnp.PyArray_CheckExact(piece) and cnp.PyArray_ISNUMBER(piece)):
+            return False
+        if (<cnp.ndarray>piece).descr is not (<cnp.ndarray>pieces[0]).descr:
+            return False
+        if len(pieces) > 1 and (<cnp.ndarray>piece).ndim != 1:
+            return False
+    return len(pieces) > 0
+
+
+def reorder_at_once(source, list pieces not None, target, batch_offsets, num_candidates, shared, total):
     """Converting arguments takes as long as a small broadcast, so try them as they are.
 
     Gives None if they need converting, or if something is wrong and needs explaining.
     """
     if not (
         cnp.PyArray_CheckExact(source) and cnp.PyArray_CheckExact(target)
-        and cnp.PyArray_CheckExact(batch_offsets)
-        and cnp.PyArray_CheckExact(items) and cnp.PyArray_ISNUMBER(items)
+        and cnp.PyArray_CheckExact(batch_offsets) and are_alike(pieces)
         and (num_candidates is None or type(num_candidates) is int)
         and (total is None or type(total) is int) and (shared is True or shared is False)
     ):
         return None
     try:
         return reorder(
-            [items], source, target, batch_offsets, shared, num_candidates, None,
+            pieces, source, target, batch_offsets, shared, num_candidates, None,
             None if total == -1 else total, None,
         )
     except (TypeError, ValueError):

@@ -9,7 +9,8 @@
 enum {
     STRIP_BYTES = 256,
     SMALL_STRIP = 64 * 1024, /* a copy of this size is mostly read from L1 */
-    STRIP_AHEAD = 4,         /* rows */
+    SMALL_SOURCE = 2 * 1024 * 1024,
+    STRIP_AHEAD = 4, /* rows */
 };
 
 typedef struct {
@@ -89,12 +90,17 @@ PE_NOINLINE bool gather_block(const pe_gather *job, row_walk walk, plane at, pe_
 PE_NOINLINE bool select_runs(const pe_gather *job, plane at, pe_axis down, int64_t width) {
     const int64_t run = width * job->item_bytes, limit = job->limit, step = job->step;
     const pe_type type = job->index_type == PE_I32 ? PE_I32 : PE_I64;
-    const int64_t ahead = rows_ahead(FAR, run);
+    const bool cached = (double)limit * run <= SMALL_SOURCE;
+    const int64_t ahead = cached ? CACHED_AHEAD : rows_ahead(FAR, run);
     for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1)) {
         if (row + ahead < down.size) {
             const plane later = advance(at, &down, ahead);
-            prefetch_row(
-                FAR, (uintptr_t)later.source + (uint64_t)load_int(type, later.index) * step, run);
+            const uint64_t next =
+                (uintptr_t)later.source + (uint64_t)load_int(type, later.index) * step;
+            if (cached)
+                prefetch_row(NEAR, next, run);
+            else
+                prefetch_row(FAR, next, run);
         }
         const int64_t index = pin(load_int(type, at.index));
         if (rarely((uint64_t)index >= (uint64_t)limit)) return false;

@@ -13,8 +13,10 @@ PE_INLINE pe_status accumulate(pe_type from, pe_type to, const pe_cumsum *job, i
     memset(out, 0, size_of(to));
     for (int64_t at = 0; at < lengths.count; at += INT_BATCH) {
         const int64_t count = min64(INT_BATCH, lengths.count - at);
-        if (from == PE_I64) read_ints(&lengths, at, count, buffer);
-        const uint8_t *next = from == PE_I64 ? (const uint8_t *)buffer : lengths.data + at * 4;
+        const bool in_place = from == PE_I32 || is_plain(&lengths, from);
+        if (!in_place) read_ints(&lengths, at, count, buffer);
+        const uint8_t *next =
+            in_place ? lengths.data + at * size_of(from) : (const uint8_t *)buffer;
         /* A negative length sets the top bit, and so does a total on its way to wrapping. */
         uint64_t seen = 0;
         _Pragma("GCC unroll 8") for (int64_t i = 0; i < count; i++) {
@@ -28,12 +30,42 @@ PE_INLINE pe_status accumulate(pe_type from, pe_type to, const pe_cumsum *job, i
     return PE_OK;
 }
 
+/* Each total is the one four places back plus the last four lengths, which takes no shuffle. */
+static pe_status accumulate_int32(const pe_cumsum *job) {
+    typedef uint32_t four __attribute__((vector_size(16)));
+    const uint8_t *lengths = job->lengths.data;
+    const int64_t count = job->lengths.count;
+    uint8_t *ends = (uint8_t *)job->offsets + 4;
+    memset(job->offsets, 0, 4);
+    four signs = LOAD_AS(four, lengths), totals = signs;
+    for (int lane = 1; lane < 4; lane++) totals[lane] += totals[lane - 1];
+    /* The first total past the limit sets its top bit, as a negative length does. */
+    int64_t at = 0;
+    for (;;) {
+        signs |= totals;
+        memcpy(ends + 4 * at, &totals, sizeof totals);
+        if ((at += 4) > count - 4) break;
+        const uint8_t *next = lengths + 4 * at;
+        const four latest = LOAD_AS(four, next);
+        signs |= latest;
+        totals +=
+            latest + LOAD_AS(four, next - 4) + (LOAD_AS(four, next - 8) + LOAD_AS(four, next - 12));
+    }
+    uint32_t total = totals[3], sign = signs[0] | signs[1] | signs[2] | signs[3];
+    for (; at < count; at++) {
+        const uint32_t length = LOAD_AS(uint32_t, lengths + 4 * at);
+        total += length;
+        sign |= length | total;
+        memcpy(ends + 4 * at, &total, 4);
+    }
+    return sign >> 31 ? PE_BAD_OFFSETS : PE_OK;
+}
+
 /* One task: each total needs the one before. */
 static pe_status lengths_to_offsets(const void *untyped, pe_task task) {
     const pe_cumsum *job = untyped;
-    if (is_plain(&job->lengths, PE_I32))
-        return job->type == PE_I32 ? accumulate(PE_I32, PE_I32, job, NULL)
-                                   : accumulate(PE_I32, PE_I64, job, NULL);
+    if (is_plain(&job->lengths, PE_I32) && job->lengths.count >= 4)
+        return job->type == PE_I32 ? accumulate_int32(job) : accumulate(PE_I32, PE_I64, job, NULL);
     return job->type == PE_I32 ? accumulate(PE_I64, PE_I32, job, task.scratch)
                                : accumulate(PE_I64, PE_I64, job, task.scratch);
 }
