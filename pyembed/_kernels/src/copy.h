@@ -70,6 +70,10 @@ PE_INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, in
     copy_short_run(to, from, count, 1);
 }
 
+PE_INLINE int64_t bytes_touched_by_copy(int64_t count) {
+    return count < VEC_BYTES ? bytes_touched(count, VEC_BYTES) : count;
+}
+
 enum { PATTERN_BYTES = 4096, FILL_STEP = 4 * VEC_BYTES };
 
 PE_INLINE uint32_t wrap_around(uint32_t at, uint32_t period) {

@@ -90,6 +90,7 @@ PE_NOINLINE bool gather_block(const pe_gather *job, row_walk walk, plane at, pe_
 PE_NOINLINE bool select_runs(const pe_gather *job, plane at, pe_axis down, int64_t width) {
     const int64_t run = width * job->item_bytes, limit = job->limit, step = job->step;
     const pe_type type = job->index_type == PE_I32 ? PE_I32 : PE_I64;
+    const int64_t extent = bytes_touched_by_copy(run);
     const bool cached = (double)limit * run <= SMALL_SOURCE;
     const int64_t ahead = cached ? CACHED_AHEAD : rows_ahead(FAR, run);
     for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1)) {
@@ -98,9 +99,9 @@ PE_NOINLINE bool select_runs(const pe_gather *job, plane at, pe_axis down, int64
             const uint64_t next =
                 (uintptr_t)later.source + (uint64_t)load_int(type, later.index) * step;
             if (cached)
-                prefetch_row(NEAR, next, run);
+                prefetch_row(NEAR, next, extent);
             else
-                prefetch_row(FAR, next, run);
+                prefetch_row(FAR, next, extent);
         }
         const int64_t index = pin(load_int(type, at.index));
         if (rarely((uint64_t)index >= (uint64_t)limit)) return false;

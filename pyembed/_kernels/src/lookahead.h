@@ -6,7 +6,12 @@
 #include "rows.h"
 
 /* What is asked of the later row. The sooner one is always asked into L1. */
-typedef enum { ONE_STEP, ASK_TWICE, THROUGH_L2 } fetching;
+typedef enum {
+    ONE_STEP,
+    ASK_TWICE,
+    THROUGH_L2,
+    SPARING_L1, /* through L2 too, with wide rows in bursts and results asked for as well */
+} fetching;
 
 typedef struct {
     fetching way;
@@ -23,7 +28,10 @@ PE_INLINE lookahead lookahead_for(const pe_lookup *job, const pe_rows *table, in
     const int64_t from_l2 = may_wait ? 0 : CACHED_AHEAD;
     if (job->residence == PE_IN_L2) return (lookahead){ONE_STEP, from_l2, 0};
     const int64_t later = rows_ahead(FAR, bytes);
-    if (!job->deep_l1) return (lookahead){THROUGH_L2, from_l2, later};
+    if (!job->deep_l1) return (lookahead){SPARING_L1, from_l2, later};
+    /* The same part of every such row falls in the same few sets of L1. */
+    if (bytes < table->row_bytes && table->stride % 1024 == 0)
+        return (lookahead){THROUGH_L2, CACHED_AHEAD, later};
     if (job->residence == PE_IN_MEMORY && table->row_bytes > 2 * LINE && may_flood(table->format))
         return (lookahead){ASK_TWICE, later * 3 / 8, later};
     return (lookahead){ONE_STEP, rows_ahead(NEAR, bytes), 0};

@@ -64,15 +64,20 @@ PE_INLINE void write_sequence_as(pe_format format, pe_type type, const pe_rows *
     const pe_rows table = *table_in;
     const sequence_block b = *block_in;
     const bool streams = CAN_STREAM && b.streams;
+    const int64_t extent =
+        type == PE_U8
+            ? bytes_touched_by_copy(table.row_bytes)
+            : max64(table.row_bytes, table.codes_at + bytes_touched(code_bytes(format, table.dim),
+                                                                    chunk_bytes(format)));
     for (int64_t i = 0; i < b.count; i++) {
         uint8_t *out = b.out + i * b.out_stride;
         const row_address soon = b.rows[i + b.ahead.soon];
-        if (b.ahead.later) prefetch_row(FAR, b.rows[i + b.ahead.later], table.row_bytes);
-        if (b.ahead.way == THROUGH_L2) {
+        if (b.ahead.later) prefetch_row(FAR, b.rows[i + b.ahead.later], extent);
+        if (b.ahead.way == SPARING_L1) {
             prefetch(NEAR, soon);
-            prefetch(NEAR, soon + table.row_bytes - 1);
+            prefetch(NEAR, soon + extent - 1);
         } else {
-            prefetch_row(NEAR, soon, table.row_bytes);
+            prefetch_row(NEAR, soon, extent);
         }
         if (rarely(b.rows[i] < 0))
             memset(out, 0, type == PE_U8 ? table.row_bytes : table.dim * size_of(type));

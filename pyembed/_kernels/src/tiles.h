@@ -97,7 +97,7 @@ PE_INLINE int burst_rows(pe_format format, int chunks) {
 }
 
 PE_INLINE void prefetch_rows(pe_format format, int chunks, const walk *w, int64_t i) {
-    const int burst = burst_rows(format, chunks);
+    const int burst = w->way == SPARING_L1 ? burst_rows(format, chunks) : 1;
     if (w->way != ONE_STEP) {
         if (w->way == ASK_TWICE && may_flood(format))
             prefetch_tile(format, chunks, &w->t, NEAR, w->later[i]);
@@ -110,7 +110,7 @@ PE_INLINE void prefetch_rows(pe_format format, int chunks, const walk *w, int64_
 
 /* Where L1 tracks few misses, short bags would wait for the lines of their results. */
 PE_INLINE void prefetch_result(int count, const walk *w, const uint8_t *out, int64_t stride) {
-    if (w->way != THROUGH_L2) return;
+    if (w->way != SPARING_L1) return;
     PE_UNROLL for (int at = 0; at < count * VEC_BYTES; at += LINE)
         prefetch(FAR, (uintptr_t)out + BAGS_AHEAD * stride + at);
 }

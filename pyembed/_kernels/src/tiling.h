@@ -70,6 +70,7 @@ PE_INLINE tile tile_of(const pe_rows *table, tiling plan, int64_t visit) {
     t.last_column = (t.last_at - t.first_at) * 8 >> __builtin_ctz(bits_of(format));
     t.fetch_at = number == 0 ? 0 : t.first_at;
     t.fetch_last = (number == plan.count - 1 ? table->row_bytes : table->codes_at + end) - 1;
+    if (!t.chunks) t.fetch_last = max64(t.fetch_last, t.first_at + bytes_touched(length, size) - 1);
     return t;
 }
 

@@ -79,6 +79,11 @@ PE_INLINE void bytes_store(void *to, bytes value, int count) { memcpy(to, &value
 
 #include PE_VEC_HEADER
 
+/* A masked load waits for every line under it, so a prefetch must reach as far as this. */
+PE_INLINE int64_t bytes_touched(int64_t count, int chunk_size) {
+    return HAS_BYTE_MASKS ? (count + chunk_size - 1) & -(int64_t)chunk_size : count;
+}
+
 enum { CAN_STREAM = LANES > 4 };
 
 #if PE_LANES == 4

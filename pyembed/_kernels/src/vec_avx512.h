@@ -17,7 +17,7 @@ PE_INLINE ivec ivec_max(ivec a, ivec b) { return (ivec)_mm512_max_epi32((bytes)a
 PE_INLINE uvec uvec_max(uvec a, uvec b) { return (uvec)_mm512_max_epu32((bytes)a, (bytes)b); }
 PE_INLINE int32_t ivec_least(ivec a) { return _mm512_reduce_min_epi32((bytes)a); }
 
-/* A masked load still waits for every line under it, so each is as narrow as will do. */
+/* Each masked load is as narrow as will do; see bytes_touched. */
 PE_INLINE __m128i load_16(chunk c) {
     return c.whole ? _mm_loadu_si128(c.from)
                    : _mm_maskz_loadu_epi8(_bzhi_u32(~0u, c.count), c.from);
