@@ -166,7 +166,9 @@ cdef bint are_alike(list pieces):
     return len(pieces) > 0
 
 
-def reorder_at_once(source, list pieces not None, target, batch_offsets, num_candidates, shared, total):
+def reorder_at_once(
+    source, list pieces not None, target, batch_offsets, num_candidates, shared, total
+):
     """Converting arguments takes as long as a small broadcast, so try them as they are.
 
     Gives None if they need converting, or if something is wrong and needs explaining.
