@@ -59,7 +59,7 @@ def test_arrays_keep_their_dtype(isa, rng, dtype, mode):
 def test_long_bags_among_many_short_ones(isa, rng, fmt, mode, dim):
     table = make_table(rng, fmt, dim, rows=9)
     ids, offsets = make_bags(
-        rng, 9, [PIECE, PIECE + 1, 0, 2 * PIECE + 99, *rng.integers(0, 3, 300 if dim < 99 else 3)]
+        rng, 9, [PIECE, PIECE + 1, 0, 2 * PIECE + 99, *rng.integers(0, 3, 1500 if dim < 99 else 3)]
     )
     ids[2 * PIECE + 1 : 3 * PIECE + 30] = 2  # a whole piece of padding
     result = pool(ids, table, offsets, mode, padding_idx=2)

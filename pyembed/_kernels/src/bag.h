@@ -10,7 +10,7 @@
 #include "tiles.h"
 
 enum {
-    BLOCK_BAGS = 256,
+    BLOCK_BAGS = 1024,
     BUFFERED_BAGS = 32,
     REVISITED_ROWS = 256, /* in a block whose rows or results must stay in L1 between passes */
     CARRIED_TILES = 32,
@@ -195,9 +195,10 @@ PE_INLINE int64_t bags_that_fit(const pooler *p, const int64_t *ends, int64_t co
                                 int64_t begin) {
     const int64_t most = p->direct ? count : min64(count, BUFFERED_BAGS);
     if (ends[most - 1] - begin <= p->block_rows) return most;
-    int64_t fit = ends[0] - begin <= PIECE;
-    while (fit < most && ends[fit] - begin <= p->block_rows) fit++;
-    return fit;
+    int64_t last = 0;
+    for (int64_t left = most; left > 1; left -= left / 2)
+        last += ends[last + left / 2] - begin <= p->block_rows ? left / 2 : 0;
+    return ends[last] - begin <= PIECE ? last + 1 : 0;
 }
 
 /* `position` is where the first sample's ids start, and moves to where the last one's end. */
