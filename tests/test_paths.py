@@ -32,6 +32,20 @@ def test_bags_of_one_row_do_not_depend_on_their_neighbours(isa, rng, fmt, layout
         assert among_empty_bags[1::2].tobytes() == alone.tobytes()
 
 
+@pytest.mark.parametrize(("fmt", "layout"), [kind for kind in KINDS if kind[0] != "fp64"])
+@pytest.mark.parametrize("lengths", [[1] * 40, [0, 1, 2, 30, PIECE + 1, 3]], ids=["ones", "mixed"])
+def test_float16_results_are_the_float32_ones_rounded(isa, rng, fmt, layout, lengths):
+    for dim in [*range(6, 70), 127, 128, 130, 132, 324, 700]:
+        table = make_table(rng, fmt, dim, layout)
+        ids, offsets = make_bags(rng, 50, lengths)
+        mode = rng.choice(["sum", "mean"])
+        expected = np.full((len(lengths), dim + 2), 7, "f2")
+        wider = expected.copy()
+        expected[:, 1:-1] = pool(ids, table, offsets, mode, dtype="f4")
+        pool(ids, table, offsets, mode, out=wider[:, 1:-1])
+        assert wider.tobytes() == expected.tobytes()
+
+
 def test_bags_that_only_average_one_row(isa, rng):
     table = make_table(rng, "int8", 20)
     ids, offsets = make_bags(rng, 50, [1, 1, 2, 0, 1, 1])

@@ -96,6 +96,7 @@ PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags
     const int64_t *ends = p->scratch->ends;
     block b = {.ends = ends, .last_end = ends + num_bags - 1};
     b.one_row_each = has_one_row_each(ends, num_bags);
+    b.halves = p->direct && p->job->out_type == PE_F16;
     b.mean = p->feature->pooling == PE_MEAN;
     const pe_status status = prepare_block(p, begin, *b.last_end, &b);
     if (status) return status;
@@ -232,8 +233,11 @@ PE_INLINE pooler pooler_for(const pe_lookup *job, int64_t number, bag_scratch *s
     const pe_feature *feature = &job->features[number];
     const pe_rows *table = &feature->rows;
     const tiling plan = tiling_of(table, feature->pooling == PE_MAX);
-    const bool direct = job->out_type == PE_F32 && table->format != PE_ROW_F64;
+    const bool direct = job->out_type == PE_F16
+                            ? can_store_halves(table, feature->pooling == PE_MAX)
+                            : job->out_type == PE_F32 && table->format != PE_ROW_F64;
     const int64_t tile_bytes = plan.count > 1 ? table->row_bytes / plan.count : table->row_bytes;
+    const bool may_wait = job->deep_l1 ? !is_scaled(table->format) : bits_of(table->format) >= 32;
     return (pooler){
         .job = job,
         .feature = feature,
@@ -243,7 +247,7 @@ PE_INLINE pooler pooler_for(const pe_lookup *job, int64_t number, bag_scratch *s
         .plan = plan,
         .doubles = table->format == PE_ROW_F64,
         .direct = direct,
-        .ahead = lookahead_for(job, table, tile_bytes, !is_scaled(table->format)),
+        .ahead = lookahead_for(job, table, tile_bytes, may_wait),
         .block_rows =
             job->residence == PE_IN_L2 || (direct && plan.count == 1) ? PIECE : REVISITED_ROWS,
     };

@@ -10,7 +10,7 @@ typedef enum {
     ONE_STEP,
     ASK_TWICE,
     THROUGH_L2,
-    SPARING_L1, /* through L2 too, with wide rows in bursts and results asked for as well */
+    SPARING_L1, /* through L2 too, with wide rows in bursts */
 } fetching;
 
 typedef struct {

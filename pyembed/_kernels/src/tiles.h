@@ -4,13 +4,14 @@
 #define PE_TILES_H
 
 #include "lookahead.h"
+#include "results.h"
 #include "stage.h"
 #include "tiling.h"
 
 enum {
     /* Codes and biases are summed apart and nearly cancel, so they must meet this often. */
     FOLD_ROWS = 16,
-    BAGS_AHEAD = 12,
+    BAGS_AHEAD = 32,
     /* With this few sums, a loop's own instructions count, and it is worth having special ones. */
     FEW_SUMS = LANES > 4 ? 8 : 0,
 };
@@ -21,6 +22,7 @@ typedef struct {
     const int64_t *ends, *last_end; /* of each bag, counted from rows[0] */
     lookahead ahead;
     bool one_row_each, mean, skipped_rows_count;
+    bool halves; /* store float16; only where can_store_halves */
     uint8_t *sums;
     int64_t sums_stride;
 } block;
@@ -35,7 +37,7 @@ typedef struct {
     const row_address *rows, *soon, *later;
     const float *weights;
     fetching way;
-    bool near;
+    bool near, halves;
 } walk;
 
 PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *table, const tile *t,
@@ -91,8 +93,7 @@ PE_INLINE int burst_rows(pe_format format, int chunks) {
     const int bits = bits_of(format), most_bytes = bits == 32   ? 4 * LINE
                                                    : bits == 16 ? 2 * LINE
                                                                 : 96;
-    const bool is_wide =
-        chunks * chunk_bytes(format) > most_bytes || chunks * parts_of(format) > 16;
+    const bool is_wide = chunks * chunk_bytes(format) > most_bytes || chunks * parts_of(format) > 8;
     return is_wide ? BURST_ROWS : 1;
 }
 
@@ -108,13 +109,6 @@ PE_INLINE void prefetch_rows(pe_format format, int chunks, const walk *w, int64_
     if (is_scaled(format) || w->near) prefetch_tile(format, chunks, &w->t, NEAR, w->soon[i]);
 }
 
-/* Where L1 tracks few misses, short bags would wait for the lines of their results. */
-PE_INLINE void prefetch_result(int count, const walk *w, const uint8_t *out, int64_t stride) {
-    if (w->way != SPARING_L1) return;
-    PE_UNROLL for (int at = 0; at < count * VEC_BYTES; at += LINE)
-        prefetch(FAR, (uintptr_t)out + BAGS_AHEAD * stride + at);
-}
-
 PE_INLINE void finish_sums(pe_format format, bool max, int chunks, float bias, vec *sums) {
     const int parts = parts_of(format);
     PE_UNROLL for (int c = 0; c < chunks; c++) {
@@ -123,21 +117,42 @@ PE_INLINE void finish_sums(pe_format format, bool max, int chunks, float bias, v
     }
 }
 
-/* A short row ends anywhere in its chunk; a longer one can only have spare codes in its last byte.
- */
-PE_INLINE void store_sums(pe_format format, int chunks, const tile *t, const vec *sums,
-                          uint8_t *out) {
+/* Whether rounding in the kernel is worth its code: it must be quick, and no vector may be cut. */
+PE_INLINE bool has_half_stores(pe_format format, bool max) {
+    return LANES > 4 && !max && format != PE_ROW_FP8 && format != PE_ROW_F64;
+}
+
+PE_INLINE bool can_store_halves(const pe_rows *table, bool max) {
+    return has_half_stores(table->format, max) && table->dim >= chunk_columns(table->format) &&
+           !(table->dim & (parts_of(table->format) - 1));
+}
+
+/* A short row ends anywhere in its chunk. A longer one can have spare codes in its last byte. */
+PE_INLINE void store_sums_as(pe_type type, pe_format format, int chunks, const tile *t,
+                             const vec *sums, uint8_t *out, int64_t stride) {
     const int parts = parts_of(format), count = chunks ? chunks * parts : parts;
+    const int size = size_of(type);
+    /* Short bags would wait for the lines of their results. */
+    const uint64_t later = (uintptr_t)out + BAGS_AHEAD * stride;
+    PE_UNROLL for (int at = 0; at < count * LANES * size; at += LINE) prefetch(FAR, later + at);
     PE_UNROLL for (int v = 0; v < count; v++) {
         const bool steps_back = chunks > 1 && v >= count - parts;
         const int64_t column = steps_back ? t->last_column + v % parts * LANES : v * LANES;
-        const bool may_be_cut = !chunks || (parts > 1 && v == count - 1);
+        const bool may_be_cut = type == PE_F32 && (!chunks || (parts > 1 && v == count - 1));
         const int64_t left = t->width - column;
         if (!may_be_cut || left >= LANES)
-            vec_store(out + 4 * column, sums[v]);
+            store_floats(type, out + size * column, sums[v]);
         else if (left > 0)
-            bytes_store_some(out + 4 * column, (bytes)sums[v], 4 * left);
+            bytes_store_some(out + size * column, (bytes)sums[v], size * left);
     }
+}
+
+PE_INLINE void store_sums(pe_format format, bool max, int chunks, const walk *w, const vec *sums,
+                          uint8_t *out, int64_t stride) {
+    if (has_half_stores(format, max) && chunks && w->halves)
+        store_sums_as(PE_F16, format, chunks, &w->t, sums, out, stride);
+    else
+        store_sums_as(PE_F32, format, chunks, &w->t, sums, out, stride);
 }
 
 /* The arithmetic of pool_bags, bit for bit, with none of its work for each bag. */
@@ -146,7 +161,6 @@ PE_INLINE void pool_single_rows(pe_format format, int exact_chunks, walk w, cons
     const int64_t num_bags = *b->last_end, stride = b->sums_stride;
     uint8_t *out = b->sums;
     for (int64_t i = 0; i < num_bags; i++, out += stride) {
-        prefetch_result(count, &w, out, stride);
         prefetch_rows(format, chunks, &w, i);
         vec sums[MAX_SUMS];
         PE_UNROLL for (int v = 0; v < count; v++) sums[v] = vec_splat(0);
@@ -155,7 +169,7 @@ PE_INLINE void pool_single_rows(pe_format format, int exact_chunks, walk w, cons
             add_row(format, false, exact_chunks, &w.table, &w.t, row_at(w.rows[i]), w.weights[i],
                     sums, &params_sum);
         finish_sums(format, false, chunks, params_sum[1], sums);
-        store_sums(format, exact_chunks, &w.t, sums, out);
+        store_sums(format, false, exact_chunks, &w, sums, out, stride);
     }
 }
 
@@ -170,7 +184,6 @@ PE_INLINE int64_t pool_bags(pe_format format, bool max, int exact_chunks, walk w
     volatile int64_t start = 0;
     do {
         const int64_t end = *ends;
-        prefetch_result(count, &w, out, b->sums_stride);
         vec sums[MAX_SUMS];
         PE_UNROLL for (int v = 0; v < count; v++) sums[v] = vec_splat(max ? -__builtin_inff() : 0);
         quad params_sum = {0};
@@ -200,7 +213,7 @@ PE_INLINE int64_t pool_bags(pe_format format, bool max, int exact_chunks, walk w
                 PE_UNROLL for (int v = 0; v < count; v++) sums[v] /= (float)used;
             }
         }
-        store_sums(format, exact_chunks, &w.t, sums, out);
+        store_sums(format, max, exact_chunks, &w, sums, out, b->sums_stride);
         out += b->sums_stride;
     } while (ends++ < b->last_end);
     return max ? used : i - start;
@@ -209,8 +222,9 @@ PE_INLINE int64_t pool_bags(pe_format format, bool max, int exact_chunks, walk w
 PE_INLINE int64_t pool_tile(pe_format format, bool max, int chunks, const pe_rows *table,
                             const tile *t, const block *b) {
     const lookahead ahead = b->ahead;
-    walk w = {*table,     *t,        b->rows,   b->rows + ahead.soon, b->rows + ahead.later,
-              b->weights, ahead.way, ahead.soon};
+    walk w = {
+        *table,    *t,         b->rows,  b->rows + ahead.soon, b->rows + ahead.later, b->weights,
+        ahead.way, ahead.soon, b->halves};
     if (max || format == PE_ROW_FP8 || !FEW_SUMS || chunks * parts_of(format) > FEW_SUMS)
         return pool_bags(format, max, chunks, w, b);
     if (b->one_row_each) {
