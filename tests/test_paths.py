@@ -11,11 +11,11 @@ from pyembed._kernels import runtime
 BEYOND_L2, BEYOND_L3 = 600_000, 34_000_000  # bytes
 
 
-@pytest.fixture(params=[False, True], ids=["shallow-l1", "deep-l1"])
+@pytest.fixture(params=range(runtime.NUM_CORE_KINDS), ids="core{}".format)
 def prefetching(request):
-    before = runtime.assume_deep_l1(request.param)
+    before = runtime.assume_core(request.param)
     yield
-    runtime.assume_deep_l1(before)
+    runtime.assume_core(before)
 
 
 @pytest.mark.parametrize(("fmt", "layout"), KINDS)

@@ -10,7 +10,7 @@ from .arrays cimport (
     allocate, close_result, contiguous, describe_ints, describe_reals, describe_rows, open_result,
     shape_of, type_of,
 )
-from .runtime cimport active_kernels, check, has_deep_l1, run
+from .runtime cimport active_core, active_kernels, check, run
 
 import os
 
@@ -36,7 +36,7 @@ cdef int start_job(
 ) except -1:
     memset(job, 0, sizeof(c.pe_lookup))
     job.features, job.num_features, job.padding = features, 1, -1
-    job.deep_l1 = has_deep_l1()
+    job.core = active_core()
     describe_ints(ids, name, &job.ids)
     describe_ints(offsets, "offsets", &job.offsets)
     describe_reals(weights, "per_sample_weights", &job.weights)

@@ -56,6 +56,9 @@ cdef extern from "kernels.h" nogil:
         int64_t position
         double cost
 
+    ctypedef enum pe_core:
+        PE_NUM_CORES
+
     ctypedef struct pe_lookup:
         const pe_feature *features
         const pe_start *starts
@@ -63,7 +66,7 @@ cdef extern from "kernels.h" nogil:
         pe_vector ids, offsets, weights
         int64_t bag_size, padding
         pe_policy policy
-        bint deep_l1
+        pe_core core
         uint8_t *out
         int64_t out_stride
         pe_type out_type

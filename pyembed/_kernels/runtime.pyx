@@ -1,12 +1,12 @@
 """The one extension that links the C kernels: it holds the active variant and the thread pool."""
 
-from .contract cimport PE_BAD_INDEX, PE_BAD_OFFSETS, PE_NO_MEMORY
+from .contract cimport PE_BAD_INDEX, PE_BAD_OFFSETS, PE_NO_MEMORY, PE_NUM_CORES
 
 
 cdef extern from "cpu.h":
     const pe_kernels *pe_variant(int rank)
     bint pe_can_run(const pe_kernels *variant)
-    bint pe_has_deep_l1()
+    pe_core pe_this_core()
 
 cdef extern from "pool.h" nogil:
     enum:
@@ -19,6 +19,7 @@ cdef extern from *:
     const char *COMPILER_VERSION "__VERSION__"
 
 MAX_THREADS = PE_MAX_THREADS
+NUM_CORE_KINDS = <int>PE_NUM_CORES
 COMPILER = COMPILER_VERSION.decode()
 
 
@@ -31,7 +32,7 @@ while pe_variant(len(ranks)):
     ranks[pe_variant(len(ranks)).isa.decode()] = len(ranks)
 
 cdef const pe_kernels *active = pe_variant(ranks["scalar"])
-cdef bint deep_l1 = pe_has_deep_l1()
+cdef pe_core core = pe_this_core()
 
 
 def built_isas():
@@ -53,10 +54,11 @@ def active_isa():
     return active.isa.decode()
 
 
-def assume_deep_l1(bint value):
-    """Lets one machine test both ways to prefetch. Returns the setting before."""
-    global deep_l1
-    before, deep_l1 = deep_l1, value
+def assume_core(int kind):
+    """Lets one machine test every way to prefetch. Returns the kind before."""
+    global core
+    cdef int before = core
+    core = <pe_core>kind
     return before
 
 
@@ -72,8 +74,8 @@ cdef const pe_kernels *active_kernels() noexcept:
     return active
 
 
-cdef bint has_deep_l1() noexcept:
-    return deep_l1
+cdef pe_core active_core() noexcept:
+    return core
 
 
 cdef int check(pe_status status) except -1:

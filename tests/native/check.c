@@ -68,7 +68,7 @@ static pe_status look_up(workspace *w, pe_rows rows, pe_pooling pooling, bool po
         .ids = {(uint8_t *)w->ids, IDS, 4, 0, 0, PE_I32},
         .weights = {(uint8_t *)w->weights, IDS, 4, 0, 0, PE_F32},
         .padding = -1,
-        .deep_l1 = pe_has_deep_l1(),
+        .core = pe_this_core(),
         .out = (uint8_t *)(pooled ? w->pooled : w->decoded),
         .out_stride = 4 * rows.dim,
         .out_type = PE_F32,

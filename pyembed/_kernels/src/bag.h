@@ -237,7 +237,8 @@ PE_INLINE pooler pooler_for(const pe_lookup *job, int64_t number, bag_scratch *s
                             ? can_store_halves(table, feature->pooling == PE_MAX)
                             : job->out_type == PE_F32 && table->format != PE_ROW_F64;
     const int64_t tile_bytes = plan.count > 1 ? table->row_bytes / plan.count : table->row_bytes;
-    const bool may_wait = job->deep_l1 ? !is_scaled(table->format) : bits_of(table->format) >= 32;
+    const bool may_wait =
+        job->core == PE_DEEP_L1 ? !is_scaled(table->format) : bits_of(table->format) >= 32;
     return (pooler){
         .job = job,
         .feature = feature,

@@ -32,17 +32,21 @@ bool pe_can_run(const pe_kernels *variant) {
            has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
-bool pe_has_deep_l1(void) {
+pe_core pe_this_core(void) {
     enum { ZEN_5 = 0x1a };
-    unsigned a, b, c, d;
-    if (!__get_cpuid(0, &a, &b, &c, &d) || b != signature_AMD_ebx) return false;
-    return __get_cpuid(1, &a, &b, &c, &d) && (a >> 8 & 0xf) + (a >> 20 & 0xff) >= ZEN_5;
+    unsigned vendor, a, b, c, d;
+    if (!__get_cpuid(0, &a, &vendor, &c, &d)) return PE_OTHER_CORE;
+    if (vendor == signature_AMD_ebx && __get_cpuid(1, &a, &b, &c, &d))
+        return (a >> 8 & 0xf) + (a >> 20 & 0xff) >= ZEN_5 ? PE_DEEP_L1 : PE_DEEP_L2;
+    /* Intel's model numbers follow no order, but GFNI came with Ice Lake. */
+    const bool has_gfni = __get_cpuid_count(7, 0, &a, &b, &c, &d) && has(c, bit_GFNI);
+    return vendor == signature_INTEL_ebx && !has_gfni ? PE_SHALLOW : PE_OTHER_CORE;
 }
 #else
 static const pe_kernels *const variants[] = {&pe_scalar};
 
 bool pe_can_run(const pe_kernels *variant) { return variant == &pe_scalar; }
-bool pe_has_deep_l1(void) { return false; }
+pe_core pe_this_core(void) { return PE_OTHER_CORE; }
 #endif
 
 const pe_kernels *pe_variant(int rank) {

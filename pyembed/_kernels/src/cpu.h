@@ -8,8 +8,6 @@
 const pe_kernels *pe_variant(int rank);
 bool pe_can_run(const pe_kernels *variant);
 
-/* Whether the L1 cache can wait for a hundred lines or more at once, where most manage two dozen.
-   It decides how lookups prefetch, and never changes a result. */
-bool pe_has_deep_l1(void);
+pe_core pe_this_core(void);
 
 #endif

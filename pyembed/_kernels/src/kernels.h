@@ -96,6 +96,15 @@ typedef struct {
     double cost;
 } pe_start;
 
+/* How a core waits for memory. It decides how lookups prefetch, and never changes a result. */
+typedef enum {
+    PE_DEEP_L1, /* L1 tracks a hundred misses or more: AMD from Zen 5 */
+    PE_DEEP_L2, /* L2 tracks enough of them to take requests in bursts: earlier AMD */
+    PE_SHALLOW, /* L2 gains nothing on L1's dozen: Intel before Ice Lake */
+    PE_OTHER_CORE,
+    PE_NUM_CORES,
+} pe_core;
+
 typedef struct {
     const pe_feature *features;
     const pe_start *starts; /* num_features + 1, checked, and private to this call */
@@ -107,7 +116,7 @@ typedef struct {
     int64_t padding; /* a row that is skipped and not counted, or -1 */
     pe_policy policy;
     pe_residence residence;
-    bool deep_l1; /* see pe_has_deep_l1 */
+    pe_core core;
     uint8_t *out;
     int64_t out_stride;
     pe_type out_type; /* PE_U8 asks a sequence for the stored bytes */

@@ -28,10 +28,13 @@ PE_INLINE lookahead lookahead_for(const pe_lookup *job, const pe_rows *table, in
     const int64_t from_l2 = may_wait ? 0 : CACHED_AHEAD;
     if (job->residence == PE_IN_L2) return (lookahead){ONE_STEP, from_l2, 0};
     const int64_t later = rows_ahead(FAR, bytes);
-    if (!job->deep_l1) return (lookahead){SPARING_L1, from_l2, later};
+    if (job->core == PE_DEEP_L2) return (lookahead){SPARING_L1, from_l2, later};
+    if (job->core == PE_OTHER_CORE) return (lookahead){THROUGH_L2, from_l2, later};
     /* The same part of every such row falls in the same few sets of L1. */
     if (bytes < table->row_bytes && table->stride % 1024 == 0)
         return (lookahead){THROUGH_L2, CACHED_AHEAD, later};
+    if (job->core == PE_SHALLOW)
+        return (lookahead){ONE_STEP, bytes > 2 * LINE ? SHALLOW_AHEAD / 2 : SHALLOW_AHEAD, 0};
     if (job->residence == PE_IN_MEMORY && table->row_bytes > 2 * LINE && may_flood(table->format))
         return (lookahead){ASK_TWICE, later * 3 / 8, later};
     return (lookahead){ONE_STEP, rows_ahead(NEAR, bytes), 0};

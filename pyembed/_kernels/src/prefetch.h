@@ -9,6 +9,7 @@ enum {
     CACHED_AHEAD = 8, /* rows, for a line that is in L2 already */
     FAR_AHEAD = 64,   /* rows, for a line in memory */
     NEAR_AHEAD = 96,
+    SHALLOW_AHEAD = 32,
     LINES_IN_FLIGHT = 288, /* wide rows are asked for later, to stay within this */
     BURST_ROWS = 32,
     MAX_AHEAD = 96,
@@ -20,7 +21,7 @@ _Static_assert(FAR_AHEAD + BURST_ROWS <= MAX_AHEAD && NEAR_AHEAD <= MAX_AHEAD, "
 typedef enum { FAR, NEAR } reach;
 
 /* On most processors, L2 keeps track of many more misses than L1 does. */
-PE_INLINE reach reach_of(const pe_lookup *job) { return job->deep_l1 ? NEAR : FAR; }
+PE_INLINE reach reach_of(const pe_lookup *job) { return job->core == PE_DEEP_L1 ? NEAR : FAR; }
 
 /* Takes an integer because the address need not be valid. */
 PE_INLINE void prefetch(reach to, uint64_t address) {

@@ -170,7 +170,7 @@ PE_NOINLINE pe_status stage_fill(stage *s, int64_t begin, int64_t goal) {
     }
     const int64_t first = s->filled, stop = min64(goal, s->end);
     if (first < stop) {
-        if (job->residence != PE_IN_L2 && !job->deep_l1)
+        if (job->residence != PE_IN_L2 && job->core != PE_DEEP_L1)
             prefetch_numbers(&job->ids, stop, stop - first);
         if (job->weights.data) prefetch_numbers(&job->weights, first, stop - first);
     }

@@ -88,7 +88,7 @@ PE_INLINE void prefetch_tile(pe_format format, int chunks, const tile *t, reach 
 }
 
 /* A wide row fills the instruction window, so its TLB miss would overlap with no other unless
-   many rows are requested together. Processors with a deep L1 are slower for it. */
+   many rows are requested together. Only a deep L2 is faster for it. */
 PE_INLINE int burst_rows(pe_format format, int chunks) {
     const int bits = bits_of(format), most_bytes = bits == 32   ? 4 * LINE
                                                    : bits == 16 ? 2 * LINE
