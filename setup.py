@@ -1,6 +1,7 @@
 """Compile the kernels once for each ISA and link them all into one extension."""
 
 import os
+import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -32,13 +33,23 @@ COMMON = [
 # Instrumented code takes many minutes to compile at full optimisation.
 IS_SANITIZED = "-fsanitize" in os.environ.get("CFLAGS", "")
 COMMON += ["-O1", "-g1"] if IS_SANITIZED else ["-g0"]
+# From Skylake to Cascade Lake, a loop with a jump across 32 bytes runs up to a third slower.
+# GCC and Clang spell the cure differently, and old assemblers lack it.
+ALIGN_JUMPS = ["-Wa,-mbranches-within-32B-boundaries", "-mbranches-within-32B-boundaries"]
 
 
 class BuildVariants(build_ext):
     """Extension has no per-file flags, so the variants reach the runtime as extra objects."""
 
+    def accepts(self, flag: str) -> bool:
+        compiler = self.compiler.compiler_so  # type: ignore[attr-defined]
+        command = [*compiler, flag, "-c", "-xc", os.devnull, "-o", os.devnull]
+        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
     def compile_variant(self, isa: str) -> str:
         lanes, flags = VARIANTS[isa]
+        if lanes > 4:
+            flags = [*flags, *filter(self.accepts, ALIGN_JUMPS)]
         macros = [
             ("PE_ISA", f'"{isa}"'),
             ("PE_TABLE", f"pe_{isa}"),
