@@ -36,10 +36,10 @@ pe_core pe_this_core(void) {
     enum { ZEN_5 = 0x1a };
     unsigned vendor, a, b, c, d;
     if (!__get_cpuid(0, &a, &vendor, &c, &d)) return PE_OTHER_CORE;
-    if (vendor == signature_AMD_ebx && __get_cpuid(1, &a, &b, &c, &d))
-        return (a >> 8 & 0xf) + (a >> 20 & 0xff) >= ZEN_5 ? PE_DEEP_L1 : PE_DEEP_L2;
-    /* Intel's model numbers follow no order, but GFNI came with Ice Lake. */
+    /* Model numbers follow no order, but GFNI came with Zen 4 and with Ice Lake. */
     const bool has_gfni = __get_cpuid_count(7, 0, &a, &b, &c, &d) && has(c, bit_GFNI);
+    if (vendor == signature_AMD_ebx && has_gfni && __get_cpuid(1, &a, &b, &c, &d))
+        return (a >> 8 & 0xf) + (a >> 20 & 0xff) >= ZEN_5 ? PE_DEEP_L1 : PE_DEEP_L2;
     return vendor == signature_INTEL_ebx && !has_gfni ? PE_SHALLOW : PE_OTHER_CORE;
 }
 #else
