@@ -33,13 +33,16 @@ bool pe_can_run(const pe_kernels *variant) {
 }
 
 pe_core pe_this_core(void) {
-    enum { ZEN_5 = 0x1a };
+    enum { ZEN_3_AND_4 = 0x19, ZEN_5 = 0x1a };
     unsigned vendor, a, b, c, d;
     if (!__get_cpuid(0, &a, &vendor, &c, &d)) return PE_OTHER_CORE;
     /* Model numbers follow no order, but GFNI came with Zen 4 and with Ice Lake. */
     const bool has_gfni = __get_cpuid_count(7, 0, &a, &b, &c, &d) && has(c, bit_GFNI);
-    if (vendor == signature_AMD_ebx && has_gfni && __get_cpuid(1, &a, &b, &c, &d))
-        return (a >> 8 & 0xf) + (a >> 20 & 0xff) >= ZEN_5 ? PE_DEEP_L1 : PE_DEEP_L2;
+    if (vendor == signature_AMD_ebx && __get_cpuid(1, &a, &b, &c, &d)) {
+        const unsigned family = (a >> 8 & 0xf) + (a >> 20 & 0xff);
+        if (family >= ZEN_5) return PE_DEEP_L1;
+        return family == ZEN_3_AND_4 && !has_gfni ? PE_OTHER_CORE : PE_DEEP_L2;
+    }
     return vendor == signature_INTEL_ebx && !has_gfni ? PE_SHALLOW : PE_OTHER_CORE;
 }
 #else

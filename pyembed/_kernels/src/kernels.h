@@ -99,7 +99,7 @@ typedef struct {
 /* How a core waits for memory. It decides how lookups prefetch, and never changes a result. */
 typedef enum {
     PE_DEEP_L1, /* L1 tracks a hundred misses or more: AMD from Zen 5 */
-    PE_DEEP_L2, /* L2 tracks enough of them to take requests in bursts: Zen 4 */
+    PE_DEEP_L2, /* L2 tracks enough of them to take requests in bursts: earlier AMD but Zen 3 */
     PE_SHALLOW, /* L2 gains nothing on L1's dozen: Intel before Ice Lake */
     PE_OTHER_CORE,
     PE_NUM_CORES,
