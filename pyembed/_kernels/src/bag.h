@@ -82,14 +82,6 @@ PE_INLINE bool has_one_row_each(const int64_t *ends, int64_t num_bags) {
     return !others;
 }
 
-/* The kernel sees only the scratch when results are converted, so it cannot ask for these. */
-PE_NOINLINE void prefetch_results(const pe_lookup *job, const uint8_t *out, int64_t count,
-                                  int64_t width) {
-    for (int64_t bag = 0; bag < count; bag++)
-        prefetch_row(reach_of(job), (uintptr_t)out + bag * job->out_stride,
-                     width * size_of(job->out_type));
-}
-
 /* Bags whose rows together fit one piece; their ends are in the scratch. */
 PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags, int64_t begin) {
     const pe_rows *table = &p->feature->rows;
@@ -97,6 +89,7 @@ PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags
     block b = {.ends = ends, .last_end = ends + num_bags - 1};
     b.one_row_each = has_one_row_each(ends, num_bags);
     b.halves = p->direct && p->job->out_type == PE_F16;
+    b.near_results = p->job->core == PE_SHALLOW;
     b.mean = p->feature->pooling == PE_MEAN;
     const pe_status status = prepare_block(p, begin, *b.last_end, &b);
     if (status) return status;
@@ -107,8 +100,6 @@ PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags
             p->doubles ? 2 * t.width : max64(t.chunks, 1) * chunk_columns(table->format);
         b.sums = p->direct ? out : (uint8_t *)p->scratch->sums;
         b.sums_stride = p->direct ? p->job->out_stride : 4 * stored;
-        if (!p->direct && p->job->residence != PE_IN_L2)
-            prefetch_results(p->job, out, num_bags, t.width);
         p->kernel(table, &t, &b);
         if (!p->direct)
             write_sums(

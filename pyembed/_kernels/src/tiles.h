@@ -11,7 +11,8 @@
 enum {
     /* Codes and biases are summed apart and nearly cancel, so they must meet this often. */
     FOLD_ROWS = 16,
-    BAGS_AHEAD = 32,
+    FAR_BAGS_AHEAD = 32,
+    NEAR_BAGS_AHEAD = 4,
     /* With this few sums, a loop's own instructions count, and it is worth having special ones. */
     FEW_SUMS = LANES > 4 ? 8 : 0,
 };
@@ -21,7 +22,7 @@ typedef struct {
     const void *weights;            /* float; for a float64 table, double or NULL */
     const int64_t *ends, *last_end; /* of each bag, counted from rows[0] */
     lookahead ahead;
-    bool one_row_each, mean, skipped_rows_count;
+    bool near_results, one_row_each, mean, skipped_rows_count;
     bool halves; /* store float16; only where can_store_halves */
     uint8_t *sums;
     int64_t sums_stride;
@@ -37,7 +38,7 @@ typedef struct {
     const row_address *rows, *soon, *later;
     const float *weights;
     fetching way;
-    bool near, halves;
+    bool near, near_results, halves;
 } walk;
 
 PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *table, const tile *t,
@@ -127,14 +128,22 @@ PE_INLINE bool can_store_halves(const pe_rows *table, bool max) {
            !(table->dim & (parts_of(table->format) - 1));
 }
 
+/* Short bags would wait for the lines of their results. */
+PE_INLINE void prefetch_result(reach to, const uint8_t *out, int64_t stride, int bytes) {
+    const uint64_t later = (uintptr_t)out + (to == FAR ? FAR_BAGS_AHEAD : NEAR_BAGS_AHEAD) * stride;
+    PE_UNROLL for (int at = 0; at < bytes; at += LINE) prefetch(to, later + at);
+}
+
 /* A short row ends anywhere in its chunk. A longer one can have spare codes in its last byte. */
-PE_INLINE void store_sums_as(pe_type type, pe_format format, int chunks, const tile *t,
+PE_INLINE void store_sums_as(pe_type type, pe_format format, int chunks, const walk *w,
                              const vec *sums, uint8_t *out, int64_t stride) {
+    const tile *t = &w->t;
     const int parts = parts_of(format), count = chunks ? chunks * parts : parts;
     const int size = size_of(type);
-    /* Short bags would wait for the lines of their results. */
-    const uint64_t later = (uintptr_t)out + BAGS_AHEAD * stride;
-    PE_UNROLL for (int at = 0; at < count * LANES * size; at += LINE) prefetch(FAR, later + at);
+    if (LANES > 4 && w->near_results)
+        prefetch_result(NEAR, out, stride, count * LANES * size);
+    else
+        prefetch_result(FAR, out, stride, count * LANES * size);
     PE_UNROLL for (int v = 0; v < count; v++) {
         const bool steps_back = chunks > 1 && v >= count - parts;
         const int64_t column = steps_back ? t->last_column + v % parts * LANES : v * LANES;
@@ -150,9 +159,9 @@ PE_INLINE void store_sums_as(pe_type type, pe_format format, int chunks, const t
 PE_INLINE void store_sums(pe_format format, bool max, int chunks, const walk *w, const vec *sums,
                           uint8_t *out, int64_t stride) {
     if (has_half_stores(format, max) && chunks && w->halves)
-        store_sums_as(PE_F16, format, chunks, &w->t, sums, out, stride);
+        store_sums_as(PE_F16, format, chunks, w, sums, out, stride);
     else
-        store_sums_as(PE_F32, format, chunks, &w->t, sums, out, stride);
+        store_sums_as(PE_F32, format, chunks, w, sums, out, stride);
 }
 
 /* The arithmetic of pool_bags, bit for bit, with none of its work for each bag. */
@@ -223,8 +232,17 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int chunks, const pe_row
                             const tile *t, const block *b) {
     const lookahead ahead = b->ahead;
     walk w = {
-        *table,    *t,         b->rows,  b->rows + ahead.soon, b->rows + ahead.later, b->weights,
-        ahead.way, ahead.soon, b->halves};
+        .table = *table,
+        .t = *t,
+        .rows = b->rows,
+        .soon = b->rows + ahead.soon,
+        .later = b->rows + ahead.later,
+        .weights = b->weights,
+        .way = ahead.way,
+        .near = ahead.soon,
+        .near_results = !max && b->near_results,
+        .halves = b->halves,
+    };
     if (max || format == PE_ROW_FP8 || !FEW_SUMS || chunks * parts_of(format) > FEW_SUMS)
         return pool_bags(format, max, chunks, w, b);
     if (b->one_row_each) {
