@@ -30,7 +30,7 @@ def quantize_rows(matrix: Array, format: RowFormat, method: str, first_row: int 
     packed = allocate((count, format.row_bytes(dim)), UINT8)
     in_place = (
         matrix.dtype.isnative
-        and matrix.dtype.name in FORMAT_OF_DTYPE
+        and matrix.dtype.type.__name__ in FORMAT_OF_DTYPE
         and (dim == 1 or matrix.strides[1] == matrix.itemsize)
     )
     step = max(1, count if in_place else _VALUES_PER_STEP // dim)

@@ -21,7 +21,7 @@ def awkward_rows(rng, dim, largest=3):
 
 @pytest.mark.parametrize(("fmt", "layout"), KINDS)
 def test_minmax_gives_the_defined_bytes(isa, rng, fmt, layout):
-    for dim in [*range(1, 36), 64, 127, 384, 4099]:
+    for dim in [*range(1, 67), 127, 384, 4099]:
         matrix = awkward_rows(rng, dim, 1.5 if fmt == "fp8" else 3)
         table = pe.quantize(matrix, fmt, layout=layout)
         np.testing.assert_array_equal(table.packed, reference.encode(matrix, fmt, layout))

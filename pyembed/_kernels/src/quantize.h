@@ -70,15 +70,14 @@ PE_INLINE void encode_codes(pe_format from, pe_format to, const uint8_t *row, in
                       code_bytes(to, dim));
 }
 
-PE_INLINE void encode_row(pe_format from, const pe_rows *target, const uint8_t *row, float origin,
-                          float multiplier, uint8_t *out) {
-    uint8_t *codes = out + target->codes_at;
-    if (target->format == PE_ROW_INT4)
-        encode_codes(from, PE_ROW_INT4, row, target->dim, origin, multiplier, codes);
-    else if (target->format == PE_ROW_INT2)
-        encode_codes(from, PE_ROW_INT2, row, target->dim, origin, multiplier, codes);
+PE_INLINE void encode_row(pe_format from, pe_format to, const uint8_t *row, int64_t dim,
+                          float origin, float multiplier, uint8_t *out) {
+    if (to == PE_ROW_INT4)
+        encode_codes(from, PE_ROW_INT4, row, dim, origin, multiplier, out);
+    else if (to == PE_ROW_INT2)
+        encode_codes(from, PE_ROW_INT2, row, dim, origin, multiplier, out);
     else
-        encode_codes(from, PE_ROW_INT8, row, target->dim, origin, multiplier, codes);
+        encode_codes(from, PE_ROW_INT8, row, dim, origin, multiplier, out);
 }
 
 /* For a group of up to LANES rows. Returns the first that cannot be stored, or -1. */
@@ -102,36 +101,88 @@ static int64_t choose_grids(const pe_quantize *job, span group, row_ranges *rang
     return -1;
 }
 
-/* One group is scanned while the one before is encoded, so that memory is never left idle.
-   This and the next return the first row that cannot be stored, or -1. */
+/* Each row's scale and bias, side by side as they are stored. */
+PE_INLINE void pair_params(pe_format to, const row_grids *grids, vec *pairs) {
+    if (to == PE_ROW_INT8_F32) {
+        vec_zip(2, grids->scale, grids->bias, &pairs[0], &pairs[1]);
+        return;
+    }
+    const bytes scales = bytes_from_f16(grids->scale), biases = bytes_from_f16(grids->bias);
+    *pairs = (vec)(uvec_from_u16(whole_chunk(&scales)) | uvec_from_u16(whole_chunk(&biases)) << 16);
+}
+
+/* A group to encode, and the rows after it, up to `end`, to scan meanwhile. */
+typedef struct {
+    const pe_quantize *job;
+    span group;
+    int64_t end;
+    const row_grids *grids;
+    row_ranges *ranges;
+} turn;
+
+/* Alternating row by row never leaves memory idle. */
+PE_INLINE void encode_and_scan(pe_format from, pe_format to, int64_t dim, turn t) {
+    const pe_rows source = t.job->source, target = t.job->target;
+    const uint8_t *row = source.data + t.group.begin * source.stride;
+    uint8_t *out = target.data + t.group.begin * target.stride;
+    vec params[2];
+    pair_params(target.format, t.grids, params);
+    const int64_t count = t.group.end - t.group.begin, unscanned = t.end - t.group.end;
+    const int64_t to_next_group = opaque(LANES * source.stride);
+    for (int64_t r = 0; r < count; r++, row += source.stride, out += target.stride) {
+        if (r < unscanned) t.ranges->rows[r] = scan_row(from, row + to_next_group, dim);
+        encode_row(from, to, row, dim, t.grids->origin[r], t.grids->multiplier[r],
+                   out + target.codes_at);
+        if (bits_of(to) == 8 && target.format == PE_ROW_INT8_F32)
+            memcpy(out + target.params_at, (uint8_t *)params + 8 * r, 8);
+        else
+            memcpy(out + target.params_at, (uint8_t *)params + 4 * r, 4);
+    }
+}
+
+/* In a row of a few vectors, tests on the width would outweigh the work. Writing the same width
+   with a literal count of vectors lets the compiler drop them. */
+PE_INLINE void encode_by_width(pe_format to, turn t) {
+    const int64_t dim = t.job->source.dim, in_last_vector = ((dim - 1) & (LANES - 1)) + 1;
+#define CASE(vectors)                                                                              \
+    case vectors:                                                                                  \
+        encode_and_scan(PE_ROW_F32, to, (vectors - 1) * LANES + in_last_vector, t);                \
+        return;
+    switch (ceil_div(dim, LANES)) { CASE(1) CASE(2) CASE(3) CASE(4) }
+    if (LANES == 8 && to == PE_ROW_INT8) switch (ceil_div(dim, LANES)) {
+            CASE(5) CASE(6) CASE(7) CASE(8)
+        }
+#undef CASE
+    encode_and_scan(PE_ROW_F32, to, dim, t);
+}
+
+/* Only the commonest source is worth special loops. */
+PE_INLINE void encode_group(pe_format from, turn t) {
+    const pe_format to = t.job->target.format;
+    if (from != PE_ROW_F32 || LANES == 4)
+        encode_and_scan(from, to, t.job->source.dim, t);
+    else if (to == PE_ROW_INT4)
+        encode_by_width(PE_ROW_INT4, t);
+    else if (to == PE_ROW_INT2)
+        encode_by_width(PE_ROW_INT2, t);
+    else
+        encode_by_width(PE_ROW_INT8, t);
+}
+
+/* This and the next return the first row that cannot be stored, or -1. */
 PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, span mine,
                                      panel *scratch) {
-    const pe_rows source = job->source, target = job->target;
+    const pe_rows *source = &job->source;
     row_ranges ranges = {0};
-    row_grids grids = {0};
-    uint16_t scales[LANES] = {0}, biases[LANES] = {0};
-    for (int64_t first = mine.begin - LANES; first < mine.end; first += LANES) {
-        const int count = min64(LANES, mine.end - first);
-        if (first >= mine.begin) {
-            const int64_t bad =
-                choose_grids(job, (span){first, first + count}, &ranges, scratch, &grids);
-            if (bad >= 0) return bad;
-            store_floats(PE_F16, (uint8_t *)scales, grids.scale);
-            store_floats(PE_F16, (uint8_t *)biases, grids.bias);
-        }
-        for (int r = 0; r < count; r++) {
-            const int64_t row = first + r, scanned = row + LANES;
-            if (scanned < mine.end)
-                ranges.rows[r] = scan_row(from, source.data + scanned * source.stride, source.dim);
-            if (row < mine.begin) continue;
-            uint8_t *out = target.data + row * target.stride;
-            encode_row(from, &target, source.data + row * source.stride, grids.origin[r],
-                       grids.multiplier[r], out);
-            if (target.format == PE_ROW_INT8_F32)
-                memcpy(out + target.params_at, (float[]){grids.scale[r], grids.bias[r]}, 8);
-            else
-                memcpy(out + target.params_at, (uint16_t[]){scales[r], biases[r]}, 4);
-        }
+    row_grids grids;
+    for (int64_t row = mine.begin; row < min64(mine.end, mine.begin + LANES); row++)
+        ranges.rows[row - mine.begin] =
+            scan_row(from, source->data + row * source->stride, source->dim);
+    for (int64_t first = mine.begin; first < mine.end; first += LANES) {
+        const span group = {first, min64(first + LANES, mine.end)};
+        const int64_t bad = choose_grids(job, group, &ranges, scratch, &grids);
+        if (bad >= 0) return bad;
+        encode_group(from, (turn){job, group, mine.end, &grids, &ranges});
     }
     return -1;
 }
