@@ -46,6 +46,12 @@ def _optional_size(value: Any, name: str, unset: int | None = None) -> int | Non
     return None if size == unset else size
 
 
+def _check_segments(segments: int, name: str, requests: Array, shared: bool) -> None:
+    each, what = (len(requests) - 1, "requests") if shared else (int(requests[-1]), "candidates")
+    if segments % each if each else segments:
+        raise ValueError(f"{name} has {segments} segments, not a multiple of the {each} {what}")
+
+
 def _check_layout(
     segments: int,
     name: str,
@@ -60,9 +66,7 @@ def _check_layout(
         raise ValueError(f"{stated[0]}={stated[1]}, but batch_offsets ends with {candidates}")
     if batch is not None and not candidates <= batch < 2**62:
         raise ValueError(f"max_batch_size={batch} does not suit a batch of {candidates}")
-    each, what = (len(requests) - 1, "requests") if shared else (candidates, "candidates")
-    if segments % each if each else segments:
-        raise ValueError(f"{name} has {segments} segments, not a multiple of the {each} {what}")
+    _check_segments(segments, name, requests, shared)
 
 
 def _check_target(
@@ -150,6 +154,12 @@ def reorder_batched_ad_lengths(
     out: Array | None = None,
 ) -> Array:
     """Reorder one length for each segment. `max_batch_size` pads each feature with zeros."""
+    if out is None:
+        result = jagged.reorder_lengths_at_once(
+            cat_ad_lengths, batch_offsets, num_ads_in_batch, broadcast_lengths, max_batch_size
+        )
+        if result is not None:
+            return result
     lengths = as_items(cat_ad_lengths, "cat_ad_lengths")
     if lengths.ndim != 1:
         raise ValueError(f"cat_ad_lengths must have 1 dimension, not shape {lengths.shape}")
@@ -287,6 +297,18 @@ def reorder_batched_sequence_embeddings(
     out: Array | None = None,
 ) -> Array:
     """Reorder segments of the rows of a matrix."""
+    if out is None:
+        result = jagged.reorder_at_once(
+            cat_sequence_embeddings_offsets,
+            [cat_sequence_embeddings],
+            reordered_cat_sequence_embeddings_offsets,
+            batch_offsets,
+            num_items_in_batch,
+            False,
+            None,
+        )
+        if result is not None:
+            return result
     return _reorder(
         _SEQUENCES,
         cat_sequence_embeddings_offsets,
@@ -302,9 +324,13 @@ def reorder_batched_sequence_embeddings(
 
 
 def _as_shared(broadcast: Any, num_lengths: int, requests: Array) -> bool | list[bool]:
-    if not np.iterable(broadcast) or isinstance(broadcast, Mapping | Set):
+    if (
+        type(broadcast) is bool
+        or not np.iterable(broadcast)
+        or isinstance(broadcast, Mapping | Set)
+    ):
         shared = as_flag(broadcast, "broadcast")
-        _check_layout(num_lengths, "lengths", requests, shared, ("", None), None)
+        _check_segments(num_lengths, "lengths", requests, shared)
         return shared
     flags = [as_flag(flag, "each entry of broadcast") for flag in broadcast]
     due = sum(len(requests) - 1 if flag else int(requests[-1]) for flag in flags)

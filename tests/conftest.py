@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pyembed as pe
+from pyembed._kernels import runtime
 
 
 def pytest_addoption(parser):
@@ -20,6 +21,13 @@ def isa(request):
         pytest.skip(f"this machine cannot run {request.param}")
     with pe.use_isa(request.param):
         yield request.param
+
+
+@pytest.fixture(params=range(runtime.NUM_CORE_KINDS), ids="core{}".format)
+def prefetching(request):
+    before = runtime.assume_core(request.param)
+    yield
+    runtime.assume_core(before)
 
 
 @pytest.fixture

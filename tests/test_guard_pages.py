@@ -13,7 +13,7 @@ from pyembed._formats import row_format
 from pyembed._kernels.quantize import encode
 
 TWO_TILES = {"avx512": 640, "avx2": 256, "sse4": 96, "scalar": 96}
-ROOMS = [Guarded() for _ in range(6)]
+ROOMS = [Guarded(2 << 20) for _ in range(6)]
 RESULT_DTYPES = [np.dtype("f4"), np.dtype("f2"), np.dtype("f4"), BF16, np.dtype("f4")]
 
 
@@ -120,6 +120,34 @@ def test_reordering_and_padding(isa, rng, index, shared):
             assert_array_equal(pe.padded_to_jagged(wide, source, out=v), values)
         for given, out in guarded(lengths.astype(index), dirty(len(lengths) + 1, index)):
             assert_array_equal(pe.lengths_to_offsets(given, out=out), offsets_of(lengths))
+            moved = pe.reorder_batched_ad_lengths(given, np.array([0, count]), count, shared)
+            assert_array_equal(moved, moved_lengths)
+
+
+@pytest.mark.parametrize("index", ["i4", "i8"])
+@pytest.mark.parametrize("longest", [400, 6000])
+def test_copies_into_results_too_large_for_the_cache(isa, rng, prefetching, index, longest):
+    lengths = rng.integers(0, longest, 6 * (220_000 // longest))
+    lengths[-1] = longest
+    values = rng.integers(0, 256, lengths.sum(), np.uint8)
+    moved_lengths, moved = reference.reorder(lengths, values, [1, 2], [False] * (len(lengths) // 3))
+    borders = (offsets_of(x).astype(index) for x in (lengths, moved_lengths, [1, 2]))
+    padded = np.full((len(lengths), longest), 9, np.uint8)
+    padded[np.arange(longest) < lengths[:, None]] = values
+    for source, target, requests, v, out, wide in guarded(*borders, values, moved * 0, padded * 0):
+        pe.reorder_batched_ad_indices(source, v, target, requests, out=out)
+        assert_array_equal(out, moved)
+        assert_array_equal(pe.jagged_to_padded(v, source, longest, 9, out=wide), padded)
+        assert_array_equal(pe.padded_to_jagged(wide, source, out=out), values)
+
+
+@pytest.mark.parametrize("dim", [129, 161, 1111])
+def test_sequences_too_large_for_the_cache(isa, rng, prefetching, dim):
+    table = rng.standard_normal((300_000 // dim, dim)).astype("f2")
+    order = np.arange(len(table))
+    for ids in order, order[::-1]:
+        for rows, given, out in guarded(table, ids, table * 0):
+            assert_array_equal(pe.embedding(given, rows, out=out), table[ids])
 
 
 @pytest.mark.parametrize("shared", [False, True])

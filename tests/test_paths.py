@@ -6,16 +6,8 @@ from helpers import PIECE, make_bags, make_table, pool
 from reference import KINDS, assert_pooled
 
 import pyembed as pe
-from pyembed._kernels import runtime
 
 BEYOND_L2, BEYOND_L3 = 600_000, 34_000_000  # bytes
-
-
-@pytest.fixture(params=range(runtime.NUM_CORE_KINDS), ids="core{}".format)
-def prefetching(request):
-    before = runtime.assume_core(request.param)
-    yield
-    runtime.assume_core(before)
 
 
 @pytest.mark.parametrize(("fmt", "layout"), KINDS)
@@ -71,7 +63,7 @@ def test_tables_too_large_for_the_cache(isa, rng, prefetching, fmt, dim, size):
     ("fmt", "dim", "dtype"),
     [("int4", 48, "f4"), ("int2", 96, "f2"), ("int8", 64, "f4"), ("fp16", 96, "f2")],
 )
-def test_sequences_too_large_for_the_cache(isa, rng, fmt, dim, dtype):
+def test_sequences_too_large_for_the_cache(isa, rng, prefetching, fmt, dim, dtype):
     table = make_table(rng, fmt, dim)
     rows = np.vstack([pe.embedding(np.arange(50), table, dtype=dtype), np.zeros(dim, dtype)])
     ids = rng.integers(-1, 50, BEYOND_L3 // rows[0].nbytes)

@@ -95,6 +95,24 @@ def test_a_few_candidates_each(isa, rng, shared):
             offsets[at] -= change
 
 
+@pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "i8", ">i4"])
+def test_a_negative_length_is_found_anywhere(isa, rng, dtype):
+    pe.set_num_threads(3)
+    for count, places in [(70, range(70)), (3_000_001, rng.integers(0, 3_000_001, 3))]:
+        lengths, requests = np.full(count, np.iinfo(dtype).max, dtype), np.array([0, count])
+        assert_array_equal(pe.reorder_batched_ad_lengths(lengths, requests), lengths)
+        for at in places:
+            lengths[at] = -128
+            with pytest.raises(ValueError, match=rf"cat_ad_lengths\[{at}\] = -128"):
+                pe.reorder_batched_ad_lengths(lengths, requests)
+            lengths[at] = 1
+
+
+def test_large_unsigned_lengths_are_not_negative(isa):
+    lengths = np.array([255, 128, 3, 4], "u1")
+    assert pe.reorder_batched_ad_lengths(lengths, np.arange(3)).tolist() == [255, 3, 128, 4]
+
+
 def test_offsets_that_fall_on_both_sides_are_found(isa):
     offsets = np.arange(0, 3000, 5, "i4")[:401]
     offsets[10] = offsets[11] + 1

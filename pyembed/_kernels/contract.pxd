@@ -94,6 +94,8 @@ cdef extern from "kernels.h" nogil:
         pe_vector source, target
         uint8_t *out
         int64_t out_items, item_bytes
+        pe_core core
+        bint refuses_negative
 
     ctypedef struct pe_pad:
         pe_vector offsets
@@ -102,6 +104,7 @@ cdef extern from "kernels.h" nogil:
         int64_t num_items, item_bytes, max_length
         const uint8_t *padding
         int64_t padding_bytes
+        pe_core core
 
     ctypedef struct pe_split:
         int64_t num_rows, block_rows, first_owner

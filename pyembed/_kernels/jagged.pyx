@@ -9,7 +9,7 @@ from .arrays cimport (
     allocate, close_result, contiguous, describe_ints, describe_reals, holds_objects, open_result,
     shape_of, type_of,
 )
-from .runtime cimport active_kernels, check, run
+from .runtime cimport active_core, active_kernels, check, run
 
 import numpy as np
 
@@ -95,7 +95,10 @@ cpdef cnp.ndarray reorder(
     list pieces, cnp.ndarray source, cnp.ndarray target, cnp.ndarray batch_offsets,
     shared, num_candidates, batch, total, cnp.ndarray out,
 ):
-    """shared is one flag for all features or a list of them. The last three sizes may be None."""
+    """shared is one flag for all features or a list of them. The last three sizes may be None.
+
+    Without source and target, the items are lengths: a negative integer is refused.
+    """
     cdef c.pe_reorder job
     cdef c.pe_vector request_starts
     inputs = None if out is None else [source, target, batch_offsets, *pieces]
@@ -104,7 +107,11 @@ cpdef cnp.ndarray reorder(
     job.item_bytes = item_bytes(items, 1)
     require((source is None) == (target is None) and batch_offsets is not None)
     source, target = plain_offsets(source, &job.source), plain_offsets(target, &job.target)
+    if job.source.type != job.target.type:
+        source = plain_offsets(contiguous(source, INT64), &job.source)
+        target = plain_offsets(contiguous(target, INT64), &job.target)
     batch_offsets = plain_offsets(batch_offsets, &request_starts)
+    job.core = active_core()
     job.num_requests = request_starts.count - 1
     cdef int64_t candidates = c.int_at(&request_starts, job.num_requests)
     require(candidates >= 0 and (num_candidates is None or num_candidates == candidates))
@@ -148,6 +155,8 @@ cpdef cnp.ndarray reorder(
         require(requests[job.num_requests].first_candidate == candidates)
         require(shared_before[job.num_features] == num_shared)
         attach_items(&job, requests, pieces)
+        job.refuses_negative = source is None and job.num_requests > 0 and (
+            items.ndim == 1 and cnp.PyArray_ISSIGNED(items) and cnp.PyArray_ISNOTSWAPPED(items))
         run(active_kernels().reorder, &job, copy_cost(result, job.target.count))
     finally:
         PyMem_Free(requests)
@@ -189,6 +198,23 @@ def reorder_at_once(
         return None
 
 
+def reorder_lengths_at_once(lengths, batch_offsets, num_candidates, shared, max_batch_size):
+    """As reorder_at_once."""
+    if not (
+        cnp.PyArray_CheckExact(lengths) and cnp.PyArray_CheckExact(batch_offsets)
+        and cnp.PyArray_ISINTEGER(lengths) and cnp.PyArray_ISNOTSWAPPED(lengths)
+        and (<cnp.ndarray>lengths).ndim == 1 and (shared is True or shared is False)
+        and (num_candidates is None or type(num_candidates) is int)
+        and type(max_batch_size) is int and not max_batch_size
+    ):
+        return None
+    try:
+        return reorder(
+            [lengths], None, None, batch_offsets, shared, num_candidates, None, None, None)
+    except (TypeError, ValueError):
+        return None
+
+
 def pad(
     cnp.ndarray values not None, cnp.ndarray offsets not None, max_length,
     bytes padding not None, cnp.ndarray out,
@@ -203,6 +229,7 @@ def pad(
     cdef cnp.ndarray result = open_result(out, shape, values.descr, inputs, False)
     job.jagged, job.padded = <uint8_t *>values.data, <uint8_t *>result.data
     job.padding, job.padding_bytes, job.max_length = padding, len(padding), max_length
+    job.core = active_core()
     run(active_kernels().pad, &job, copy_cost(result, 16 * job.offsets.count))
     return close_result(out, result)
 
@@ -218,7 +245,7 @@ def unpad(cnp.ndarray padded not None, cnp.ndarray offsets not None, cnp.ndarray
     shape = (job.num_items, *shape_of(padded)[2:])
     cdef cnp.ndarray result = open_result(out, shape, padded.descr, inputs, False)
     job.jagged, job.padded, job.padding = <uint8_t *>result.data, <uint8_t *>padded.data, NULL
-    job.padding_bytes = 0
+    job.padding_bytes, job.core = 0, active_core()
     run(active_kernels().pad, &job, copy_cost(result, 16 * job.offsets.count))
     return close_result(out, result)
 

@@ -2,6 +2,7 @@
 #ifndef PE_COPY_H
 #define PE_COPY_H
 
+#include "prefetch.h"
 #include "vec.h"
 
 PE_INLINE void copy_vector(uint8_t *to, const uint8_t *from) { vec_store(to, vec_load(from)); }
@@ -37,8 +38,10 @@ PE_INLINE void copy_short_run(uint8_t *to, const uint8_t *from, int64_t count, i
 
 _Static_assert(HAS_BYTE_MASKS || VEC_BYTES <= 32, "copy_short_run needs another size");
 
-/* Past this, the C library's copy repays its start-up. */
-enum { LONG_COPY = 2048 };
+enum {
+    SHORT_RUN = 256,
+    LONG_COPY = 2048, /* past this, the C library's copy repays its start-up */
+};
 
 PE_NOINLINE void copy_many_vectors(uint8_t *restrict to, const uint8_t *restrict from,
                                    int64_t count) {
@@ -54,7 +57,7 @@ PE_NOINLINE void copy_many_vectors(uint8_t *restrict to, const uint8_t *restrict
 }
 
 PE_INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, int64_t count) {
-    enum { INLINE_VECTORS = LANES > 4 ? 256 / VEC_BYTES : 4 };
+    enum { INLINE_VECTORS = LANES > 4 ? SHORT_RUN / VEC_BYTES : 4 };
     if (count > INLINE_VECTORS * VEC_BYTES) {
         copy_many_vectors(to, from, count);
         return;
@@ -68,6 +71,39 @@ PE_INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, in
         return;
     }
     copy_short_run(to, from, count, 1);
+}
+
+PE_INLINE void copy_line(uint8_t *to, const uint8_t *from) {
+    PE_UNROLL for (int at = 0; at < LINE; at += VEC_BYTES) copy_vector(to + at, from + at);
+}
+
+/* Where the next copy starts. The addresses need not be valid. */
+typedef struct {
+    uint64_t to, from;
+} next_copy;
+
+/* At least a line, into a result that is not cached. The hardware would start afresh at each run
+   and each page; this looks ahead across both. */
+PE_NOINLINE void copy_uncached(uint8_t *restrict to, const uint8_t *restrict from, int64_t count,
+                               next_copy next) {
+    const int64_t ahead = min64(RESULT_AHEAD, count), turn = count - ahead;
+    copy_line(to, from);
+    prefetch(NEAR, next.to);
+    prefetch(NEAR, next.from);
+    for (int64_t at = LINE - (uintptr_t)to % LINE; at + LINE < count; at += LINE) {
+        prefetch(NEAR, at + (at < turn ? (uintptr_t)to + ahead : next.to - turn));
+        prefetch(NEAR, at + (at < turn ? (uintptr_t)from + ahead : next.from - turn));
+        copy_line(to + at, from + at);
+    }
+    copy_line(to + count - LINE, from + count - LINE);
+}
+
+PE_INLINE void copy_run(bool uncached, uint8_t *restrict to, const uint8_t *restrict from,
+                        int64_t count, next_copy next) {
+    if (count > SHORT_RUN && uncached)
+        copy_uncached(to, from, count, next);
+    else
+        copy_bytes(to, from, count);
 }
 
 PE_INLINE int64_t bytes_touched_by_copy(int64_t count) {

@@ -79,6 +79,7 @@ static pe_status pad_segments(const void *untyped, pe_task task) {
     for (; job.padding && filler_bytes < min64(row_bytes, PATTERN_BYTES);
          filler_bytes += job.padding_bytes)
         copy_bytes(filler + filler_bytes, job.padding, job.padding_bytes);
+    const bool uncached = should_ask_for_result(job.core, (double)job.offsets.count * row_bytes);
     int64_t begin = int_at(&job.offsets, mine.begin);
     if (begin < 0) return PE_BAD_OFFSETS;
     for (int64_t segment = mine.begin; segment < mine.end; segment++) {
@@ -86,13 +87,19 @@ static pe_status pad_segments(const void *untyped, pe_task task) {
         if (end < begin || end > job.num_items) return PE_BAD_OFFSETS;
         uint8_t *row = job.padded + segment * row_bytes;
         const int64_t kept = min64(end - begin, job.max_length) * size;
+        const uint64_t next_items = (uintptr_t)job.jagged + end * size;
         if (job.padding) {
-            copy_bytes(row, job.jagged + begin * size, kept);
-            for (int64_t at = kept; at < row_bytes; at += filler_bytes)
-                copy_bytes(row + at, filler, min64(filler_bytes, row_bytes - at));
+            copy_run(uncached, row, job.jagged + begin * size, kept,
+                     (next_copy){(uintptr_t)row + kept, next_items});
+            for (int64_t at = kept; at < row_bytes; at += filler_bytes) {
+                const int64_t count = min64(filler_bytes, row_bytes - at);
+                copy_run(uncached, row + at, filler, count,
+                         (next_copy){(uintptr_t)row + at + count, next_items});
+            }
         } else {
             if (end - begin > job.max_length) return PE_BAD_OFFSETS;
-            copy_bytes(job.jagged + begin * size, row, kept);
+            copy_run(uncached, job.jagged + begin * size, row, kept,
+                     (next_copy){next_items, (uintptr_t)row + row_bytes});
         }
         begin = end;
     }

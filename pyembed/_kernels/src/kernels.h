@@ -151,9 +151,11 @@ typedef struct {
     int64_t num_requests, num_features;
     const int64_t *shared_before; /* [f]: how many features below f are broadcast */
     int64_t batch;                /* segments per feature in the target, padding included */
-    pe_vector source, target;     /* plain int32 or int64; without data, a segment is one item */
+    pe_vector source, target;     /* both int32 or both int64; without data, segments are items */
     uint8_t *out;
     int64_t out_items, item_bytes;
+    pe_core core;
+    bool refuses_negative; /* the items are signed lengths, in one array */
 } pe_reorder;
 
 typedef struct {
@@ -162,6 +164,7 @@ typedef struct {
     int64_t num_items, item_bytes, max_length;
     const uint8_t *padding; /* one element; without it, items move from padded to jagged */
     int64_t padding_bytes;
+    pe_core core;
 } pe_pad;
 
 /* Owners hold equal blocks of rows, starting with the first owner. */

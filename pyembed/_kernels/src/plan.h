@@ -3,6 +3,7 @@
 #define PE_PLAN_H
 
 #include "numbers.h"
+#include "prefetch.h"
 
 /* Rough nanoseconds. They only balance tasks and decide whether threads will pay. */
 PE_INLINE double row_cost(const pe_feature *feature) {
@@ -17,8 +18,6 @@ PE_INLINE int64_t bag_start(const pe_lookup *job, int64_t bag) {
     if (!job->offsets.data) return bag * job->bag_size;
     return bag < job->offsets.count ? int_at(&job->offsets, bag) : job->ids.count;
 }
-
-enum { FITS_L2 = 512 * 1024, FITS_L3 = 32 * 1024 * 1024 };
 
 /* Fills `starts` and `residence`. A sequence writes a result for each id, a pooled lookup for each
  * bag. */

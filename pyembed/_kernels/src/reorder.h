@@ -16,7 +16,7 @@ PE_INLINE int64_t offset_at(int width, const uint8_t *offsets, int64_t at) {
 }
 
 typedef struct {
-    int source_width, target_width;
+    int width;
     const uint8_t *source, *target;
 } offset_pair;
 
@@ -41,8 +41,8 @@ PE_INLINE pe_status status_of(trace wrong) {
 /* Nonzero unless `count` source segments from i on have no negative length and match the target's
    from j on, given that the first offsets are `shift` apart. */
 PE_INLINE trace mismatches(offset_pair o, int64_t i, int64_t j, int64_t count, uint64_t shift) {
-    if (!o.source_width) return trace_of(0);
-    const bool int32 = o.source_width == 4 && o.target_width == 4;
+    if (!o.width) return trace_of(0);
+    const bool int32 = o.width == 4;
     if (int32 && count >= 2 * LANES) {
         uvec wrong = MISMATCHES(uvec, o, i + count - LANES, j + count - LANES, shift);
         for (int64_t k = 0; k < count - LANES; k += LANES)
@@ -57,9 +57,9 @@ PE_INLINE trace mismatches(offset_pair o, int64_t i, int64_t j, int64_t count, u
     }
     uint64_t wrong = 0;
     for (int64_t k = 1; k <= count; k++) {
-        const int64_t end = offset_at(o.source_width, o.source, i + k);
-        wrong |= (end < offset_at(o.source_width, o.source, i + k - 1)) |
-                 (offset_at(o.target_width, o.target, j + k) ^ ((uint64_t)end + shift));
+        const int64_t end = offset_at(o.width, o.source, i + k);
+        wrong |= (end < offset_at(o.width, o.source, i + k - 1)) |
+                 (offset_at(o.width, o.target, j + k) ^ ((uint64_t)end + shift));
     }
     return trace_of(wrong);
 }
@@ -67,8 +67,8 @@ PE_INLINE trace mismatches(offset_pair o, int64_t i, int64_t j, int64_t count, u
 /* Nonzero unless `count` target segments from j on, starting at `first`, all have this length. */
 PE_INLINE trace other_lengths(offset_pair o, int64_t j, int64_t count, uint64_t first,
                               uint64_t length) {
-    if (!o.target_width) return trace_of(0);
-    if (o.target_width == 4 && count >= LANES) {
+    if (!o.width) return trace_of(0);
+    if (o.width == 4 && count >= LANES) {
         const uvec steps = ((uvec)lane_numbers() + 1) * (uint32_t)length;
         const uint8_t *ends = o.target + 4 * (j + 1);
         uvec due = steps + (uint32_t)first, wrong = {0};
@@ -78,7 +78,7 @@ PE_INLINE trace other_lengths(offset_pair o, int64_t j, int64_t count, uint64_t 
         wrong |= LOAD_AS(uvec, ends + 4 * (count - LANES)) ^ due;
         return trace_of(ivec_least(wrong != 0));
     }
-    if (o.target_width == 4 && count >= 4) {
+    if (o.width == 4 && count >= 4) {
         const trace due = (trace){1, 2, 3, 4} * (uint32_t)length + (uint32_t)first;
         trace wrong = {0};
         for (int64_t next = 0; next < count; next += 4) {
@@ -89,7 +89,7 @@ PE_INLINE trace other_lengths(offset_pair o, int64_t j, int64_t count, uint64_t 
     }
     uint64_t wrong = 0;
     for (int64_t k = 1; k <= count; k++)
-        wrong |= offset_at(o.target_width, o.target, j + k) ^ (first + k * length);
+        wrong |= offset_at(o.width, o.target, j + k) ^ (first + k * length);
     return trace_of(wrong);
 }
 
@@ -103,7 +103,7 @@ PE_INLINE int64_t request_of(const pe_reorder *job, int64_t candidate) {
     return low;
 }
 
-enum { SHORT_RUN = 256 /* bytes */, FEW_SEGMENTS = sizeof(trace) / 4 };
+enum { FEW_SEGMENTS = sizeof(trace) / 4 };
 
 /* A run of `count` segments for each feature, from source segment i and target segment j on.
    They are `own` segments apart in the source and a batch apart in the target. */
@@ -154,24 +154,23 @@ PE_INLINE pe_status move_runs(const pe_reorder *job, offset_pair o, bool shared,
     const int64_t count = candidates.end - candidates.begin, size = job->item_bytes,
                   batch = job->batch;
     const uint64_t out_items = job->out_items;
+    const bool uncached = should_ask_for_result(job->core, (double)out_items * size);
     uint8_t *out = job->out;
     int64_t i = first * (job->num_features - num_shared) + b * num_shared + shared_before +
                 own * (features.begin - shared_before) + (shared ? 0 : candidates.begin - first);
     trace wrong = {0};
     const int64_t stop = features.end * batch + candidates.begin;
     int64_t j = features.begin * batch + candidates.begin;
-    if (!shared && o.source_width == 4 && o.target_width == 4 && count <= FEW_SEGMENTS) {
+    if (!shared && o.width == 4 && count <= FEW_SEGMENTS) {
         const run_series runs = {i, j, features.end - features.begin, own, count};
         trace found;
         const int64_t moved = move_short_runs(job, &request, &runs, &found);
         i += moved * own, j += moved * batch, wrong = found;
     }
     for (; j < stop; j += batch) {
-        const uint64_t begin = pin(offset_at(o.source_width, o.source, i));
-        const uint64_t length =
-            pin(offset_at(o.source_width, o.source, i + (shared ? 1 : count))) - begin;
-        const uint64_t to = pin(offset_at(o.target_width, o.target, j)),
-                       from = begin - request.first_item;
+        const uint64_t begin = pin(offset_at(o.width, o.source, i));
+        const uint64_t length = pin(offset_at(o.width, o.source, i + (shared ? 1 : count))) - begin;
+        const uint64_t to = pin(offset_at(o.width, o.target, j)), from = begin - request.first_item;
         uint64_t moved = length;
         if (shared && __builtin_mul_overflow(length, (uint64_t)count, &moved))
             return PE_BAD_OFFSETS;
@@ -184,7 +183,13 @@ PE_INLINE pe_status move_runs(const pe_reorder *job, offset_pair o, bool shared,
                          pattern);
         } else {
             wrong |= mismatches(o, i, j, count, to - begin);
-            copy_bytes(out + to * size, request.items + from * size, length * size);
+            const uint8_t *items = request.items + from * size;
+            const uint64_t next_to = uncached && j + batch < stop
+                                         ? (uint64_t)offset_at(o.width, o.target, j + batch)
+                                         : to;
+            copy_run(
+                uncached, out + to * size, items, length * size,
+                (next_copy){(uintptr_t)out + next_to * size, (uintptr_t)items + length * size});
         }
         i += shared ? 1 : own;
     }
@@ -214,15 +219,14 @@ PE_INLINE pe_status pad_features(const pe_reorder *job, offset_pair o, span padd
     trace wrong = {0};
     for (int64_t f = features.begin; f < features.end && count > 0; f++) {
         const int64_t j = f * job->batch + padding.begin;
-        if (!o.target_width) memset(job->out + j * job->item_bytes, 0, count * job->item_bytes);
-        wrong |= other_lengths(o, j, count, offset_at(o.target_width, o.target, j), 0);
+        if (!o.width) memset(job->out + j * job->item_bytes, 0, count * job->item_bytes);
+        wrong |= other_lengths(o, j, count, offset_at(o.width, o.target, j), 0);
     }
     return status_of(wrong);
 }
 
-PE_INLINE pe_status reorder_share(const pe_reorder *job, int source_width, int target_width,
-                                  pe_task task) {
-    const offset_pair o = {source_width, target_width, job->source.data, job->target.data};
+PE_INLINE pe_status reorder_share(const pe_reorder *job, int width, pe_task task) {
+    const offset_pair o = {width, job->source.data, job->target.data};
     span features = {0, job->num_features}, candidates = {0, job->batch};
     span *divided = features.end >= min64(task.count, candidates.end) ? &features : &candidates;
     *divided = share_of(divided->end, task);
@@ -244,18 +248,30 @@ PE_INLINE bool has_empty_request(const pe_reorder *job) {
     return false;
 }
 
+/* Of a task's share of the items, which are integers of 1, 2, 4 or 8 bytes. */
+PE_INLINE bool has_negative_item(const pe_reorder *job, pe_task task) {
+    const int size = job->item_bytes;
+    const span mine = share_of(job->requests[0].num_items, task);
+    const uint8_t *items = job->requests[0].items + mine.begin * size;
+    int64_t left = (mine.end - mine.begin) * size;
+    bytes seen = {0};
+    for (; left >= VEC_BYTES; left -= VEC_BYTES, items += VEC_BYTES) seen |= (bytes)vec_load(items);
+    seen |= (bytes)vec_from_f32(short_chunk(items, left));
+    uint64_t word = 0;
+    PE_UNROLL for (int lane = 0; lane < LANES / 2; lane++) word |= seen[lane];
+    for (int bits = 32; bits >= 8 * size; bits /= 2) word |= word << bits;
+    return word >> 63;
+}
+
 static pe_status reorder_segments(const void *untyped, pe_task task) {
     const pe_reorder *job = untyped;
-    if (!job->source.data) return reorder_share(job, 0, 0, task);
+    if (job->refuses_negative && has_negative_item(job, task)) return PE_BAD_OFFSETS;
+    if (!job->source.data) return reorder_share(job, 0, task);
     /* A request without candidates has broadcast segments that nothing below would look at. */
     const bool broadcasts = job->shared_before[job->num_features];
     if (broadcasts && has_empty_request(job) && !offsets_rise(&job->source, task))
         return PE_BAD_OFFSETS;
-    if (job->source.type == PE_I32)
-        return job->target.type == PE_I32 ? reorder_share(job, 4, 4, task)
-                                          : reorder_share(job, 4, 8, task);
-    return job->target.type == PE_I32 ? reorder_share(job, 8, 4, task)
-                                      : reorder_share(job, 8, 8, task);
+    return job->source.type == PE_I32 ? reorder_share(job, 4, task) : reorder_share(job, 8, task);
 }
 
 #endif

@@ -9,6 +9,8 @@
 #include "rows.h"
 #include "stage.h"
 
+enum { GROUP_ROWS = 8, GROUP_AHEAD = 16 };
+
 typedef struct {
     const row_address *rows;
     int64_t count;
@@ -16,7 +18,7 @@ typedef struct {
     uint8_t *out;
     int64_t out_stride;
     pe_type out_type;
-    bool streams;
+    bool streams, in_groups, uncached;
 } sequence_block;
 
 PE_INLINE void decode_chunk(pe_format format, minifloat fp8, chunk raw, quad params, vec *values) {
@@ -24,8 +26,9 @@ PE_INLINE void decode_chunk(pe_format format, minifloat fp8, chunk raw, quad par
     order_columns(format, values);
 }
 
+/* A `result_ahead` of 0 asks for no line that the stores would not fetch anyway. */
 PE_INLINE void decode_row(pe_format format, pe_type type, const pe_rows *table, const uint8_t *row,
-                          uint8_t *out, bool streams) {
+                          uint8_t *out, bool streams, int64_t result_ahead) {
     const int size = chunk_bytes(format), columns = chunk_columns(format), parts = parts_of(format);
     const int stored = LANES * size_of(type);
     const minifloat fp8 = fp8_of(table);
@@ -40,6 +43,8 @@ PE_INLINE void decode_row(pe_format format, pe_type type, const pe_rows *table, 
     }
     for (; left >= columns; left -= columns, codes += size, out += parts * stored) {
         decode_chunk(format, fp8, whole_chunk(codes), params, values);
+        PE_UNROLL for (int at = 0; at < parts * stored; at += LINE)
+            prefetch(NEAR, (uintptr_t)out + result_ahead + at);
         PE_UNROLL for (int p = 0; p < parts; p++) store_floats(type, out + p * stored, values[p]);
     }
     if (!left) return;
@@ -58,6 +63,11 @@ PE_INLINE void stream_row(uint8_t *out, const uint8_t *row, int64_t length) {
         bytes_stream(out + at, (bytes)vec_load(row + at), VEC_BYTES);
 }
 
+PE_NOINLINE void prefetch_group(const row_address *rows, int64_t extent) {
+    keep_prefetches();
+    for (int i = 0; i < GROUP_ROWS; i++) prefetch_row(NEAR, rows[i], extent);
+}
+
 /* PE_U8 copies the stored bytes. */
 PE_INLINE void write_sequence_as(pe_format format, pe_type type, const pe_rows *table_in,
                                  const sequence_block *block_in) {
@@ -73,7 +83,9 @@ PE_INLINE void write_sequence_as(pe_format format, pe_type type, const pe_rows *
         uint8_t *out = b.out + i * b.out_stride;
         const row_address soon = b.rows[i + b.ahead.soon];
         if (b.ahead.later) prefetch_row(FAR, b.rows[i + b.ahead.later], extent);
-        if (b.ahead.way == SPARING_L1) {
+        if (b.in_groups) {
+            if (i % GROUP_ROWS == 0) prefetch_group(b.rows + i + GROUP_AHEAD, extent);
+        } else if (b.ahead.way == SPARING_L1) {
             prefetch(NEAR, soon);
             prefetch(NEAR, soon + extent - 1);
         } else {
@@ -84,11 +96,13 @@ PE_INLINE void write_sequence_as(pe_format format, pe_type type, const pe_rows *
         else if (type == PE_U8 && streams)
             stream_row(out, row_at(b.rows[i]), table.row_bytes);
         else if (type == PE_U8)
-            copy_bytes(out, row_at(b.rows[i]), table.row_bytes);
+            copy_run(b.uncached, out, row_at(b.rows[i]), table.row_bytes,
+                     (next_copy){(uintptr_t)out + b.out_stride, b.rows[i + 1]});
         else if (format == PE_ROW_F64)
             write_doubles(type, &(results){row_at(b.rows[i]), 0, out, 0, 1, table.dim});
         else
-            decode_row(format, type, &table, row_at(b.rows[i]), out, streams);
+            decode_row(format, type, &table, row_at(b.rows[i]), out, streams,
+                       b.uncached ? RESULT_AHEAD : 0);
     }
 }
 
@@ -124,12 +138,18 @@ EACH_FORMAT(DEFINE_SEQUENCE)
 static sequence_kernel *const sequence_kernels[PE_NUM_FORMATS] = {EACH_FORMAT(LIST_SEQUENCE)};
 
 /* Writing a line past the cache spares reading it first. That pays for a result that the cache
-   could not hold anyway, if its rows are whole lines. */
+   could not hold anyway, if its rows are whole lines. A shallow core streams too slowly. */
 PE_INLINE bool should_stream(const pe_lookup *job, const pe_rows *table) {
     const int64_t written =
         job->out_type == PE_U8 ? table->row_bytes : table->dim * size_of(job->out_type);
-    return (double)job->ids.count * written > FITS_L3 &&
+    return job->core != PE_SHALLOW && (double)job->ids.count * written > FITS_L3 &&
            ((uintptr_t)job->out | job->out_stride | written) % LINE == 0;
+}
+
+/* Writing a few such rows fills the instruction window, so TLB misses overlap only in a group. */
+PE_INLINE bool should_ask_in_groups(const pe_lookup *job, const pe_rows *table) {
+    return job->core == PE_SHALLOW && job->residence != PE_IN_L2 && table->dim > 64 &&
+           table->row_bytes <= 8 * LINE;
 }
 
 static pe_status sequence_lookup(const void *untyped, pe_task task) {
@@ -149,6 +169,8 @@ static pe_status sequence_lookup(const void *untyped, pe_task task) {
         const pe_status status = stage_rows(s, at, b.count, &b.rows);
         if (status) return status;
         b.streams = should_stream(job, table);
+        b.in_groups = should_ask_in_groups(job, table);
+        b.uncached = should_ask_for_result(job->core, (double)job->ids.count * job->out_stride);
         sequence_kernels[table->format](table, &b);
         if (b.streams) finish_streaming();
     }
