@@ -21,7 +21,23 @@ typedef struct {
     bool streams, in_groups, uncached;
 } sequence_block;
 
+/* Where a vector's codes fit in 32 bits, each lane shifts its own into place and none is moved. */
+PE_INLINE void decode_by_shifts(pe_format format, const uint8_t *codes, quad params, vec *values) {
+    const int bits = bits_of(format);
+    PE_UNROLL for (int p = 0; p < parts_of(format); p++) {
+        const int first_bit = p * LANES * bits;
+        const uvec word = (uvec){0} + LOAD_AS(uint32_t, codes + first_bit / 32 * 4);
+        const uvec shifted = word >> ((uvec)lane_numbers() * bits + first_bit % 32);
+        values[p] =
+            vec_fma(vec_low_bits(shifted, bits), vec_splat(params[0]), vec_splat(params[1]));
+    }
+}
+
 PE_INLINE void decode_chunk(pe_format format, minifloat fp8, chunk raw, quad params, vec *values) {
+    if (LANES > 4 && LANES * bits_of(format) <= 32 && raw.whole) {
+        decode_by_shifts(format, raw.from, params, values);
+        return;
+    }
     decode_parts(format, fp8, raw, params, values);
     order_columns(format, values);
 }
@@ -68,14 +84,37 @@ PE_NOINLINE void prefetch_group(const row_address *rows, int64_t extent) {
     for (int i = 0; i < GROUP_ROWS; i++) prefetch_row(NEAR, rows[i], extent);
 }
 
-/* PE_U8 copies the stored bytes. */
-PE_INLINE void write_sequence_as(pe_format format, pe_type type, const pe_rows *table_in,
+/* The type of result that is a copy of the stored bytes. */
+PE_INLINE pe_type own_type(pe_format format) {
+    return format == PE_ROW_F64    ? PE_F64
+           : format == PE_ROW_F32  ? PE_F32
+           : format == PE_ROW_F16  ? PE_F16
+           : format == PE_ROW_BF16 ? PE_BF16
+                                   : PE_U8;
+}
+
+/* Choosing the type for each row costs little, and spares two copies of the loop around it. */
+PE_INLINE void convert_row(pe_format format, const pe_rows *table, const uint8_t *row, uint8_t *out,
+                           const sequence_block *b) {
+    const bool streams = CAN_STREAM && b->streams;
+    const int64_t result_ahead = b->uncached ? RESULT_AHEAD : 0;
+    if (b->out_type == own_type(format)) __builtin_unreachable();
+    if (format == PE_ROW_F64)
+        write_doubles(b->out_type, &(results){row, 0, out, 0, 1, table->dim});
+    else if (b->out_type == PE_F32)
+        decode_row(format, PE_F32, table, row, out, streams, result_ahead);
+    else if (b->out_type == PE_F16)
+        decode_row(format, PE_F16, table, row, out, streams, result_ahead);
+    else if (b->out_type == PE_BF16)
+        decode_row(format, PE_BF16, table, row, out, streams, result_ahead);
+}
+
+PE_INLINE void write_sequence_as(pe_format format, bool copies, const pe_rows *table_in,
                                  const sequence_block *block_in) {
     const pe_rows table = *table_in;
     const sequence_block b = *block_in;
-    const bool streams = CAN_STREAM && b.streams;
     const int64_t extent =
-        type == PE_U8
+        copies
             ? bytes_touched_by_copy(table.row_bytes)
             : max64(table.row_bytes, table.codes_at + bytes_touched(code_bytes(format, table.dim),
                                                                     chunk_bytes(format)));
@@ -92,38 +131,26 @@ PE_INLINE void write_sequence_as(pe_format format, pe_type type, const pe_rows *
             prefetch_row(NEAR, soon, extent);
         }
         if (rarely(b.rows[i] < 0))
-            memset(out, 0, type == PE_U8 ? table.row_bytes : table.dim * size_of(type));
-        else if (type == PE_U8 && streams)
+            memset(out, 0, copies ? table.row_bytes : table.dim * size_of(b.out_type));
+        else if (copies && CAN_STREAM && b.streams)
             stream_row(out, row_at(b.rows[i]), table.row_bytes);
-        else if (type == PE_U8)
+        else if (copies)
             copy_run(b.uncached, out, row_at(b.rows[i]), table.row_bytes,
                      (next_copy){(uintptr_t)out + b.out_stride, b.rows[i + 1]});
-        else if (format == PE_ROW_F64)
-            write_doubles(type, &(results){row_at(b.rows[i]), 0, out, 0, 1, table.dim});
         else
-            decode_row(format, type, &table, row_at(b.rows[i]), out, streams,
-                       b.uncached ? RESULT_AHEAD : 0);
+            convert_row(format, &table, row_at(b.rows[i]), out, &b);
     }
 }
 
 PE_NOINLINE void copy_sequence(const pe_rows *table, const sequence_block *b) {
-    write_sequence_as(PE_ROW_F32, PE_U8, table, b);
+    write_sequence_as(PE_ROW_F32, true, table, b);
 }
 
 PE_INLINE void write_sequence(pe_format format, const pe_rows *table, const sequence_block *b) {
-    const pe_type own_type = format == PE_ROW_F64    ? PE_F64
-                             : format == PE_ROW_F32  ? PE_F32
-                             : format == PE_ROW_F16  ? PE_F16
-                             : format == PE_ROW_BF16 ? PE_BF16
-                                                     : PE_U8;
-    if (b->out_type == own_type || b->out_type == PE_U8)
+    if (b->out_type == own_type(format) || b->out_type == PE_U8)
         copy_sequence(table, b);
-    else if (b->out_type == PE_F32)
-        write_sequence_as(format, PE_F32, table, b);
-    else if (b->out_type == PE_F16)
-        write_sequence_as(format, PE_F16, table, b);
-    else if (b->out_type == PE_BF16)
-        write_sequence_as(format, PE_BF16, table, b);
+    else
+        write_sequence_as(format, false, table, b);
 }
 
 typedef void sequence_kernel(const pe_rows *table, const sequence_block *b);
