@@ -38,6 +38,15 @@ def test_float16_results_are_the_float32_ones_rounded(isa, rng, fmt, layout, len
         assert wider.tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("fmt", ["int4", "int2"])
+def test_no_weights_are_weights_of_one(isa, rng, fmt):
+    for dim in [1, 16, 33, 64, 100, 128, 129]:
+        table = make_table(rng, fmt, dim)
+        ids, offsets = make_bags(rng, 50, [0, 1, 17, 40, PIECE + 1])
+        weighted = pool(ids, table, offsets, "sum", np.ones(len(ids), "f4"), padding_idx=3)
+        assert pool(ids, table, offsets, "sum", padding_idx=3).tobytes() == weighted.tobytes()
+
+
 def test_bags_that_only_average_one_row(isa, rng):
     table = make_table(rng, "int8", 20)
     ids, offsets = make_bags(rng, 50, [1, 1, 2, 0, 1, 1])

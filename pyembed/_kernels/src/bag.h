@@ -60,6 +60,7 @@ PE_INLINE const void *weights_for(const pooler *p, int64_t begin, int64_t count)
 
 PE_INLINE pe_status prepare_block(const pooler *p, int64_t begin, int64_t count, block *b) {
     b->weights = weights_for(p, begin, count);
+    b->weighted = p->job->weights.data;
     b->ahead = p->ahead;
     b->skipped_rows_count = p->job->padding < 0;
     return stage_rows(&p->scratch->stage, begin, count, &b->rows);

@@ -22,7 +22,7 @@ typedef struct {
     const void *weights;            /* float; for a float64 table, double or NULL */
     const int64_t *ends, *last_end; /* of each bag, counted from rows[0] */
     lookahead ahead;
-    bool near_results, one_row_each, mean, skipped_rows_count;
+    bool weighted, near_results, one_row_each, mean, skipped_rows_count;
     bool halves; /* store float16; only where can_store_halves */
     uint8_t *sums;
     int64_t sums_stride;
@@ -38,7 +38,7 @@ typedef struct {
     const row_address *rows, *soon, *later;
     const float *weights;
     fetching way;
-    bool near, near_results, halves;
+    bool weighted, near, near_results, halves;
 } walk;
 
 PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *table, const tile *t,
@@ -204,7 +204,7 @@ PE_INLINE int64_t pool_bags(pe_format format, bool max, int exact_chunks, walk w
                     start += max || !b->skipped_rows_count;
                 else
                     add_row(format, max, exact_chunks, &w.table, &w.t, row_at(w.rows[i]),
-                            w.weights[i], sums, &params_sum);
+                            w.weighted ? w.weights[i] : 1, sums, &params_sum);
             }
             if (!rarely(stop < end)) break;
             PE_UNROLL for (int v = 0; v < count; v++) sums[v] +=
@@ -239,6 +239,7 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int chunks, const pe_row
         .later = b->rows + ahead.later,
         .weights = b->weights,
         .way = ahead.way,
+        .weighted = true, /* if only by ones */
         .near = ahead.soon,
         .near_results = !max && b->near_results,
         .halves = b->halves,
@@ -252,6 +253,9 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int chunks, const pe_row
     if (w.way != ONE_STEP || (w.near && !is_scaled(format)))
         return pool_bags(format, false, chunks, w, b);
     w.way = ONE_STEP, w.near = false; /* as literals, they leave no test in the loop */
+    /* Other formats gain too little to repay another loop. */
+    if (parts_of(format) == 1 || b->weighted) return pool_bags(format, false, chunks, w, b);
+    w.weighted = false;
     return pool_bags(format, false, chunks, w, b);
 }
 
