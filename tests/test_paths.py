@@ -47,6 +47,22 @@ def test_no_weights_are_weights_of_one(isa, rng, fmt):
         assert pool(ids, table, offsets, "sum", padding_idx=3).tobytes() == weighted.tobytes()
 
 
+@pytest.mark.parametrize("fmt", ["int8", "int4", "int2"])
+@pytest.mark.parametrize("longest", [3, 15, 16, 17, 40])
+def test_short_bags_do_not_depend_on_their_neighbours(isa, rng, prefetching, fmt, longest):
+    lengths = [*rng.integers(0, 4, 20), longest, *rng.integers(0, 4, 20)]
+    for dim in [1, 7, 16, 33, 64, 65]:
+        table = make_table(rng, fmt, dim)
+        ids, offsets = make_bags(rng, 50, [*lengths, 300])
+        weights = rng.standard_normal(len(ids), "f4") if dim % 2 else None
+        beside_a_long_bag = pool(ids, table, offsets, "sum", weights, padding_idx=3)
+        ids, offsets = ids[:-300], offsets[:-1]
+        weights = None if weights is None else weights[:-300]
+        alone = pool(ids, table, offsets, "sum", weights, padding_idx=3)
+        assert_pooled(alone, table, ids, offsets, "sum", weights, 3)
+        assert alone.tobytes() == beside_a_long_bag[:-1].tobytes()
+
+
 def test_bags_that_only_average_one_row(isa, rng):
     table = make_table(rng, "int8", 20)
     ids, offsets = make_bags(rng, 50, [1, 1, 2, 0, 1, 1])
@@ -65,6 +81,17 @@ def test_tables_too_large_for_the_cache(isa, rng, prefetching, fmt, dim, size):
     for mode, dtype in [("sum", "f4"), ("mean", "f2"), ("max", "f4")]:
         expected = pool(ids % 50, small, offsets, mode, dtype=dtype)
         assert pool(ids, large, offsets, mode, dtype=dtype).tobytes() == expected.tobytes()
+    assert pe.embedding(ids, large).tobytes() == pe.embedding(ids % 50, small).tobytes()
+
+
+@pytest.mark.parametrize("fmt", ["fp32", "fp16", "int8", "int4"])
+@pytest.mark.parametrize("dim", [20, 700])
+def test_tables_that_one_call_reads_many_times(isa, rng, prefetching, fmt, dim):
+    small = make_table(rng, fmt, dim)
+    copies = BEYOND_L2 // small.nbytes + 1
+    large = pe.Table.from_packed(np.tile(small.packed, (copies, 1)), fmt, dim=dim)
+    ids, offsets = make_bags(rng, len(large), [*rng.integers(0, 4, len(large)), 40, PIECE + 1])
+    assert pool(ids, large, offsets).tobytes() == pool(ids % 50, small, offsets).tobytes()
     assert pe.embedding(ids, large).tobytes() == pe.embedding(ids % 50, small).tobytes()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import pyembed as pe
 
-SIZES = {"cache": 400_000, "ram": 600_000_000}
+SIZES = {"cache": 400_000, "l3": 2_000_000, "ram": 600_000_000}
 _BEYOND_CACHE = 200_000_000
 
 

@@ -139,6 +139,7 @@ CASES = [
         bags=40_000,
         length=[1, 2],
     ),
+    *grid(embedding_bag, "long", format=["int4", "int8", "fp16", "fp32"], dim=64, rows="l3"),
     *grid(embedding_bag, "long", format="fp32", dim=64, rows="cache", mode="mean"),
     *grid(embedding_bag, "long", format="fp32", dim=64, rows="cache", padded=True),
     *grid(

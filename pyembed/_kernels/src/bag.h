@@ -14,6 +14,7 @@ enum {
     BUFFERED_BAGS = 32,
     REVISITED_ROWS = 256, /* in a block whose rows or results must stay in L1 between passes */
     CARRIED_TILES = 32,
+    SHORT_BAG = 4, /* rows on average; up to this, the work for each bag outweighs the rows' */
 };
 
 typedef union {
@@ -83,6 +84,14 @@ PE_INLINE bool has_one_row_each(const int64_t *ends, int64_t num_bags) {
     return !others;
 }
 
+PE_INLINE bool has_only_short_bags(const int64_t *ends, int64_t num_bags) {
+    _Static_assert(!(FOLD_ROWS & (FOLD_ROWS - 1)), "the lengths are combined bit by bit");
+    if (ends[num_bags - 1] > num_bags * SHORT_BAG) return false;
+    int64_t lengths = ends[0];
+    for (int64_t i = 1; i < num_bags; i++) lengths |= ends[i] - ends[i - 1];
+    return lengths < FOLD_ROWS;
+}
+
 /* Bags whose rows together fit one piece; their ends are in the scratch. */
 PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags, int64_t begin) {
     const pe_rows *table = &p->feature->rows;
@@ -92,6 +101,8 @@ PE_INLINE pe_status pool_block(const pooler *p, int64_t sample, int64_t num_bags
     b.halves = p->direct && p->job->out_type == PE_F16;
     b.near_results = p->job->core == PE_SHALLOW;
     b.mean = p->feature->pooling == PE_MEAN;
+    b.bare = p->job->residence <= PE_WARM && p->ahead.way == ONE_STEP && is_scaled(table->format) &&
+             !b.mean && !b.halves && !b.near_results && has_only_short_bags(ends, num_bags);
     const pe_status status = prepare_block(p, begin, *b.last_end, &b);
     if (status) return status;
     for (int64_t visit = 0; visit < p->plan.count; visit++) {

@@ -68,7 +68,12 @@ typedef enum {
 } pe_policy;
 
 /* Where all of a lookup's tables together are likely to be. */
-typedef enum { PE_IN_L2, PE_IN_L3, PE_IN_MEMORY } pe_residence;
+typedef enum {
+    PE_IN_L2,
+    PE_WARM, /* a few megabytes, read so often that the call itself brings them into L3 */
+    PE_IN_L3,
+    PE_IN_MEMORY,
+} pe_residence;
 
 typedef enum { PE_NO_MAP, PE_DENSE_I32, PE_DENSE_I64, PE_HASHED } pe_map_kind;
 

@@ -27,6 +27,8 @@ PE_INLINE lookahead lookahead_for(const pe_lookup *job, const pe_rows *table, in
                                   bool may_wait) {
     const int64_t from_l2 = may_wait ? 0 : CACHED_AHEAD;
     if (job->residence == PE_IN_L2) return (lookahead){ONE_STEP, from_l2, 0};
+    if (job->core == PE_DEEP_L2 && job->residence == PE_WARM)
+        return (lookahead){ONE_STEP, bytes > 2 * LINE ? WARM_AHEAD / 2 : WARM_AHEAD, 0};
     const int64_t later = rows_ahead(FAR, bytes);
     if (job->core == PE_DEEP_L2) return (lookahead){SPARING_L1, from_l2, later};
     if (job->core == PE_OTHER_CORE) return (lookahead){THROUGH_L2, from_l2, later};

@@ -19,6 +19,12 @@ PE_INLINE int64_t bag_start(const pe_lookup *job, int64_t bag) {
     return bag < job->offsets.count ? int_at(&job->offsets, bag) : job->ids.count;
 }
 
+PE_INLINE pe_residence residence_of(double table_bytes, double bytes_read) {
+    if (table_bytes <= FITS_L2) return PE_IN_L2;
+    if (table_bytes <= STAYS_WARM && table_bytes <= bytes_read) return PE_WARM;
+    return table_bytes <= FITS_L3 ? PE_IN_L3 : PE_IN_MEMORY;
+}
+
 /* Fills `starts` and `residence`. A sequence writes a result for each id, a pooled lookup for each
  * bag. */
 static inline pe_status plan_lookup(pe_lookup *job, bool pooled, pe_start *starts) {
@@ -26,19 +32,18 @@ static inline pe_status plan_lookup(pe_lookup *job, bool pooled, pe_start *start
     const bool no_bags = job->batch == 0 || job->num_features == 0;
     if (no_bags && job->ids.count) return PE_BAD_OFFSETS;
     if (bag_start(job, 0) != 0) return PE_BAD_OFFSETS;
-    double table_bytes = 0;
+    double table_bytes = 0, bytes_read = 0;
     for (int64_t f = 0; f < job->num_features; f++) {
         table_bytes += (double)job->features[f].rows.count * job->features[f].rows.row_bytes;
         const int64_t end = bag_start(job, (f + 1) * job->batch);
         if (end < starts[f].position || end > job->ids.count) return PE_BAD_OFFSETS;
         const int64_t count = end - starts[f].position;
+        bytes_read += (double)count * max64(job->features[f].rows.row_bytes, LINE);
         const double cost = count * row_cost(&job->features[f]) +
                             (pooled ? job->batch : count) * result_cost(&job->features[f]);
         starts[f + 1] = (pe_start){end, starts[f].cost + cost};
     }
-    job->residence = table_bytes <= FITS_L2   ? PE_IN_L2
-                     : table_bytes <= FITS_L3 ? PE_IN_L3
-                                              : PE_IN_MEMORY;
+    job->residence = residence_of(table_bytes, bytes_read);
     return starts[job->num_features].position == job->ids.count ? PE_OK : PE_BAD_OFFSETS;
 }
 

@@ -7,6 +7,7 @@
 enum {
     LINE = 64,
     CACHED_AHEAD = 8, /* rows, for a line that is in L2 already */
+    WARM_AHEAD = 24,  /* rows of up to two lines, for a line in L3 */
     FAR_AHEAD = 64,   /* rows, for a line in memory */
     NEAR_AHEAD = 96,
     SHALLOW_AHEAD = 32,
@@ -20,7 +21,7 @@ enum {
 
 _Static_assert(FAR_AHEAD + BURST_ROWS <= MAX_AHEAD && NEAR_AHEAD <= MAX_AHEAD, "stage more rows");
 
-enum { FITS_L2 = 512 * 1024, FITS_L3 = 32 * 1024 * 1024 };
+enum { FITS_L2 = 512 * 1024, STAYS_WARM = 4 * 1024 * 1024, FITS_L3 = 32 * 1024 * 1024 };
 
 /* A far request stops at the L2 cache. A near one brings the line into L1. */
 typedef enum { FAR, NEAR } reach;

@@ -13,6 +13,7 @@ enum {
     FOLD_ROWS = 16,
     FAR_BAGS_AHEAD = 32,
     NEAR_BAGS_AHEAD = 4,
+    BARE_COLUMNS = 64, /* wider results are worth asking for */
     /* With this few sums, a loop's own instructions count, and it is worth having special ones. */
     FEW_SUMS = LANES > 4 ? 8 : 0,
 };
@@ -23,6 +24,7 @@ typedef struct {
     const int64_t *ends, *last_end; /* of each bag, counted from rows[0] */
     lookahead ahead;
     bool weighted, near_results, one_row_each, mean, skipped_rows_count;
+    bool bare;   /* no bag needs a fold, a mean, float16 or a request for its result */
     bool halves; /* store float16; only where can_store_halves */
     uint8_t *sums;
     int64_t sums_stride;
@@ -38,7 +40,7 @@ typedef struct {
     const row_address *rows, *soon, *later;
     const float *weights;
     fetching way;
-    bool weighted, near, near_results, halves;
+    bool weighted, near, near_results, halves, bare;
 } walk;
 
 PE_INLINE void add_row(pe_format format, bool max, int chunks, const pe_rows *table, const tile *t,
@@ -142,7 +144,7 @@ PE_INLINE void store_sums_as(pe_type type, pe_format format, int chunks, const w
     const int size = size_of(type);
     if (LANES > 4 && w->near_results)
         prefetch_result(NEAR, out, stride, count * LANES * size);
-    else
+    else if (!w->bare)
         prefetch_result(FAR, out, stride, count * LANES * size);
     PE_UNROLL for (int v = 0; v < count; v++) {
         const bool steps_back = chunks > 1 && v >= count - parts;
@@ -185,7 +187,7 @@ PE_INLINE void pool_single_rows(pe_format format, int exact_chunks, walk w, cons
 PE_INLINE int64_t pool_bags(pe_format format, bool max, int exact_chunks, walk w, const block *b) {
     const int chunks = exact_chunks ? exact_chunks : 1, parts = parts_of(format);
     const int count = chunks * parts;
-    const bool folds = is_scaled(format) && !max;
+    const bool folds = is_scaled(format) && !max && !w.bare;
     const int64_t *ends = b->ends;
     uint8_t *out = b->sums;
     int64_t i = 0, used = 0;
@@ -212,7 +214,7 @@ PE_INLINE int64_t pool_bags(pe_format format, bool max, int exact_chunks, walk w
             params_sum = (quad){0};
         }
         finish_sums(format, max, chunks, params_sum[1], sums);
-        if (max || b->mean) {
+        if (max || (b->mean && !w.bare)) {
             used = end - start;
             start = end;
             if (max && rarely(used == 0)) {
@@ -246,6 +248,10 @@ PE_INLINE int64_t pool_tile(pe_format format, bool max, int chunks, const pe_row
     };
     if (max || format == PE_ROW_FP8 || !FEW_SUMS || chunks * parts_of(format) > FEW_SUMS)
         return pool_bags(format, max, chunks, w, b);
+    if (is_scaled(format) && chunks * chunk_columns(format) <= BARE_COLUMNS && b->bare) {
+        w.bare = true, w.way = ONE_STEP, w.near_results = w.halves = false;
+        return pool_bags(format, false, chunks, w, b);
+    }
     if (b->one_row_each) {
         pool_single_rows(format, chunks, w, b);
         return 0;
