@@ -71,10 +71,11 @@ class BuildVariants(build_ext):
         super().build_extension(ext)
 
 
-def extension(name: str, *c_files: str) -> Extension:
+def extension(module: Path) -> Extension:
+    c_files = ["cpu.c", "pool.c"] if module.stem == "runtime" else []
     return Extension(
-        f"pyembed._kernels.{name}",
-        [f"pyembed/_kernels/{name}.pyx", *(str(SOURCES / file) for file in c_files)],
+        ".".join(module.with_suffix("").parts),
+        [str(module), *(str(SOURCES / file) for file in c_files)],
         depends=[*HEADERS, str(SOURCES / "variant.c")],
         include_dirs=[str(SOURCES), np.get_include()],
         define_macros=[
@@ -97,10 +98,7 @@ def extension(name: str, *c_files: str) -> Extension:
 setup(
     cmdclass={"build_ext": BuildVariants},
     ext_modules=cythonize(
-        [
-            extension("runtime", "cpu.c", "pool.c"),
-            *map(extension, ["arrays", "bag", "quantize", "jagged", "gather"]),
-        ],
+        [extension(module) for module in sorted(Path("pyembed").rglob("*.pyx"))],
         build_dir="build/cython",
         compiler_directives={"binding": False, "auto_pickle": False, "cdivision": True},
     ),

@@ -9,22 +9,23 @@ if _find_spec("._kernels.runtime", __name__) is None:
         "build them in place, or `python -m pip install .` and import pyembed from another folder."
     )
 
-from ._bag import embedding, embedding_bag
-from ._batched import TableBatch
-from ._dispatch import available_isas, get_isa, use_isa
-from ._gather import gather, index_select
-from ._info import show_runtime
-from ._jagged import jagged_to_padded, lengths_to_offsets, padded_to_jagged, permute_features
-from ._quantize import quantize
-from ._reorder import (
+from . import _public
+from ._batched.batch import TableBatch
+from ._ops.gather import gather, index_select
+from ._ops.jagged import jagged_to_padded, lengths_to_offsets, padded_to_jagged, permute_features
+from ._ops.lookup import embedding, embedding_bag
+from ._ops.quantize import quantize
+from ._ops.reorder import (
     cat_reorder_batched_ad_indices,
     reorder_batched_ad_indices,
     reorder_batched_ad_lengths,
     reorder_batched_sequence_embeddings,
     reorder_requests,
 )
-from ._table import Table
-from ._threads import get_num_threads, set_num_threads
+from ._runtime.dispatch import available_isas, get_isa, use_isa
+from ._runtime.info import show_runtime
+from ._runtime.threads import get_num_threads, set_num_threads
+from ._table.table import Table
 from ._version import __version__
 
 if _TYPE_CHECKING:
@@ -70,3 +71,6 @@ __all__ = [
     "show_runtime",
     "use_isa",
 ]
+
+_public.publish(__name__, *filter(callable, map(globals().get, __all__)))
+_public.keep_former_modules()

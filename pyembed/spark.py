@@ -9,11 +9,11 @@ from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql.pandas.functions import arrow_udf
 
-from ._arrays import as_choice
-from ._bag import MODES, embedding_bag
-from ._files import AnyPath, as_path, load
-from ._table import Table
-from ._threads import set_num_threads
+from ._args.arrays import as_choice
+from ._files.table_file import AnyPath, as_path, load
+from ._ops.lookup import MODES, embedding_bag
+from ._runtime.threads import set_num_threads
+from ._table.table import Table
 
 __all__ = ["with_embedding"]
 

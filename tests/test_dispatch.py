@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, run_python
 
 import pyembed as pe
-from pyembed import _dispatch
+from pyembed._runtime import dispatch
 
 ALL = ["avx512", "avx2", "sse4", "scalar"]
 SHOW_ISA = "import pyembed; print(pyembed.get_isa())"
@@ -26,7 +26,7 @@ HASWELL = "ssse3 sse4_1 sse4_2 popcnt avx avx2 fma f16c bmi1 bmi2".split()  # no
     ],
 )
 def test_flags_propose_and_c_vetoes(runnable, flags, best):
-    assert _dispatch.usable_isas(runnable, flags)[0] == best
+    assert dispatch.usable_isas(runnable, flags)[0] == best
 
 
 @pytest.mark.parametrize(
@@ -40,17 +40,17 @@ def test_flags_propose_and_c_vetoes(runnable, flags, best):
     ],
 )
 def test_spellings(spelling, isa):
-    assert _dispatch.choose_isa(ALL, spelling, "name") == isa
+    assert dispatch.choose_isa(ALL, spelling, "name") == isa
 
 
 def test_an_isa_that_cannot_run_is_refused():
     with pytest.raises(ValueError, match=r"cannot run on this machine.*: sse4, scalar"):
-        _dispatch.choose_isa(ALL[2:], "avx2", "name")
+        dispatch.choose_isa(ALL[2:], "avx2", "name")
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="py-cpuinfo is quick on Linux alone")
 def test_py_cpuinfos_private_function_still_answers():
-    assert _dispatch.CPU["flags"]
+    assert dispatch.CPU["flags"]
 
 
 def test_the_environment_forces_an_isa(isa):

@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 from reference import BF16, KINDS, offsets_of
 
 import pyembed as pe
-from pyembed._files import open_tables
+from pyembed._files.table_file import open_tables
 
 fuzz = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 300)),

@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 from reference import BF16, KINDS, offsets_of
 
 import pyembed as pe
-from pyembed._formats import row_format
 from pyembed._kernels.quantize import encode
+from pyembed._table.formats import row_format
 
 TWO_TILES = {"avx512": 640, "avx2": 256, "sse4": 96, "scalar": 96}
 ROOMS = [Guarded(2 << 20) for _ in range(6)]

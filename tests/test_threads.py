@@ -10,7 +10,7 @@ import threadpoolctl
 from helpers import PIECE, W, make_bags, make_table, pool, run_python
 
 import pyembed as pe
-from pyembed._threads import default_threads, usable_cores
+from pyembed._runtime.threads import default_threads, usable_cores
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

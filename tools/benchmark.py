@@ -10,7 +10,7 @@ from racing import CASES, race
 from tqdm import tqdm
 
 import pyembed as pe
-from pyembed._info import runtime_info
+from pyembed._runtime.info import runtime_info
 
 OPERATORS = sorted({case.operator for case in CASES})
 

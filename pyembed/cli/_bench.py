@@ -11,12 +11,12 @@ import click
 import numpy as np
 
 from .. import Table, TableBatch, get_isa, get_num_threads, set_num_threads, use_isa
-from .._arrays import UINT8, Array
-from .._dispatch import available_isas, choose_isa
-from .._features import POOLINGS
-from .._formats import FORMAT_OF_DTYPE, FORMATS, RowFormat, row_format
+from .._args.arrays import UINT8, Array
+from .._batched.features import POOLINGS
 from .._kernels.arrays import PHYSICAL_MEMORY, allocate
-from .._quantize import quantize_rows
+from .._ops.quantize import quantize_rows
+from .._runtime.dispatch import available_isas, choose_isa
+from .._table.formats import FORMAT_OF_DTYPE, FORMATS, RowFormat, row_format
 from ._report import size
 
 _OUTPUT_DTYPES = {format: dtype for dtype, format in FORMAT_OF_DTYPE.items()}

@@ -2,8 +2,8 @@
 
 import click
 
-from .._files import open_tables
-from .._formats import RowFormat
+from .._files.table_file import open_tables
+from .._table.formats import RowFormat
 from ._report import show_table, size
 
 

@@ -13,11 +13,11 @@ import click
 import numpy as np
 from tqdm import tqdm
 
-from .._arrays import Array
-from .._files import save
-from .._formats import FORMATS, LAYOUTS, RowFormat, row_format
-from .._quantize import METHODS, quantize_rows
-from .._table import Table
+from .._args.arrays import Array
+from .._files.table_file import save
+from .._ops.quantize import METHODS, quantize_rows
+from .._table.formats import FORMATS, LAYOUTS, RowFormat, row_format
+from .._table.table import Table
 from ._report import printable, show_table, size
 from ._sources import Matrix, choose_matrices, open_checkpoint
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from .._arrays import Array, bfloat16
+from .._args.arrays import Array, bfloat16
 from ._report import printable
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"

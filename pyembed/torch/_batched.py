@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._batched import TableBatch
-from .._jagged import permute_features
+from .._args.tensors import Anchor
+from .._batched.batch import TableBatch
+from .._ops.jagged import permute_features
 from ._modules import Embedding
 from ._tensors import refuse_gradients, to_tensor
 
@@ -19,19 +20,19 @@ class _ManyTables(torch.nn.Module):
         super().__init__()
         self.embedding_bags = torch.nn.ModuleDict({n: Embedding(t) for n, t in tables.items()})
         self._settings = settings
-        self._cached: tuple[list[int], TableBatch] | None = None
+        self._cached: tuple[list[Anchor], TableBatch] | None = None
 
     def _lookup(self) -> TableBatch:
         holders: Any = self.embedding_bags._modules
         # load_state_dict, to() and share_memory() all move the rows.
-        addresses = [b.data_ptr() for h in holders.values() for b in h._buffers.values()]
-        if self._cached is None or self._cached[0] != addresses:
+        buffers = [b for holder in holders.values() for b in holder._buffers.values()]
+        if self._cached is None or not all(map(Anchor.holds, self._cached[0], buffers)):
             lookup = TableBatch(
                 {name: holder.table for name, holder in holders.items()},
                 index_remapping={n: h._buffers.get("index_remapping") for n, h in holders.items()},
                 **self._settings,
             )
-            self._cached = addresses, lookup
+            self._cached = [Anchor(buffer, "rows") for buffer in buffers], lookup
         return self._cached[1]
 
     def __getstate__(self) -> dict[str, Any]:

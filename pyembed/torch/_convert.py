@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .._arrays import as_choice
-from .._formats import FORMATS
-from .._quantize import METHODS, quantize
+from .._args.arrays import as_choice
+from .._ops.quantize import METHODS, quantize
+from .._table.formats import FORMATS
 from . import _peers
 from ._batched import EmbeddingBagCollection, TableBatchedEmbeddingBags
 from ._modules import Embedding, EmbeddingBag

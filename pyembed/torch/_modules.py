@@ -4,10 +4,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from .._arrays import Array, as_array, as_choice, as_flag, as_int
-from .._bag import MODES, embedding
-from .._formats import FORMATS
-from .._table import Table, TensorTable
+from .._args.arrays import Array, as_array, as_choice, as_flag, as_int
+from .._ops.lookup import MODES, embedding
+from .._table.formats import FORMATS
+from .._table.table import Table
 from ._ops import computed_as, describe, view_rows
 from ._tensors import refuse_gradients, to_tensor
 
@@ -17,8 +17,8 @@ def _tensor_of(weight: Any, rows: Table | Array) -> torch.Tensor:
     dangling when torch moves the first."""
     if isinstance(weight, torch.Tensor):
         return weight.detach()
-    if isinstance(weight, TensorTable):
-        own: torch.Tensor = weight.anchor.tensor
+    if isinstance(weight, Table) and weight._anchor:
+        own: torch.Tensor = weight._anchor.tensor
         return own
     return to_tensor(rows.packed if isinstance(rows, Table) else rows)
 

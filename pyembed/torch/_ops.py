@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from .._arrays import Array, as_array
-from .._bag import embedding, embedding_bag
-from .._formats import FORMATS, LAYOUTS
-from .._table import Table
+from .._args.arrays import Array, as_array
+from .._ops.lookup import embedding, embedding_bag
+from .._table.formats import FORMATS, LAYOUTS
+from .._table.table import Table
 from ._tensors import to_tensor
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._table import Table
+from .._table.table import Table
 
 _OUTPUT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 

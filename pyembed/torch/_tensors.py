@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import torch
 
-from .._arrays import Array
+from .._args.arrays import Array
 
 
 def to_tensor(array: Array) -> torch.Tensor:

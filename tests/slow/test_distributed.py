@@ -12,9 +12,9 @@ import torch.distributed as dist
 from helpers import ROOT, W, make_bags, make_table, run, snippets
 
 import pyembed as pe
-from pyembed._file_format import Entry
-from pyembed._placement import place_tables
+from pyembed._files.format import Entry
 from pyembed.distributed import ShardedTableBatch
+from pyembed.distributed._placement import place_tables
 
 ROWS = {"item": 3001, "user": 40, "tag": 30, "tiny": 1, "empty": 0}
 PATH = "tables.safetensors"

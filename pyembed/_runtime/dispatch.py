@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ._kernels import runtime
+from .._kernels import runtime
 
 _SSE4 = {"ssse3", "sse4_1", "sse4_2", "popcnt"}
 _AVX2 = _SSE4 | {"avx", "avx2", "fma", "f16c", "bmi1", "bmi2"}

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import INT64, Array, as_flag, as_int, as_integer_vector, as_out
-from ._errors import check_lengths, check_offsets
-from ._jagged import as_item_weights, as_items, closed_offsets, running_total
-from ._kernels import jagged
-from ._kernels.runtime import KernelRefusal
+from .._args.arrays import INT64, Array, as_flag, as_int, as_integer_vector, as_out
+from .._args.errors import check_lengths, check_offsets
+from .._kernels import jagged
+from .._kernels.runtime import KernelRefusal
+from .jagged import as_item_weights, as_items, closed_offsets, running_total
 
 
 class _Names(NamedTuple):

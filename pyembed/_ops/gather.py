@@ -4,10 +4,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ._arrays import Array, as_array, as_int, as_integers, as_out
-from ._errors import check_indices
-from ._kernels import gather as native
-from ._kernels.runtime import KernelRefusal
+from .._args.arrays import Array, as_array, as_int, as_integers, as_out
+from .._args.errors import check_indices
+from .._kernels import gather as native
+from .._kernels.runtime import KernelRefusal
 
 
 def _gather(input: Any, dim: Any, index: Any, selecting: bool, out: Any) -> Array:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ._arrays import Array, as_choice, as_int, as_integer_vector, as_integers, as_reals
-from ._errors import check_offsets, describe_item, first_outside
-from ._jagged import closed_offsets
-from ._kernels.bag import IdMap
+from .._args.arrays import Array, as_choice, as_int, as_integer_vector, as_integers, as_reals
+from .._args.errors import check_offsets, describe_item, first_outside
+from .._kernels.bag import IdMap
+from .._ops.jagged import closed_offsets
 
 Name: TypeAlias = str | int
 POOLINGS = ("sum", "mean", "max", "none")

@@ -5,12 +5,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import _arrow
-from ._arrays import Array, as_choice, as_flag, as_int, as_integers, as_out, as_reals, result_dtype
-from ._errors import check_offsets
-from ._kernels import bag
-from ._kernels.runtime import KernelRefusal
-from ._table import Table, as_rows, check_row_numbers, read_rows
+from .._args import arrow
+from .._args.arrays import (
+    Array,
+    as_choice,
+    as_flag,
+    as_int,
+    as_integers,
+    as_out,
+    as_reals,
+    result_dtype,
+)
+from .._args.errors import check_offsets
+from .._kernels import bag
+from .._kernels.runtime import KernelRefusal
+from .._table.table import Table, as_rows, check_row_numbers, read_rows
 
 MODES = ("sum", "mean", "max")
 
@@ -47,11 +56,11 @@ def embedding_bag(
         )
         if result is not None:
             return result
-    is_column = type(input) is not np.ndarray and _arrow.is_list_column(input)
+    is_column = type(input) is not np.ndarray and arrow.is_list_column(input)
     if is_column:
         if offsets is not None:
             raise ValueError("offsets must be None when input is a list column: each list is a bag")
-        input, offsets, per_sample_weights = _arrow.flatten_bags(input, per_sample_weights)
+        input, offsets, per_sample_weights = arrow.flatten_bags(input, per_sample_weights)
         include_last_offset = True
     ids = as_integers(input, "input", IndexError)
     starts = None if offsets is None else as_integers(offsets, "offsets")

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ._kernels.arrays import contiguous, refuse_overlap
+from .._kernels.arrays import contiguous, refuse_overlap
+from .tensors import is_tensor
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -26,24 +27,6 @@ def bfloat16() -> DType:
 
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype.type.__name__ == "bfloat16"
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-class Anchor:
-    """Notices when torch frees memory that we view, as it does when it shares a tensor."""
-
-    def __init__(self, tensor: Any, name: str) -> None:
-        self.tensor, self._address, self._name = tensor.detach(), tensor.data_ptr(), name
-
-    def check(self) -> None:
-        if self.tensor.data_ptr() != self._address:
-            raise ValueError(
-                f"torch has moved the tensor given as {self._name}, as share_memory_ and sending "
-                "it to another process do; share it first, or wrap it again"
-            )
 
 
 def _from_tensor(tensor: Any, name: str) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ._file_format import Entry
+from .._files.format import Entry
 
 
 class Split(NamedTuple):

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ._arrays import as_int
-from ._formats import RowFormat, row_format
+from .._args.arrays import as_int
+from .._table.formats import RowFormat, row_format
 
 VERSION = 1
 _VERSION_KEY, _TABLES_KEY, _CHECKSUM_KEY = "pyembed.version", "pyembed.tables", "pyembed.sha256"

@@ -5,12 +5,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._arrays import FLOAT32, UINT8, Anchor, Array, DType, as_array, as_int, as_integers, is_tensor
-from ._errors import check_indices
-from ._formats import FORMAT_OF_DTYPE, RowFormat, row_format
-from ._kernels import bag
-from ._kernels.arrays import Rows, allocate
-from ._kernels.runtime import KernelRefusal
+from .._args.arrays import FLOAT32, UINT8, Array, DType, as_array, as_int, as_integers
+from .._args.errors import check_indices
+from .._args.tensors import Anchor, is_tensor
+from .._kernels import bag
+from .._kernels.arrays import Rows, allocate
+from .._kernels.runtime import KernelRefusal
+from .formats import FORMAT_OF_DTYPE, RowFormat, row_format
 
 _ROWS_PER_STEP = 1 << 16
 _Kind = TypeVar("_Kind", bound="Table")
@@ -19,7 +20,8 @@ _Kind = TypeVar("_Kind", bound="Table")
 class Table:
     """An embedding table in a stored format. `quantize`, `load` and `from_packed` make one."""
 
-    __slots__ = ("__weakref__", "_dim", "_format", "_rows")
+    __slots__ = ("__weakref__", "_anchor", "_dim", "_format", "_rows")
+    _anchor: Anchor | None  # if the rows are a tensor's
     _dim: int
     _format: RowFormat
     _rows: Rows
@@ -28,13 +30,18 @@ class Table:
         raise TypeError("make a Table with pyembed.quantize, pyembed.load or Table.from_packed")
 
     @classmethod
-    def _wrap(cls: type[_Kind], packed: Array, format: RowFormat, dim: int) -> _Kind:
+    def _wrap(
+        cls: type[_Kind], packed: Array, format: RowFormat, dim: int, anchor: Anchor | None = None
+    ) -> _Kind:
         table = object.__new__(cls)
         # A view of our own, so that reshaping the caller's array does not reach it.
-        table._rows, table._format, table._dim = format.describe(packed.view(), dim), format, dim
+        table._rows = format.describe(packed.view(), dim)
+        table._format, table._dim, table._anchor = format, dim, anchor
         return table
 
     def _live_rows(self) -> Rows:
+        if self._anchor is not None:
+            self._anchor.check()
         return self._rows
 
     @staticmethod
@@ -63,11 +70,7 @@ class Table:
         stored = packed.shape[1]
         width = max(kind.widest_dim(stored), 1) if dim is None else as_int(dim, "dim")
         kind.check_row_bytes(stored, width, may_be_padded=dim is not None)
-        if not is_tensor(rows):
-            return Table._wrap(packed, kind, width)
-        table = TensorTable._wrap(packed, kind, width)
-        table.anchor = Anchor(rows, "rows")
-        return table
+        return Table._wrap(packed, kind, width, Anchor(rows, "rows") if is_tensor(rows) else None)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -126,23 +129,12 @@ class Table:
         return f"Table(shape={self.shape}, format={self.format!r}, layout={self.layout!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.packed, self._dim, *self._format)
+        return Table._restore, (self.packed, self._dim, *self._format)
 
-
-class TensorTable(Table):
-    """Views a torch tensor."""
-
-    __slots__ = ("anchor",)
-    anchor: Anchor
-
-    def _live_rows(self) -> Rows:
-        self.anchor.check()
-        return self._rows
-
-
-def _unpickle(packed: Array, dim: int, *format: Any) -> Table:
-    # Stored pickles name this function and give these arguments.
-    return Table._wrap(packed, row_format(*format), dim)
+    @classmethod
+    def _restore(cls, packed: Array, dim: int, *format: Any) -> "Table":
+        # Stored pickles name this method and give these arguments.
+        return Table._wrap(packed, row_format(*format), dim)
 
 
 def as_table(table: Any, name: str) -> Table:

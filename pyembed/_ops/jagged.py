@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import (
+from .._args.arrays import (
     INT64,
     Array,
     DType,
@@ -17,9 +17,9 @@ from ._arrays import (
     as_out,
     is_float,
 )
-from ._errors import check_indices, check_lengths, check_offsets
-from ._kernels import jagged
-from ._kernels.runtime import KernelRefusal
+from .._args.errors import check_indices, check_lengths, check_offsets
+from .._kernels import jagged
+from .._kernels.runtime import KernelRefusal
 
 _INT32 = np.dtype(np.int32)
 

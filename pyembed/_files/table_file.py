@@ -12,10 +12,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ._arrays import UINT8, Array, as_flag
-from ._file_format import Entry, checksum, read_metadata, write_metadata
-from ._kernels.arrays import allocate, contiguous
-from ._table import Table, as_table
+from .._args.arrays import UINT8, Array, as_flag
+from .._kernels.arrays import allocate, contiguous
+from .._table.table import Table, as_table
+from .format import Entry, checksum, read_metadata, write_metadata
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 

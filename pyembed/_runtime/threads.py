@@ -8,9 +8,9 @@ from pathlib import Path
 
 import threadpoolctl
 
-from ._arrays import as_int
-from ._kernels import runtime
-from ._version import __version__
+from .._args.arrays import as_int
+from .._kernels import runtime
+from .._version import __version__
 
 
 def _cpu_quotas(root: Path, memberships: Path) -> Iterator[float]:

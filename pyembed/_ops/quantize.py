@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import FLOAT32, UINT8, Array, as_array, as_choice, is_float
-from ._formats import FORMAT_OF_DTYPE, RowFormat, row_format
-from ._kernels.arrays import allocate, contiguous
-from ._kernels.quantize import encode
-from ._table import Table
+from .._args.arrays import FLOAT32, UINT8, Array, as_array, as_choice, is_float
+from .._kernels.arrays import allocate, contiguous
+from .._kernels.quantize import encode
+from .._table.formats import FORMAT_OF_DTYPE, RowFormat, row_format
+from .._table.table import Table
 
 METHODS = ("minmax", "mse")
 _VALUES_PER_STEP = 1 << 20

@@ -5,20 +5,22 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ._arrays import (
+from .._args.arrays import (
     FLOAT32,
     UINT8,
-    Anchor,
     Array,
     DType,
     as_array,
     as_choice,
     as_integers,
     as_out,
-    is_tensor,
     result_dtype,
 )
-from ._features import (
+from .._args.tensors import Anchor, is_tensor
+from .._kernels.bag import Features
+from .._kernels.runtime import KernelRefusal
+from .._table.table import Table, as_rows, as_table
+from .features import (
     HasFeatures,
     Name,
     by_name,
@@ -30,9 +32,6 @@ from ._features import (
     read_remapping,
     read_weights,
 )
-from ._kernels.bag import Features
-from ._kernels.runtime import KernelRefusal
-from ._table import Table, TensorTable, as_rows, as_table
 
 POLICIES = ("raise", "skip", "row0")
 
@@ -48,8 +47,8 @@ def _as_matrix(table: Any, name: str) -> Table | Array:
 
 def _anchors_of(values: Iterable[Any], name: str) -> Iterator[Anchor]:
     for value in values:
-        if isinstance(value, TensorTable):
-            yield value.anchor
+        if isinstance(value, Table) and value._anchor:
+            yield value._anchor
         elif is_tensor(value):
             yield Anchor(value, name)
 

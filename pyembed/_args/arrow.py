@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import INT64, Array
-from ._kernels import jagged
+from .._kernels import jagged
+from .arrays import INT64, Array
 
 
 def is_list_column(value: Any) -> bool:

@@ -6,7 +6,7 @@ if it finds a fault and returns if not.
 
 import numpy as np
 
-from ._arrays import Array
+from .arrays import Array
 
 _SEARCH_STEP = 1 << 20
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ._dispatch import CPU, available_isas, get_isa
-from ._kernels import runtime
-from ._threads import get_num_threads
-from ._version import __version__
+from .._kernels import runtime
+from .._version import __version__
+from .dispatch import CPU, available_isas, get_isa
+from .threads import get_num_threads
 
 
 def runtime_info() -> dict[str, Any]:

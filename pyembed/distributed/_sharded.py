@@ -1,4 +1,4 @@
-"""Table-batched lookups over tables that are spread across the ranks of a gloo process group."""
+"""A table batch whose ranks exchange ids and partial results."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
-from ._arrays import FLOAT32, UINT8, Array, as_integer_vector, as_out
-from ._batched import TableBatch
-from ._features import (
+from .._args.arrays import FLOAT32, UINT8, Array, as_integer_vector, as_out
+from .._batched.batch import TableBatch
+from .._batched.features import (
     Feature,
     HasFeatures,
     Name,
@@ -20,13 +20,11 @@ from ._features import (
     read_offsets,
     read_weights,
 )
-from ._file_format import Entry
-from ._files import AnyPath, TableFile, open_tables
-from ._kernels import jagged
-from ._kernels.runtime import KernelRefusal
+from .._files.format import Entry
+from .._files.table_file import AnyPath, TableFile, open_tables
+from .._kernels import jagged
+from .._kernels.runtime import KernelRefusal
 from ._placement import place_tables
-
-__all__ = ["ShardedTableBatch"]
 
 
 class _Header(NamedTuple):

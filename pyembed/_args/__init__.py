@@ -1,0 +1,1 @@
+"""Turns a caller's objects into the arrays, bags and scalars that kernels read."""
