@@ -2,28 +2,36 @@
 
 import ctypes
 import functools
+import importlib
 import itertools
 import os
+import pkgutil
 import platform
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import threadpoolctl
 
 import pyembed as pe
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "asv_bench"))
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # gives torch huge pages too
 
-from benchmarks import bag, batched, gather, quantize, reorder
-from benchmarks._cases import Call, Case, Job
+import benchmarks
+from benchmarks._cases import Call, Case, Job, unchanged
 
-CASES = [case for family in (bag, batched, quantize, reorder, gather) for case in family.CASES]
+CASES: list[Case] = [
+    case
+    for module in pkgutil.iter_modules(benchmarks.__path__, "benchmarks.")
+    for case in getattr(importlib.import_module(module.name), "CASES", ())
+]
+RIVALS = "peer", "numpy", "floor"
 _SECONDS_PER_SAMPLE = 0.005
 
 
@@ -47,15 +55,16 @@ def _with_address(ids: Any) -> tuple[Any, int, int]:
     return wide, wide.ctypes.data, len(wide)
 
 
-class _Contender:
-    def __init__(self, call: Call, prepare: Call = lambda item: item, isa: str = "") -> None:
+class Contender:
+    def __init__(self, call: Call, prepare: Call = unchanged, isa: str = "") -> None:
         self.call, self.prepare, self.isa = call, prepare, isa or pe.get_isa()
         self.calls = 1
         self.seconds: list[float] = []
 
     def result(self, item: Any) -> Any:
         with pe.use_isa(self.isa):
-            return np.asarray(self.call(self.prepare(item)))
+            result = self.call(self.prepare(item))
+        return result if isinstance(result, tuple) else np.asarray(result)
 
     def sample(self, inputs: Iterator[Any]) -> None:
         warm_up, *items = map(self.prepare, itertools.islice(inputs, self.calls + 1))
@@ -68,7 +77,7 @@ class _Contender:
         self.calls = max(1, int(_SECONDS_PER_SAMPLE / self.seconds[-1]))
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Or glibc may hand the peer fresh pages for each result, which can cost it forty times."""
     trim_threshold, mmap_threshold = -1, -3  # from malloc.h
     if platform.libc_ver()[0] == "glibc":
@@ -76,21 +85,31 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
-def _rivals(job: Job, threads: int) -> dict[str, _Contender]:
+def _peers(job: Job, threads: int, wanted: Collection[str]) -> dict[str, Contender]:
     import torch
 
-    _keep_freed_memory()
-    torch.set_num_threads(threads)
+    keep_freed_memory()
     torch.set_grad_enabled(False)
-    rivals = {"peer": _Contender(job.peer(), torch.from_numpy)}
-    if job.numpy:
-        rivals["numpy"] = _Contender(job.numpy())
-    return rivals
+    peers = {"peer": Contender(job.peer(), job.peer_input)}
+    if job.numpy and "numpy" in wanted:
+        peers["numpy"] = Contender(job.numpy())
+    torch.set_num_threads(threads)
+    threadpoolctl.threadpool_limits(threads)  # the BLAS and OpenMP of whatever the peer imported
+    return peers
 
 
-def _floors(job: Job) -> dict[str, _Contender]:
+def _agrees(job: Job, mine: Contender, peers: Collection[Contender]) -> bool:
+    """Both sides make the same calls, and two of them: a training step shows in the next result."""
+    for item in itertools.islice(itertools.cycle(job.inputs), 2):
+        result = mine.result(item)
+        if not all(job.agree(result, peer.result(item)) for peer in peers):
+            return False
+    return True
+
+
+def _floors(job: Job) -> dict[str, Contender]:
     return {
-        f"floor {stop_at_l2} {ahead}": _Contender(
+        f"floor {stop_at_l2} {ahead}": Contender(
             _floor(job.fetched_rows, stop_at_l2, ahead), _with_address
         )
         for stop_at_l2, ahead in [(False, 32), (False, 96), (True, 16), (True, 64)]
@@ -98,27 +117,24 @@ def _floors(job: Job) -> dict[str, _Contender]:
 
 
 def race(
-    case: Case, isas: Sequence[str], threads: int, peers: bool, rounds: int
+    case: Case, isas: Sequence[str], threads: int, rivals: Collection[str], rounds: int
 ) -> list[dict[str, Any]]:
     """One record for each ISA. Every record has the same keys; what was not measured is None."""
     job = case.job()
     pe.set_num_threads(threads)
-    ours = {isa: _Contender(job.ours, isa=isa) for isa in isas}
-    rivals = _rivals(job, threads) if peers else {}
-    floors = _floors(job) if peers and threads == 1 and job.fetched_rows is not None else {}
-    expected = [rival.result(job.inputs[0]) for rival in rivals.values()]
-    agrees = {
-        isa: all(job.agree(mine.result(job.inputs[0]), theirs) for theirs in expected)
-        for isa, mine in ours.items()
-    }
+    ours = {isa: Contender(job.ours, job.our_input, isa) for isa in isas}
+    peers = _peers(job, threads, rivals) if rivals else {}
+    has_floor = "floor" in rivals and threads == 1 and job.fetched_rows is not None
+    floors = _floors(job) if has_floor else {}
+    agrees = {isa: _agrees(job, ours[isa], peers.values()) if peers else None for isa in isas}
     inputs = itertools.cycle(job.inputs)
     for _ in range(rounds + 1):
-        for contender in (ours | rivals | floors).values():
+        for contender in (ours | peers | floors).values():
             if threads > 1:
                 time.sleep(0.03)  # the other side's workers stop spinning
             contender.sample(inputs)
     # The first round only found how many calls fill a sample.
-    times = {name: np.array(c.seconds[1:]) for name, c in (ours | rivals | floors).items()}
+    times = {name: np.array(c.seconds[1:]) for name, c in (ours | peers | floors).items()}
     if floors:
         times["floor"] = min((times[name] for name in floors), key=np.median)
 
@@ -134,6 +150,7 @@ def race(
 
     return [
         {
+            "workload": case.workload,
             "operator": case.operator,
             "case": case.label,
             "parameters": case.parameters,
@@ -143,10 +160,10 @@ def race(
             "us": microseconds(isa),
             "ns_per_item": float(np.median(times[isa])) * 1e9 / job.items,
             "gb_per_second": job.bytes_moved / float(np.median(times[isa])) / 1e9,
-            **{f"{name}_us": microseconds(name) for name in ("peer", "numpy", "floor")},
+            **{f"{name}_us": microseconds(name) for name in RIVALS},
             "speed_up": ratio("peer", isa),
             "over_floor": ratio(isa, "floor"),
-            "agrees": agrees[isa] if peers else None,
+            "agrees": agrees[isa],
         }
         for isa in isas
     ]

@@ -1,1 +1,1 @@
-"""Workloads, defined once. asv and tools/benchmark.py both run them."""
+"""Workloads, defined once. asv and the tools run the `CASES` of every module here."""

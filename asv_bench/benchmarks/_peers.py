@@ -7,19 +7,13 @@ import numpy as np
 
 import pyembed as pe
 
-from ._cases import Call
+from ._cases import Call, tensor
 
 QUANTIZED_OPS = {
     "int8": "embedding_bag_byte",
     "int4": "embedding_bag_4bit",
     "int2": "embedding_bag_2bit",
 }
-
-
-def tensor(array: Any) -> Any:
-    import torch
-
-    return None if array is None else torch.from_numpy(array)
 
 
 def quantized_op(format: str, action: str) -> Any:

@@ -1,5 +1,6 @@
 """Lookups in one table."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,15 @@ import numpy as np
 import pyembed as pe
 
 from . import _peers
-from ._cases import Call, Job, grid, suite
+from ._cases import Call, Job, grid, suite, tensor
 from ._data import SIZES, fresh_indices, make_table, row_bytes
 
 
-def _weight(rng: Any, format: str, rows: int | str, dim: int) -> tuple[Any, Any]:
+@functools.lru_cache(1)  # neighbouring cases share a table, which may take a second to make
+def _weight(format: str, rows: int | str, dim: int) -> tuple[Any, Any]:
     """As users would pass it, and its bytes."""
     count = SIZES[rows] // row_bytes(format, dim) if isinstance(rows, str) else rows
-    table = make_table(rng, format, count, dim)
+    table = make_table(np.random.default_rng(1), format, count, dim)
     floats = {"fp32": np.float32, "fp16": np.float16}
     return table.packed.view(floats[format]) if format in floats else table, table.packed
 
@@ -43,7 +45,7 @@ def embedding_bag(
     index: str = "int64",
 ) -> Job:
     """Bags vary from 1 to twice `length`, unless there is only one."""
-    table, packed = _weight(rng, format, rows, dim)
+    table, packed = _weight(format, rows, dim)
     lengths = rng.integers(1, max(2 * length, 2), bags) if bags > 1 else np.array([length])
     offsets = pe.lengths_to_offsets(lengths, dtype=index)
     count, padding = int(offsets[-1]), 0 if padded else None
@@ -81,14 +83,14 @@ def embedding_bag(
 
 
 def embedding(rng: Any, format: str, dim: int, rows: int | str, count: int) -> Job:
-    table, packed = _weight(rng, format, rows, dim)
+    table, packed = _weight(format, rows, dim)
 
     def peer() -> Call:
         from torch.nn import functional
 
         if isinstance(table, pe.Table):
             return _peers.embedding_bag(table, np.arange(count + 1), None, "sum", None)
-        values = _peers.tensor(table)
+        values = tensor(table)
         return lambda ids: functional.embedding(ids, values)
 
     return Job(
@@ -110,49 +112,47 @@ _FBGEMM_NBIT: dict[str, Any] = {
     "weighted": [False, True],
     "index": ["int32", "int64"],
 }
-_TORCH_ROWS, _TORCH_COUNTS = [10, 120, 1000, 2300], [8, 16, 64]
+_TORCH_TABLES: dict[str, Any] = {"format": "fp32", "dim": 64, "rows": [10, 120, 1000, 2300]}
+_TORCH_COUNTS = [8, 16, 64]
+_FLOATS_IN_CACHE: dict[str, Any] = {"format": "fp32", "dim": 64, "rows": "cache"}
+_SHORT_BAGS: dict[str, Any] = {"bags": 40_000, "length": [1, 2]}
+
+_short, _long = (functools.partial(grid, embedding_bag, tag) for tag in ("short", "long"))
+_NARROW, _WIDE = "Bags in RAM, 4- and 2-bit rows", "Bags in RAM, 8-bit and float rows"
+_INT4, _INT8 = "Bags in cache, 4-bit rows", "Bags in cache, 8-bit rows"
 
 CASES = [
-    *grid(embedding_bag, "short", format="int4", dim=[32, 128], rows="ram"),
-    *grid(embedding_bag, "short", format="int2", dim=128, rows="ram"),
-    *grid(embedding_bag, "short", format=["int8", "fp16", "fp32"], dim=64, rows="ram"),
-    *grid(embedding_bag, "short", format="int4", dim=128, rows="ram", skewed=True),
-    *grid(embedding_bag, "short", format="int4", dim=64, rows="ram", bags=50_000, length=1),
-    *grid(embedding_bag, "short", format=["int4", "int8"], dim=72, rows="cache", weighted=True),
-    *grid(embedding_bag, "short", format="fp32", dim=64, rows="cache", mode="max"),
-    *grid(embedding_bag, "short", format="fp32", dim=64, rows="cache", bags=1, length=8),
-    *grid(embedding, "short", format="int4", dim=128, rows="ram", count=20_000),
-    *grid(embedding_bag, "long", **_FBGEMM_NBIT),
+    *_short(_NARROW, format="int4", dim=[32, 128], rows="ram"),
+    *_short(_NARROW, format="int2", dim=128, rows="ram"),
+    *_short(_NARROW, format="int4", dim=128, rows="ram", skewed=True),
+    *_long(_NARROW, format="int4", dim=128, rows="ram", bags=8192, threads=[1, 2]),
+    *_short(_WIDE, format=["int8", "fp16", "fp32"], dim=64, rows="ram"),
+    *_long(_WIDE, format=["int8", "fp32"], dim=128, rows="ram", skewed=[False, True]),
+    *_long("Ten bags in RAM, FBGEMM's 4- and 2-bit shapes", **_FBGEMM_NBIT),
+    *_long("Bags in a 2 MB table, 4- and 8-bit rows", format=["int4", "int8"], dim=64, rows="l3"),
+    *_long("Bags in a 2 MB table, float rows", format=["fp16", "fp32"], dim=64, rows="l3"),
+    *_short(_INT4, format="int4", dim=72, rows="cache", weighted=True),
+    *_long(_INT4, format="int4", dim=[36, 576], rows="cache", weighted=True),
+    *_long(_INT4, format="int4", dim=128, rows="cache", bags=8192, threads=[1, 2]),
+    *_short(_INT8, format="int8", dim=72, rows="cache", weighted=True),
+    *_long(_INT8, format="int8", dim=[36, 576], rows="cache", weighted=True),
+    *_long("Bags in cache, fp32, mean", **_FLOATS_IN_CACHE, mode="mean"),
+    *_short("Bags in cache, fp32, max", **_FLOATS_IN_CACHE, mode="max"),
+    *_long("Bags in cache, fp32, `padding_idx`", **_FLOATS_IN_CACHE, padded=True),
+    *_short("Bags of 1 in RAM, int4", format="int4", dim=64, rows="ram", bags=50_000, length=1),
+    *_long("Bags of 1 or 2 in RAM", format=["int8", "fp32"], dim=64, rows="ram", **_SHORT_BAGS),
+    *_long("Bags of 1 or 2 in cache", format=["int8", "fp32"], dim=64, rows="cache", **_SHORT_BAGS),
+    *_short("One bag", **_FLOATS_IN_CACHE, bags=1, length=8),
+    *_long("One bag", **_TORCH_TABLES, bags=1, length=_TORCH_COUNTS),
+    *grid(embedding, "long", "Unpooled, up to 64 rows", **_TORCH_TABLES, count=_TORCH_COUNTS),
     *grid(
-        embedding_bag, "long", format="fp32", dim=64, rows=_TORCH_ROWS, bags=1, length=_TORCH_COUNTS
-    ),
-    *grid(embedding, "long", format="fp32", dim=64, rows=_TORCH_ROWS, count=_TORCH_COUNTS),
-    *grid(
-        embedding_bag, "long", format=["int4", "int8"], dim=[36, 576], rows="cache", weighted=True
-    ),
-    *grid(
-        embedding_bag,
-        "long",
-        format=["int8", "fp32"],
-        dim=64,
-        rows=["cache", "ram"],
-        bags=40_000,
-        length=[1, 2],
-    ),
-    *grid(embedding_bag, "long", format=["int4", "int8", "fp16", "fp32"], dim=64, rows="l3"),
-    *grid(embedding_bag, "long", format="fp32", dim=64, rows="cache", mode="mean"),
-    *grid(embedding_bag, "long", format="fp32", dim=64, rows="cache", padded=True),
-    *grid(
-        embedding_bag, "long", format=["int8", "fp32"], dim=128, rows="ram", skewed=[False, True]
-    ),
-    *grid(
-        embedding_bag,
-        "long",
+        embedding,
+        "short",
+        "Unpooled, 20,000 int4 rows in RAM",
         format="int4",
         dim=128,
-        rows=["cache", "ram"],
-        bags=8192,
-        threads=[1, 2],
+        rows="ram",
+        count=20_000,
     ),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -39,14 +39,28 @@ def table_batch(
     )
 
 
+_POOLED, _UNPOOLED = "32 tables, pooled", "32 tables, unpooled"
+
 CASES = [
-    *grid(table_batch, "short", format="int4", pooling=["sum", "none"]),
-    *grid(table_batch, "short", format="int4", tables=26, dim=64, batch=1, length=1),
-    *grid(table_batch, "long", format="int4", pooling="mean"),
-    *grid(table_batch, "long", format=["int2", "int8", "fp8", "fp16"]),
-    *grid(table_batch, "long", format="int4", skewed=True),
-    *grid(table_batch, "long", format="int4", remapped=True),
-    *grid(table_batch, "long", format="int4", length=[1, 2]),
-    *grid(table_batch, "long", format="int4", pooling=["sum", "none"], threads=2),
+    *grid(table_batch, "short", _POOLED, format="int4", pooling="sum"),
+    *grid(table_batch, "long", _POOLED, format="int4", pooling="mean"),
+    *grid(table_batch, "long", _POOLED, format=["int2", "int8", "fp16"]),
+    *grid(table_batch, "long", _POOLED, format="int4", skewed=True),
+    *grid(table_batch, "long", _POOLED, format="int4", remapped=True),
+    *grid(table_batch, "long", _POOLED, format="int4", length=[1, 2]),
+    *grid(table_batch, "long", _POOLED, format="int4", pooling="sum", threads=2),
+    *grid(table_batch, "long", f"{_POOLED}, fp8", format="fp8"),
+    *grid(table_batch, "short", _UNPOOLED, format="int4", pooling="none"),
+    *grid(table_batch, "long", _UNPOOLED, format="int4", pooling="none", threads=2),
+    *grid(
+        table_batch,
+        "short",
+        "26 tables, one sample",
+        format="int4",
+        tables=26,
+        dim=64,
+        batch=1,
+        length=1,
+    ),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -6,8 +6,7 @@ import numpy as np
 
 import pyembed as pe
 
-from ._cases import Call, Job, grid, suite
-from ._peers import tensor
+from ._cases import Call, Job, grid, suite, tensor
 
 
 def _job(name: str, by_numpy: Any, source: Any, dim: int, index: Any) -> Job:

@@ -6,8 +6,8 @@ import numpy as np
 
 import pyembed as pe
 
-from ._cases import Call, Job, grid, suite
-from ._peers import fbgemm_ops, tensor
+from ._cases import Call, Job, grid, suite, tensor
+from ._peers import fbgemm_ops
 
 
 def reorder(
@@ -197,18 +197,30 @@ def padded_to_jagged(rng: Any, segments: int, dim: int) -> Job:
 
 _REQUESTS: dict[str, Any] = {"requests": 8, "features": 20, "ads": [4, 100]}
 
+_BROADCAST, _IDS, _LARGE = "Reordering ids, broadcast", "Reordering ids", "Reordering 13 MB of ids"
+
 CASES = [
-    *grid(reorder, "short", requests=1, features=1, ads=1000, length=20, broadcast=True),
-    *grid(reorder, "short", requests=8, features=20, ads=100, length=10, broadcast=[True, False]),
-    *grid(reorder, "long", requests=64, features=50, ads=4, length=3, broadcast=[True, False]),
-    *grid(reorder, "long", requests=32, features=50, ads=200, length=10, threads=[1, 2]),
-    *grid(reorder_lengths, "long", **_REQUESTS),
-    *grid(cat_reorder, "long", **_REQUESTS),
-    *grid(reorder_rows, "long", **_REQUESTS, dim=16),
+    *grid(
+        reorder, "short", _BROADCAST, requests=1, features=1, ads=1000, length=20, broadcast=True
+    ),
+    *grid(
+        reorder, "short", _BROADCAST, requests=8, features=20, ads=100, length=10, broadcast=True
+    ),
+    *grid(reorder, "long", _BROADCAST, requests=64, features=50, ads=4, length=3, broadcast=True),
+    *grid(reorder, "short", _IDS, requests=8, features=20, ads=100, length=10),
+    *grid(reorder, "long", _IDS, requests=64, features=50, ads=4, length=3),
+    *grid(cat_reorder, "long", _IDS, **_REQUESTS),
+    *grid(reorder, "long", _LARGE, requests=32, features=50, ads=200, length=10, threads=[1, 2]),
+    *grid(reorder_lengths, "long", "Reordering lengths", **_REQUESTS),
+    *grid(reorder_rows, "long", "Reordering rows", requests=8, features=20, ads=4, dim=16),
+    *grid(
+        reorder_rows, "long", "Reordering 10 MB of rows", requests=8, features=20, ads=100, dim=16
+    ),
     *grid(reorder_requests, "long", **_REQUESTS),
     *grid(lengths_to_offsets, "long", count=[1000, 100_000]),
     *grid(permute_features, "long", features=26, batch=512),
-    *grid(jagged_to_padded, "long", segments=1024, dim=[1, 64]),
+    *grid(jagged_to_padded, "long", "`jagged_to_padded`, ids", segments=1024, dim=1),
+    *grid(jagged_to_padded, "long", "`jagged_to_padded`, rows", segments=1024, dim=64),
     *grid(padded_to_jagged, "long", segments=1024, dim=[1, 64]),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -1,0 +1,104 @@
+"""Write the tables of speed-ups and the chart from the files in docs/results.
+
+The performance page gets every workload. The README gets those that its table already names.
+"""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+from results import FOLDER, ROOT, Processor, load
+
+Span = tuple[float, float]
+Rows = dict[str, list[Span | None]]  # a span for each processor
+ISA_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "sse4": "SSE4", "neon": "NEON"}
+README, PERFORMANCE, CHART = "README.md", "docs/performance.md", "docs/speed-up.png"
+_BLOCK = re.compile(r"(?<=<!-- tools/report.py -->\n).*?(?=<!-- end -->)", re.S)
+
+
+def all_rows(processors: Sequence[Processor]) -> Rows:
+    """Each workload with each processor's best ISA, and with any lower one that was recorded."""
+    rows: Rows = {}
+    for workload in dict.fromkeys(r["workload"] for p in processors for r in p.results):
+        rows[workload] = [p.span(workload, p.isa) for p in processors]
+        for isa, name in ISA_NAMES.items():
+            lower = [None if isa == p.isa else p.span(workload, isa) for p in processors]
+            rows[f"{workload}, held to {name}"] = lower
+    return {title: spans for title, spans in rows.items() if any(spans)}
+
+
+def figure(span: Span | None) -> str:
+    if span is None:
+        return ""
+    ends = (f"{ratio:.0f}" if ratio >= 10 else f"{round(ratio, 1 + (ratio < 2))}" for ratio in span)
+    return " to ".join(dict.fromkeys(ends))
+
+
+def _cell(span: Span | None) -> str:
+    return f"**{figure(span)}**" if span and round(span[0], 2) < 1 else figure(span)
+
+
+def _markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    rows = [f"| {' | '.join(cells)} |".replace("  ", " ") for cells in [header, *lines]]
+    return "\n".join([rows[0], "|---" * len(header) + "|", *rows[1:], ""])
+
+
+def table(processors: Sequence[Processor], rows: Rows, *footer: Sequence[str]) -> str:
+    lines = [[title, *map(_cell, spans)] for title, spans in rows.items()]
+    return _markdown(["Speed-up", *(p.name for p in processors)], [*lines, *footer])
+
+
+def _provenance(processors: Sequence[Processor]) -> list[list[str]]:
+    commits = [dict.fromkeys(f"`{result['commit']}`" for result in p.results) for p in processors]
+    return [
+        ["*Best ISA*", *(ISA_NAMES.get(p.isa, p.isa) for p in processors)],
+        ["*Measured at*", *map(", ".join, commits)],
+    ]
+
+
+def _headlines(readme: str, rows: Rows) -> Rows:
+    (block,) = _BLOCK.findall(readme)
+    titles = [line.split("|")[1].strip() for line in block.splitlines()[2:]]
+    if unknown := [title for title in titles if title not in rows]:
+        raise click.ClickException(f"{README} names workloads that have no results: {unknown}")
+    return {title: rows[title] for title in titles}
+
+
+def update(root: Path, processors: Sequence[Processor], check: bool = False) -> list[str]:
+    """Returns the files that did not match the results. With `check`, leaves them as they are."""
+    rows = all_rows(processors)
+    headlines = _headlines((root / README).read_text(), rows)
+    tables = {
+        README: table(processors, headlines),
+        PERFORMANCE: table(processors, rows, *_provenance(processors)),
+    }
+    stale = []
+    for page, generated in tables.items():
+        text = (root / page).read_text()
+        if _BLOCK.findall(text) != [generated]:
+            stale.append(page)
+            if not check:
+                (root / page).write_text(_BLOCK.sub(generated, text))
+    # Pixels differ between versions of matplotlib, so the image carries a digest of its figures.
+    digest = hashlib.sha256(tables[README].encode()).hexdigest()
+    if not (root / CHART).exists() or digest.encode() not in (root / CHART).read_bytes():
+        stale.append(CHART)
+        if not check:
+            from chart import draw
+
+            draw(headlines, [p.name for p in processors], root / CHART, digest)
+    return stale
+
+
+@click.command(help=__doc__)
+@click.option("--check", is_flag=True, help="Write nothing, and fail if anything is out of date.")
+def main(check: bool) -> None:
+    stale = update(ROOT, load(FOLDER), check)
+    if check and stale:
+        raise click.ClickException(f"run tools/report.py to update {', '.join(stale)}")
+
+
+if __name__ == "__main__":
+    main()
