@@ -23,11 +23,13 @@ def isa(request):
         yield request.param
 
 
-@pytest.fixture(params=range(runtime.NUM_CORE_KINDS), ids="core{}".format)
-def prefetching(request):
-    before = runtime.assume_core(request.param)
-    yield
-    runtime.assume_core(before)
+@pytest.fixture(params=list(runtime.tuning_records()))
+def tuning(request):
+    """Each microarchitecture's record. Calling the fixture changes some of its fields."""
+    before, record = runtime.get_tuning(), runtime.tuning_records()[request.param]
+    runtime.set_tuning(record)
+    yield lambda **fields: runtime.set_tuning(record | fields)
+    runtime.set_tuning(before)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import reference
 from helpers import (
-    PIECE,
+    BLOCK_ROWS,
     W,
     byte_swapped,
     make_bags,
@@ -46,7 +46,7 @@ def test_random_lookups_match_the_oracle(isa, rng, fmt, layout):
 @pytest.mark.parametrize("mode", MODES)
 def test_arrays_keep_their_dtype(isa, rng, dtype, mode):
     table = rng.standard_normal((30, 333)).astype(dtype)
-    ids, offsets = make_bags(rng, 30, [3, 0, 1, 2 * PIECE + 90, 20])
+    ids, offsets = make_bags(rng, 30, [3, 0, 1, 2 * BLOCK_ROWS + 90, 20])
     weights = None if mode == "max" else rng.standard_normal(len(ids)).astype(dtype)
     result = pool(ids, table, offsets, mode, weights, padding_idx=-1)
     assert result.dtype == dtype
@@ -59,9 +59,9 @@ def test_arrays_keep_their_dtype(isa, rng, dtype, mode):
 def test_long_bags_among_many_short_ones(isa, rng, fmt, mode, dim):
     table = make_table(rng, fmt, dim, rows=9)
     ids, offsets = make_bags(
-        rng, 9, [PIECE, PIECE + 1, 0, 2 * PIECE + 99, *rng.integers(0, 3, 1500 if dim < 99 else 3)]
+        rng, 9, [BLOCK_ROWS, BLOCK_ROWS + 1, 0, 2 * BLOCK_ROWS + 99, *rng.integers(0, 3, 1500 if dim < 99 else 3)]
     )
-    ids[2 * PIECE + 1 : 3 * PIECE + 30] = 2  # a whole piece of padding
+    ids[2 * BLOCK_ROWS + 1 : 3 * BLOCK_ROWS + 30] = 2  # a whole block of padding
     result = pool(ids, table, offsets, mode, padding_idx=2)
     assert_pooled(result, table, ids, offsets, mode, padding=2)
 
@@ -111,7 +111,7 @@ def test_modes_on_packed_rows(isa, fmt):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
-@pytest.mark.parametrize("ids", [[0, 1], [1, 0], [0] + [1] * PIECE, [1] * PIECE + [0]], ids=len)
+@pytest.mark.parametrize("ids", [[0, 1], [1, 0], [0] + [1] * BLOCK_ROWS, [1] * BLOCK_ROWS + [0]], ids=len)
 def test_max_keeps_nan(isa, dtype, ids):
     table = np.array([[np.nan] * 20, [5] * 20], dtype)
     assert np.isnan(pe.embedding_bag([ids], table, mode="max")).all()

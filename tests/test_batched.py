@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import reference
-from helpers import PIECE, W, make_bags, make_table, read_only
+from helpers import BLOCK_ROWS, W, make_bags, make_table, read_only
 from reference import BF16, FORMATS, KINDS, assert_pooled
 
 import pyembed as pe
@@ -122,7 +122,7 @@ def test_row0_goes_through_the_remapping_and_spares_empty_tables():
 @pytest.mark.parametrize("dim", [8, 11000])
 def test_each_bad_index_is_counted_once(isa, rng, dim):
     lookup = pe.TableBatch([np.ones((4, dim), "f4")], on_bad_index="skip")
-    ids, offsets = make_bags(rng, 6, rng.integers(0, 2 * PIECE + 90, 12))
+    ids, offsets = make_bags(rng, 6, rng.integers(0, 2 * BLOCK_ROWS + 90, 12))
     pe.set_num_threads(3)
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda _: lookup(ids, offsets).tobytes(), range(8)))

@@ -126,7 +126,7 @@ def test_reordering_and_padding(isa, rng, index, shared):
 
 @pytest.mark.parametrize("index", ["i4", "i8"])
 @pytest.mark.parametrize("longest", [400, 6000])
-def test_copies_into_results_too_large_for_the_cache(isa, rng, prefetching, index, longest):
+def test_copies_into_results_too_large_for_the_cache(isa, rng, tuning, index, longest):
     lengths = rng.integers(0, longest, 6 * (220_000 // longest))
     lengths[-1] = longest
     values = rng.integers(0, 256, lengths.sum(), np.uint8)
@@ -142,7 +142,7 @@ def test_copies_into_results_too_large_for_the_cache(isa, rng, prefetching, inde
 
 
 @pytest.mark.parametrize("dim", [129, 161, 1111])
-def test_sequences_too_large_for_the_cache(isa, rng, prefetching, dim):
+def test_sequences_too_large_for_the_cache(isa, rng, tuning, dim):
     table = rng.standard_normal((300_000 // dim, dim)).astype("f2")
     order = np.arange(len(table))
     for ids in order, order[::-1]:

@@ -1,11 +1,10 @@
-"""Finds the bad value after a kernel has refused its input, and puts it into words.
+"""Puts a kernel's fault, a kind and a position, into words that name the user's argument."""
 
-Kernels only say that something is wrong, which keeps their loops short. Each function here raises
-if it finds a fault and returns if not.
-"""
+from typing import NamedTuple
 
 import numpy as np
 
+from .._kernels.runtime import KernelFault
 from .arrays import Array
 
 _SEARCH_STEP = 1 << 20
@@ -27,6 +26,77 @@ def first_outside(values: Array, low: int, stop: int) -> int | None:
 def describe_item(values: Array, name: str, position: int) -> str:
     where = ", ".join(map(str, np.unravel_index(position, values.shape or (1,))))
     return f"{name}[{where}] = {values.flat[position]}"
+
+
+def _changed(name: str) -> ValueError:
+    return ValueError(f"{name} changed while the call was reading it")
+
+
+class Indices(NamedTuple):
+    """They must be below `limit`, the size of `what`."""
+
+    values: Array
+    name: str
+    limit: int
+    what: str
+    lists: Array | None = None  # offsets, if the caller gave the indices as lists
+    remark: str = ""
+
+    def describe(self, position: int) -> str:
+        values, name = self.values, self.name
+        if self.lists is not None:
+            row = int(np.searchsorted(self.lists, position, "right")) - 1
+            start = int(self.lists[row])
+            values, name, position = values[start:], f"{name}[{row}]", position - start
+        return describe_item(values, name, position) + self.remark
+
+    def error(self, position: int) -> Exception:
+        if 0 <= int(self.values.flat[position]) < self.limit:
+            return _changed(self.name)
+        return IndexError(f"{self.describe(position)} is out of range for {self.what}")
+
+
+class Offsets(NamedTuple):
+    """They point into `size` entries of the argument `of`."""
+
+    values: Array
+    name: str
+    size: int
+    of: str
+
+    def _cause(self, at: int) -> str | None:
+        values, name, size, of = self
+        if not values.size:
+            return f"{name} is empty, so the {size} entries of {of} are in no bag"
+        item = f"{name}[{at}] = {values[at]}"
+        if at and values[at] < values[at - 1]:
+            return f"{item} is below {name}[{at - 1}] = {values[at - 1]}"
+        if not at and values[at]:
+            return f"{item}, but it must be 0"
+        if int(values[at]) > size:
+            return f"{item} is past the {size} entries of {of}"
+        if at == values.size - 1 and int(values[at]) < size:
+            return f"{item} is the last offset, which leaves out some of the {size} entries of {of}"
+        return None
+
+    def error(self, position: int) -> Exception:
+        if (cause := self._cause(position)) is None:
+            return _changed(self.name)
+        if self.values.size and self.values.min() >= 0 and self.values.sum(dtype=float) == self.size:
+            cause += (
+                f". They add up to {self.size}, so they look like lengths: "
+                "pyembed.lengths_to_offsets converts those"
+            )
+        return ValueError(cause)
+
+
+def explain(
+    fault: KernelFault, indices: Indices | None = None, offsets: Offsets | None = None
+) -> Exception:
+    """The error to raise for a fault in one of these arguments."""
+    culprit = {"index": indices, "offset": offsets}[fault.kind]
+    assert culprit is not None
+    return culprit.error(fault.position)
 
 
 def check_indices(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from .._args.arrays import (
@@ -16,15 +17,15 @@ from .._args.arrays import (
     as_out,
     result_dtype,
 )
+from .._args.errors import Indices, Offsets, explain
 from .._args.tensors import Anchor, is_tensor
 from .._kernels.bag import Features
-from .._kernels.runtime import KernelRefusal
+from .._kernels.runtime import KernelFault
 from .._table.table import Table, as_rows, as_table
 from .features import (
     HasFeatures,
     Name,
     by_name,
-    check_batch,
     column_slices,
     one_for_each,
     read_features,
@@ -178,23 +179,27 @@ class TableBatch(HasFeatures):
         starts = read_offsets(offsets, lengths, len(self._features), ids.size)
         try:
             return self._native.look_up(ids, starts, weights, pooled, dtype, out)
-        except KernelRefusal:
-            limits = [self._id_limit(feature.table) for feature in self._features]
-            check_batch(ids, starts, self._features, limits)
-            for name, id_map in self._maps.items():
-                if id_map is not None and id_map.entries.ndim == 1:  # the caller can change these
-                    argument = f"index_remapping[{name!r}]"
-                    read_remapping(id_map.entries, argument, len(self._tables[name]))
-            raise
+        except KernelFault as fault:
+            bags = Offsets(starts, "offsets", ids.size, "indices")
+            indices = None if fault.kind == "offset" else self._ids_at(fault.position, ids, starts)
+            raise explain(fault, indices, bags) from None
 
-    def _id_limit(self, table: Name) -> tuple[int, str] | None:
-        id_map, count = self._maps[table], len(self._tables[table])
-        if id_map is None:
-            return count, f"table {table!r} of {count} rows"
-        if id_map.entries.ndim > 1:
-            return None
-        size = len(id_map.entries)
-        return size, f"the {size} ids that index_remapping takes to table {table!r} of {count} rows"
+    def _ids_at(self, position: int, ids: Array, offsets: Array) -> Indices:
+        """What the id at `position` had to be, and whose it is."""
+        batch = (offsets.size - 1) // len(self._features)
+        number = int(np.searchsorted(offsets[::batch], position, "right")) - 1
+        feature = self._features[number]
+        own_offsets = offsets[number * batch : (number + 1) * batch]
+        sample = np.searchsorted(own_offsets, position, "right") - 1
+        id_map, limit = self._maps[feature.table], len(self._tables[feature.table])
+        what = f"table {feature.table!r} of {limit} rows"
+        if id_map is not None:
+            if id_map.entries.ndim == 1:  # the caller can change these
+                read_remapping(id_map.entries, f"index_remapping[{feature.table!r}]", limit)
+            limit = len(id_map.entries)
+            what = f"the {limit} ids that index_remapping takes to {what}"
+        remark = f" (feature {feature.name!r}, sample {sample})"
+        return Indices(ids, "indices", limit, what, remark=remark)
 
     def __repr__(self) -> str:
         return f"TableBatch({len(self._tables)} tables, {len(self._features)} features)"

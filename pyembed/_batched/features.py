@@ -76,10 +76,10 @@ def one_for_each(names: Sequence[Name], given: Any, argument: str, what: str) ->
     return values
 
 
-def _table_named(tables: Sequence[Name], choice: Any) -> Name:
+def _table_named(tables: Sequence[Name], names: Set[Name], choice: Any) -> Name:
     if not isinstance(choice, str):
         choice = as_int(choice, "each entry of feature_table_map")
-    if choice in tables:
+    if choice in names:
         return choice  # type: ignore[no-any-return]
     if isinstance(choice, int) and 0 <= choice < len(tables):
         return tables[choice]
@@ -96,7 +96,8 @@ def read_features(tables: Sequence[Name], feature_table_map: Any, pooling: Any) 
     if not chosen:
         raise ValueError("feature_table_map is empty")
     if feature_table_map is not None:
-        chosen = {name: _table_named(tables, choice) for name, choice in chosen.items()}
+        names = set(tables)
+        chosen = {name: _table_named(tables, names, choice) for name, choice in chosen.items()}
     given = [pooling] * len(chosen) if isinstance(pooling, str) else pooling
     poolings = [
         as_choice(each, "pooling", POOLINGS)

@@ -15,5 +15,6 @@ cdef bint holds_objects(cnp.dtype dtype) noexcept
 cdef tuple shape_of(cnp.ndarray array)
 cpdef cnp.ndarray allocate(tuple shape, cnp.dtype dtype)
 cpdef cnp.ndarray contiguous(cnp.ndarray array, cnp.dtype dtype)
+cpdef int refuse_overlap(cnp.ndarray out, inputs) except -1
 cdef cnp.ndarray open_result(cnp.ndarray out, tuple shape, cnp.dtype dtype, inputs, bint any_pitch)
 cdef cnp.ndarray close_result(cnp.ndarray out, cnp.ndarray written)

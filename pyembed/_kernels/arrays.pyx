@@ -32,16 +32,8 @@ cdef Py_ssize_t ALIGNMENT = 64, WORTH_ALIGNING = 16384
 cdef Py_ssize_t RECYCLED_FROM = 1 << 20, RECYCLED_UP_TO = 128 << 20
 cdef list recent_storage = []
 
-# For each kernel format: the C constant, the bits in a value, the bytes of scale and bias.
 cdef dict FORMATS = {
-    "fp32": (c.PE_ROW_F32, 32, 0),
-    "fp16": (c.PE_ROW_F16, 16, 0),
-    "bf16": (c.PE_ROW_BF16, 16, 0),
-    "fp8": (c.PE_ROW_FP8, 8, 0),
-    "int8-fp32": (c.PE_ROW_INT8_F32, 8, 8),
-    "int8": (c.PE_ROW_INT8, 8, 4),
-    "int4": (c.PE_ROW_INT4, 4, 4),
-    "int2": (c.PE_ROW_INT2, 2, 4),
+    c.PE_FORMATS[format].name.decode(): format for format in range(<int>c.PE_NUM_FORMATS)
 }
 
 
@@ -50,7 +42,16 @@ class ResultTooLarge(MemoryError, ValueError):
 
 
 def format_sizes(str kernel_format):
-    return FORMATS[kernel_format][1:]
+    """The bits in a value, and the bytes of a row's scale and bias."""
+    cdef int format = FORMATS[kernel_format]
+    return c.PE_FORMATS[format].bits, c.PE_FORMATS[format].params_bytes
+
+
+cdef c.pe_format format_of_floats(pe_type kind) noexcept:
+    cdef int format = 0
+    while c.PE_FORMATS[format].stored_type != kind:
+        format += 1
+    return <c.pe_format>format
 
 
 cdef pe_type type_of(cnp.dtype dtype, str name) except *:
@@ -89,7 +90,7 @@ cdef int describe_matrix(cnp.ndarray array, str name, pe_rows *rows) except -1:
     rows[0] = pe_rows(
         data=<uint8_t *>array.data, count=array.shape[0], stride=array.strides[0],
         dim=array.shape[1], row_bytes=array.shape[1] * cnp.PyArray_ITEMSIZE(array),
-        codes_at=0, params_at=0, format=c.PE_ROW_F32, exponent_bits=0, exponent_bias=0,
+        codes_at=0, params_at=0, format=c.PE_ROW_F64, exponent_bits=0, exponent_bias=0,
     )
     return 0
 
@@ -101,7 +102,7 @@ cdef class Rows:
         self, cnp.ndarray array not None, str kernel_format, int64_t dim, bint params_first,
         int exponent_bits, int exponent_bias,
     ):
-        format, bits, params_bytes = FORMATS[kernel_format]
+        bits, params_bytes = format_sizes(kernel_format)
         if array.descr.type_num != cnp.NPY_UINT8:
             raise TypeError(f"rows must be uint8, not {array.dtype}")
         describe_matrix(array, "rows", &self.rows)
@@ -112,7 +113,7 @@ cdef class Rows:
             raise ValueError("fp8 exponent out of range")
         self.array = array
         is_e4m3 = (kernel_format, exponent_bits, exponent_bias) == ("fp8", 4, 7)
-        self.rows.format = c.PE_ROW_E4M3 if is_e4m3 else format
+        self.rows.format = c.PE_ROW_E4M3 if is_e4m3 else FORMATS[kernel_format]
         self.rows.dim = dim
         self.rows.row_bytes = code_bytes + params_bytes
         self.rows.codes_at = params_bytes if params_first else 0
@@ -134,8 +135,7 @@ cdef int describe_rows(object table, str name, pe_rows *rows) except -1:
             "wrap packed rows with Table.from_packed"
         )
     describe_matrix(array, name, rows)
-    rows.format = c.PE_ROW_F32 if kind == c.PE_F32 else c.PE_ROW_F16 if kind == c.PE_F16 else (
-        c.PE_ROW_BF16 if kind == c.PE_BF16 else c.PE_ROW_F64)
+    rows.format = format_of_floats(kind)
     return 0
 
 
@@ -177,6 +177,15 @@ cdef bint holds_objects(cnp.dtype dtype) noexcept:
 
 cdef tuple shape_of(cnp.ndarray array):
     return tuple([array.shape[axis] for axis in range(array.ndim)])
+
+
+cdef bint has_shape(cnp.ndarray array, tuple shape) except -1:
+    if array.ndim != len(shape):
+        return False
+    for axis in range(array.ndim):
+        if <object>array.shape[axis] != shape[axis]:
+            return False
+    return True
 
 
 cdef cnp.ndarray new_storage(cnp.npy_intp size):
@@ -280,9 +289,9 @@ cdef cnp.ndarray open_result(cnp.ndarray out, tuple shape, cnp.dtype dtype, inpu
     """The array for a kernel to fill: C-ordered or, with any_pitch, a matrix of such rows."""
     if out is None:
         return new_array(shape, dtype, True)
-    if not cnp.PyArray_EquivTypes(out.descr, dtype):
+    if out.descr is not dtype and not cnp.PyArray_EquivTypes(out.descr, dtype):
         raise TypeError(f"out has dtype {out.dtype}, but the result is {dtype}")
-    if shape_of(out) != shape:
+    if not has_shape(out, shape):
         raise ValueError(f"out has shape {shape_of(out)}, but the result has shape {shape}")
     if not cnp.PyArray_ISWRITEABLE(out):
         raise ValueError("out is read-only")

@@ -7,25 +7,10 @@ from .arrays import Rows
 
 _Array: TypeAlias = NDArray[Any]
 
-def pool(
-    ids: _Array,
-    table: Rows | _Array,
-    offsets: _Array | None,
-    has_last_offset: bool,
-    mode: str,
-    weights: _Array | None,
-    padding_idx: int | None,
-    dtype: np.dtype[Any] | None,
-    out: _Array | None,
-) -> _Array: ...
-def pool_at_once(
-    ids: object,
-    table: Rows | _Array,
-    offsets: object,
-    has_last_offset: object,
-    mode: object,
-    weights: object,
-) -> _Array | None: ...
+LOOPS: tuple[str, ...]
+
+def start_probe(forced: str | None) -> None: ...
+def stop_probe() -> set[str]: ...
 def sequence(
     ids: _Array, name: str, table: Rows | _Array, dtype: np.dtype[Any] | None, out: _Array | None
 ) -> _Array: ...

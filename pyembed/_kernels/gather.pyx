@@ -1,20 +1,38 @@
 """Reduces gather and index_select, at any rank and stride, to the few axes that differ."""
 
 cimport numpy as cnp
-from libc.stdint cimport uint8_t
+from libc.stdint cimport int64_t, uint8_t
 
 from . cimport contract as c
 from .arrays cimport close_result, contiguous, holds_objects, open_result, shape_of, type_of
-from .runtime cimport active_kernels, run
+from .runtime cimport active_kernels, active_tuning, run
 
 import numpy as np
+
+
+cdef extern from "gather/job.h":
+    enum:
+        PE_MAX_RANK
+
+    ctypedef struct pe_axis:
+        int64_t size, source_stride, index_stride, out_stride
+
+    ctypedef struct pe_gather:
+        const uint8_t *source
+        const uint8_t *index
+        uint8_t *out
+        c.pe_type index_type
+        int64_t item_bytes, limit, step
+        int rank
+        const c.pe_tuning *tuning
+        pe_axis axes[1]
 
 cnp.import_array()
 
 cdef cnp.dtype INT64 = np.dtype(np.int64)
 
 
-cdef bint continues(const c.pe_axis *outer, const c.pe_axis *inner) noexcept:
+cdef bint continues(const pe_axis *outer, const pe_axis *inner) noexcept:
     return (
         outer.source_stride == inner.source_stride * inner.size
         and outer.index_stride == inner.index_stride * inner.size
@@ -22,11 +40,11 @@ cdef bint continues(const c.pe_axis *outer, const c.pe_axis *inner) noexcept:
 
 
 cdef void lay_out_axes(
-    c.pe_gather *job, cnp.ndarray source, int dim, cnp.ndarray index, bint selecting,
+    pe_gather *job, cnp.ndarray source, int dim, cnp.ndarray index, bint selecting,
     cnp.ndarray result,
 ) noexcept:
-    cdef c.pe_axis axis
-    cdef c.pe_axis *axes = job.axes
+    cdef pe_axis axis
+    cdef pe_axis *axes = job.axes
     cdef int rank = 0, gathered = -1
     for a in range(result.ndim):
         if result.shape[a] == 1:
@@ -46,7 +64,7 @@ cdef void lay_out_axes(
         rank += 1
     if 0 <= gathered < rank - 2:
         axes[gathered], axes[rank - 2] = axes[rank - 2], axes[gathered]
-    axis = c.pe_axis(size=1, source_stride=0, index_stride=0, out_stride=job.item_bytes)
+    axis = pe_axis(size=1, source_stride=0, index_stride=0, out_stride=job.item_bytes)
     if rank < 2:
         axes[1] = axes[0] if rank else axis
         axes[0] = axis
@@ -58,7 +76,7 @@ def gather(
     cnp.ndarray out,
 ):
     """When selecting, index is 1-D and serves every position on the other axes."""
-    cdef c.pe_gather job
+    cdef pe_gather job
     job.item_bytes = cnp.PyArray_ITEMSIZE(source)
     if job.item_bytes not in (1, 2, 4, 8, 16) or holds_objects(source.descr):
         raise TypeError(
@@ -90,5 +108,6 @@ def gather(
     job.out, job.limit, job.step = <uint8_t *>result.data, source.shape[dim], source.strides[dim]
     lay_out_axes(&job, source, dim, index, selecting, result)
     cdef double item_cost = 0.5 if job.axes[job.rank - 1].index_stride else job.item_bytes / 16.0
+    job.tuning = active_tuning()
     run(active_kernels().gather, &job, item_cost * cnp.PyArray_SIZE(result))
     return close_result(out, result)

@@ -9,12 +9,55 @@ from .arrays cimport (
     allocate, close_result, contiguous, describe_ints, describe_reals, holds_objects, open_result,
     shape_of, type_of,
 )
-from .runtime cimport active_core, active_kernels, check, run
+from .runtime cimport active_kernels, active_tuning, check, run
 
 import numpy as np
 
 cdef extern from *:
     ctypedef long long product "__int128"  # of two sizes, which cannot overflow
+
+
+cdef extern from "jagged/job.h":
+    ctypedef struct pe_cumsum:
+        c.pe_vector lengths
+        void *offsets
+        c.pe_type type
+
+    ctypedef struct pe_request:
+        const uint8_t *items
+        int64_t first_item, num_items, first_candidate
+
+    ctypedef struct pe_reorder:
+        const pe_request *requests
+        int64_t num_requests, num_features
+        const int64_t *shared_before
+        int64_t batch
+        c.pe_vector source, target
+        uint8_t *out
+        int64_t out_items, item_bytes
+        const c.pe_tuning *tuning
+        bint refuses_negative
+
+    ctypedef struct pe_pad:
+        c.pe_vector offsets
+        uint8_t *jagged
+        uint8_t *padded
+        int64_t num_items, item_bytes, max_length
+        const uint8_t *padding
+        int64_t padding_bytes
+        const c.pe_tuning *tuning
+
+    ctypedef struct pe_split:
+        int64_t num_rows, block_rows, first_owner
+
+    ctypedef struct pe_bucketize:
+        const pe_split *splits
+        int64_t num_features, batch, num_owners
+        c.pe_vector ids, offsets, weights
+        int64_t *lengths
+        int64_t *cursors
+        int64_t *local_ids
+        float *local_weights
 
 cnp.import_array()
 
@@ -23,7 +66,7 @@ cdef cnp.dtype INT64 = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32)
 
 cdef int require(bint consistent) except -1:
     """The callers find the words for what is wrong, as they do when a kernel refuses."""
-    return check(c.PE_OK if consistent else c.PE_BAD_OFFSETS)
+    return check(c.pe_outcome(c.PE_OK if consistent else c.PE_BAD_OFFSET, 0))
 
 
 cdef cnp.ndarray plain_offsets(cnp.ndarray offsets, c.pe_vector *vector):
@@ -51,7 +94,7 @@ cdef double copy_cost(cnp.ndarray result, int64_t segments) noexcept:
 
 
 def cumsum(cnp.ndarray lengths not None, cnp.dtype dtype not None, cnp.ndarray out):
-    cdef c.pe_cumsum job
+    cdef pe_cumsum job
     describe_ints(lengths, "lengths", &job.lengths)
     job.type = type_of(dtype, "dtype")
     if job.type != c.PE_I32 and job.type != c.PE_I64:
@@ -62,7 +105,7 @@ def cumsum(cnp.ndarray lengths not None, cnp.dtype dtype not None, cnp.ndarray o
     return close_result(out, result)
 
 
-cdef int place_requests(c.pe_request *requests, const c.pe_vector *batch_offsets) except -1:
+cdef int place_requests(pe_request *requests, const c.pe_vector *batch_offsets) except -1:
     cdef int64_t b
     for b in range(batch_offsets.count):
         requests[b].first_candidate = c.int_at(batch_offsets, b)
@@ -70,7 +113,7 @@ cdef int place_requests(c.pe_request *requests, const c.pe_vector *batch_offsets
     return require(requests[0].first_candidate == 0)
 
 
-cdef int attach_items(const c.pe_reorder *job, c.pe_request *requests, list pieces) except -1:
+cdef int attach_items(const pe_reorder *job, pe_request *requests, list pieces) except -1:
     """Points the requests at one array that they share, or each at its own."""
     cdef cnp.ndarray piece = pieces[0]
     cdef int64_t shared = job.shared_before[job.num_features], first_item = 0, segment, b
@@ -99,7 +142,7 @@ cpdef cnp.ndarray reorder(
 
     Without source and target, the items are lengths: a negative integer is refused.
     """
-    cdef c.pe_reorder job
+    cdef pe_reorder job
     cdef c.pe_vector request_starts
     inputs = None if out is None else [source, target, batch_offsets, *pieces]
     pieces = [contiguous(piece, (<cnp.ndarray?>piece).descr) for piece in pieces]
@@ -111,7 +154,7 @@ cpdef cnp.ndarray reorder(
         source = plain_offsets(contiguous(source, INT64), &job.source)
         target = plain_offsets(contiguous(target, INT64), &job.target)
     batch_offsets = plain_offsets(batch_offsets, &request_starts)
-    job.core = active_core()
+    job.tuning = active_tuning()
     job.num_requests = request_starts.count - 1
     cdef int64_t candidates = c.int_at(&request_starts, job.num_requests)
     require(candidates >= 0 and (num_candidates is None or num_candidates == candidates))
@@ -141,8 +184,8 @@ cpdef cnp.ndarray reorder(
     cdef cnp.ndarray result = open_result(out, shape, items.descr, inputs, False)
     job.out, job.out_items = <uint8_t *>result.data, out_items
 
-    cdef c.pe_request *requests = <c.pe_request *>PyMem_Malloc(
-        request_starts.count * sizeof(c.pe_request) + (job.num_features + 1) * sizeof(int64_t))
+    cdef pe_request *requests = <pe_request *>PyMem_Malloc(
+        request_starts.count * sizeof(pe_request) + (job.num_features + 1) * sizeof(int64_t))
     if not requests:
         raise MemoryError
     cdef int64_t *shared_before = <int64_t *>(requests + request_starts.count)
@@ -219,7 +262,7 @@ def pad(
     cnp.ndarray values not None, cnp.ndarray offsets not None, max_length,
     bytes padding not None, cnp.ndarray out,
 ):
-    cdef c.pe_pad job
+    cdef pe_pad job
     inputs = (values, offsets)
     values, offsets = contiguous(values, values.descr), plain_offsets(offsets, &job.offsets)
     job.item_bytes, job.num_items = item_bytes(values, 1), values.shape[0]
@@ -229,13 +272,13 @@ def pad(
     cdef cnp.ndarray result = open_result(out, shape, values.descr, inputs, False)
     job.jagged, job.padded = <uint8_t *>values.data, <uint8_t *>result.data
     job.padding, job.padding_bytes, job.max_length = padding, len(padding), max_length
-    job.core = active_core()
+    job.tuning = active_tuning()
     run(active_kernels().pad, &job, copy_cost(result, 16 * job.offsets.count))
     return close_result(out, result)
 
 
 def unpad(cnp.ndarray padded not None, cnp.ndarray offsets not None, cnp.ndarray out):
-    cdef c.pe_pad job
+    cdef pe_pad job
     inputs = (padded, offsets)
     padded, offsets = contiguous(padded, padded.descr), plain_offsets(offsets, &job.offsets)
     job.item_bytes, job.max_length = item_bytes(padded, 2), padded.shape[1]
@@ -245,7 +288,7 @@ def unpad(cnp.ndarray padded not None, cnp.ndarray offsets not None, cnp.ndarray
     shape = (job.num_items, *shape_of(padded)[2:])
     cdef cnp.ndarray result = open_result(out, shape, padded.descr, inputs, False)
     job.jagged, job.padded, job.padding = <uint8_t *>result.data, <uint8_t *>padded.data, NULL
-    job.padding_bytes, job.core = 0, active_core()
+    job.padding_bytes, job.tuning = 0, active_tuning()
     run(active_kernels().pad, &job, copy_cost(result, 16 * job.offsets.count))
     return close_result(out, result)
 
@@ -258,9 +301,9 @@ def bucketize(
 
     Returns lengths as [owner][feature][sample], the owners' own row numbers and their weights.
     """
-    cdef c.pe_bucketize job
+    cdef pe_bucketize job
     cdef cnp.ndarray blocks = np.array(splits, np.int64).reshape(-1, 3)
-    job.splits, job.num_features = <c.pe_split *>blocks.data, blocks.shape[0]
+    job.splits, job.num_features = <pe_split *>blocks.data, blocks.shape[0]
     for num_rows, block_rows, first_owner in blocks.tolist():
         if block_rows < 1 or first_owner < 0 or num_rows > block_rows * (num_owners - first_owner):
             raise ValueError("splits leave some rows without an owner")

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from .._args.arrays import Array, as_array, as_int, as_integers, as_out
 from .._args.errors import check_indices
 from .._kernels import gather as native
-from .._kernels.runtime import KernelRefusal
+from .._kernels.runtime import KernelFault
 
 
 def _gather(input: Any, dim: Any, index: Any, selecting: bool, out: Any) -> Array:
@@ -30,7 +30,7 @@ def _gather(input: Any, dim: Any, index: Any, selecting: bool, out: Any) -> Arra
     what = f"axis {axis} of input, which has size {source.shape[axis]}"
     try:
         result = native.gather(source, axis, positions, selecting, out)
-    except KernelRefusal:
+    except KernelFault:
         check_indices(positions, "index", source.shape[axis], what)
         raise
     if not result.size:

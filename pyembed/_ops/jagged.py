@@ -19,7 +19,7 @@ from .._args.arrays import (
 )
 from .._args.errors import check_indices, check_lengths, check_offsets
 from .._kernels import jagged
-from .._kernels.runtime import KernelRefusal
+from .._kernels.runtime import KernelFault
 
 _INT32 = np.dtype(np.int32)
 
@@ -39,7 +39,7 @@ def as_items(values: Any, name: str, rank: int = 1) -> Array:
 def running_total(lengths: Array, name: str, dtype: DType, out: Array | None = None) -> Array:
     try:
         return jagged.cumsum(lengths, dtype, out)
-    except KernelRefusal:
+    except KernelFault:
         check_lengths(lengths, name)
         if (total := lengths.sum(dtype=object)) > np.iinfo(dtype).max:
             advice = "; ask for int64" if dtype != INT64 else ""
@@ -147,7 +147,7 @@ def jagged_to_padded(
     padding = _as_padding(padding_value, items.dtype)
     try:
         return jagged.pad(items, starts, max_length, padding, as_out(out, offsets))
-    except KernelRefusal:
+    except KernelFault:
         check_offsets(starts, "offsets", len(items), "values")
         raise
 
@@ -159,7 +159,7 @@ def padded_to_jagged(padded: ArrayLike, offsets: ArrayLike, *, out: Array | None
         raise ValueError(f"offsets has {len(starts)} entries; {len(rows)} rows need one more")
     try:
         return jagged.unpad(rows, starts, as_out(out, offsets))
-    except KernelRefusal:
+    except KernelFault:
         check_offsets(starts, "offsets", None)
         lengths = np.diff(starts)
         for row in np.flatnonzero(lengths > rows.shape[1])[:1]:

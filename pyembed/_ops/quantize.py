@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 from .._args.arrays import FLOAT32, UINT8, Array, as_array, as_choice, is_float
 from .._kernels.arrays import allocate, contiguous
 from .._kernels.quantize import encode
+from .._kernels.runtime import KernelFault
 from .._table.formats import FORMAT_OF_DTYPE, RowFormat, row_format
 from .._table.table import Table
 
@@ -39,10 +40,13 @@ def quantize_rows(matrix: Array, format: RowFormat, method: str, first_row: int 
         if not in_place:
             with np.errstate(over="ignore", invalid="ignore"):  # the kernel finds such rows
                 part = contiguous(part, FLOAT32)
-        bad = encode(part, format.describe(packed[start : start + step], dim), method == "mse")
-        if bad is not None:
-            cause = _why_unstorable(matrix[start + bad], format)
-            raise ValueError(f"row {first_row + start + bad} of matrix cannot be stored: {cause}")
+        target = format.describe(packed[start : start + step], dim)
+        try:
+            encode(part, target, method == "mse")
+        except KernelFault as fault:
+            row = start + fault.position
+            cause = _why_unstorable(matrix[row], format)
+            raise ValueError(f"row {first_row + row} of matrix cannot be stored: {cause}") from None
     return Table._wrap(packed, format, dim)
 
 

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from .._args.arrays import INT64, Array, as_flag, as_int, as_integer_vector, as_out
 from .._args.errors import check_lengths, check_offsets
 from .._kernels import jagged
-from .._kernels.runtime import KernelRefusal
+from .._kernels.runtime import KernelFault
 from .jagged import as_item_weights, as_items, closed_offsets, running_total
 
 
@@ -130,7 +130,7 @@ def _reorder(
             total,
             as_out(out, source_offsets, target_offsets),
         )
-    except KernelRefusal as refusal:
+    except KernelFault as refusal:
         unexplained = refusal
     check_offsets(source, names.source, sum(map(len, pieces)), names.values)
     _check_layout(
@@ -177,7 +177,7 @@ def reorder_batched_ad_lengths(
         return jagged.reorder(
             [lengths], None, None, requests, shared, stated, batch, None, as_out(out, batch_offsets)
         )
-    except KernelRefusal as refusal:
+    except KernelFault as refusal:
         unexplained = refusal
     _check_layout(
         len(lengths), "cat_ad_lengths", requests, shared, ("num_ads_in_batch", stated), batch

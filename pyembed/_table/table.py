@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._args.arrays import FLOAT32, UINT8, Array, DType, as_array, as_int, as_integers
-from .._args.errors import check_indices
+from .._args.errors import Indices, explain
 from .._args.tensors import Anchor, is_tensor
 from .._kernels import bag
 from .._kernels.arrays import Rows, allocate
-from .._kernels.runtime import KernelRefusal
+from .._kernels.runtime import KernelFault
 from .formats import FORMAT_OF_DTYPE, RowFormat, row_format
 
 _ROWS_PER_STEP = 1 << 16
@@ -119,6 +119,17 @@ class Table:
         packed = read_rows(ids, "indices", self._live_rows(), UINT8, None)
         return Table._wrap(packed, self._format, self._dim)
 
+    def __getitem__(self, rows: slice) -> "Table":
+        """A view of a slice of the rows."""
+        if not isinstance(rows, slice):
+            raise TypeError(
+                f"a Table takes a slice of rows, not {type(rows).__name__}; "
+                "Table.take copies rows, and pyembed.embedding decodes them"
+            )
+        return Table._wrap(self.packed[rows], self._format, self._dim, self._anchor)
+
+    __iter__ = None  # or having __getitem__ would make a Table look iterable
+
     def __len__(self) -> int:
         return len(self._rows.array)
 
@@ -157,11 +168,9 @@ def as_rows(weight: Any, name: str) -> Rows | Array:
     return weight._live_rows() if isinstance(weight, Table) else as_array(weight, name)
 
 
-def check_row_numbers(
-    ids: Array, name: str, rows: Rows | Array, lists: Array | None = None
-) -> None:
+def row_numbers(ids: Array, name: str, rows: Rows | Array, lists: Array | None = None) -> Indices:
     count = len(rows.array if isinstance(rows, Rows) else rows)
-    check_indices(ids, name, count, f"a table of {count} rows", lists)
+    return Indices(ids, name, count, f"a table of {count} rows", lists)
 
 
 def read_rows(
@@ -169,6 +178,5 @@ def read_rows(
 ) -> Array:
     try:
         return bag.sequence(ids, name, rows, dtype, out)
-    except KernelRefusal:
-        check_row_numbers(ids, name, rows)
-        raise
+    except KernelFault as fault:
+        raise explain(fault, row_numbers(ids, name, rows)) from None

@@ -23,7 +23,7 @@ from .._batched.features import (
 from .._files.format import Entry
 from .._files.table_file import AnyPath, TableFile, open_tables
 from .._kernels import jagged
-from .._kernels.runtime import KernelRefusal
+from .._kernels.runtime import KernelFault
 from ._placement import place_tables
 
 
@@ -199,7 +199,7 @@ class ShardedTableBatch(HasFeatures):
             counts, rows, factors = jagged.bucketize(
                 ids, starts, weights, self._splits, self._num_ranks
             )
-        except KernelRefusal:
+        except KernelFault:
             limits = [
                 (split.num_rows, f"table {feature.table!r} of {split.num_rows} rows")
                 for feature, split in zip(self._features, self._splits, strict=True)

@@ -1,22 +1,10 @@
-/* Compiled once for each ISA. The build defines PE_ISA, PE_TABLE, PE_LANES and PE_VEC_HEADER. */
-#include "bag.h"
-#include "gather.h"
-#include "jagged.h"
-#include "quantize.h"
-#include "reorder.h"
-#include "sequence.h"
+/* Collects one ISA's kernels. Like the families' units, it is compiled once for each ISA. */
+#include "runtime/kernels.h"
+#include "simd/isa.h"
 
-/* Lets tools/check_isa.py tell which functions in the linked library are whose. */
-static const char marker __asm__("variant_" PE_ISA) __attribute__((used)) = 0;
+#define DECLARE(name) pe_kernel PE_VARIANT(name);
+#define FILL_SLOT(name) .name = PE_VARIANT(name),
 
-const pe_kernels PE_TABLE = {
-    .isa = PE_ISA,
-    .pooled = pooled_lookup,
-    .sequence = sequence_lookup,
-    .quantize = quantize_rows,
-    .cumsum = lengths_to_offsets,
-    .reorder = reorder_segments,
-    .pad = pad_segments,
-    .bucketize = bucketize_ids,
-    .gather = gather_items,
-};
+PE_EACH_KERNEL(DECLARE)
+
+const pe_kernels PE_VARIANT(kernels) = {.isa = PE_ISA_NAME, PE_EACH_KERNEL(FILL_SLOT)};

@@ -1,0 +1,26 @@
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from .._args.arrays import Array
+from .._table.table import Table
+
+MODES: tuple[str, ...]
+
+def embedding_bag(
+    input: ArrayLike,
+    weight: Table | ArrayLike,
+    offsets: ArrayLike | None = None,
+    *,
+    mode: str = "mean",
+    per_sample_weights: ArrayLike | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    dtype: Any = None,
+    out: Array | None = None,
+    row_weights: ArrayLike | None = None,
+    normalize: bool = False,
+) -> Array: ...
+def embedding(
+    input: ArrayLike, weight: Table | ArrayLike, *, dtype: Any = None, out: Array | None = None
+) -> Array: ...
