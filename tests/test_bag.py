@@ -59,7 +59,15 @@ def test_arrays_keep_their_dtype(isa, rng, dtype, mode):
 def test_long_bags_among_many_short_ones(isa, rng, fmt, mode, dim):
     table = make_table(rng, fmt, dim, rows=9)
     ids, offsets = make_bags(
-        rng, 9, [BLOCK_ROWS, BLOCK_ROWS + 1, 0, 2 * BLOCK_ROWS + 99, *rng.integers(0, 3, 1500 if dim < 99 else 3)]
+        rng,
+        9,
+        [
+            BLOCK_ROWS,
+            BLOCK_ROWS + 1,
+            0,
+            2 * BLOCK_ROWS + 99,
+            *rng.integers(0, 3, 1500 if dim < 99 else 3),
+        ],
     )
     ids[2 * BLOCK_ROWS + 1 : 3 * BLOCK_ROWS + 30] = 2  # a whole block of padding
     result = pool(ids, table, offsets, mode, padding_idx=2)
@@ -111,7 +119,9 @@ def test_modes_on_packed_rows(isa, fmt):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
-@pytest.mark.parametrize("ids", [[0, 1], [1, 0], [0] + [1] * BLOCK_ROWS, [1] * BLOCK_ROWS + [0]], ids=len)
+@pytest.mark.parametrize(
+    "ids", [[0, 1], [1, 0], [0] + [1] * BLOCK_ROWS, [1] * BLOCK_ROWS + [0]], ids=len
+)
 def test_max_keeps_nan(isa, dtype, ids):
     table = np.array([[np.nan] * 20, [5] * 20], dtype)
     assert np.isnan(pe.embedding_bag([ids], table, mode="max")).all()

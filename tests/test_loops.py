@@ -115,7 +115,9 @@ def test_bags_of_one_row_do_not_depend_on_their_neighbours(isa, rng, fmt, layout
 
 
 @pytest.mark.parametrize(("fmt", "layout"), [kind for kind in KINDS if kind[0] != "fp64"])
-@pytest.mark.parametrize("lengths", [[1] * 40, [0, 1, 2, 30, BLOCK_ROWS + 1, 3]], ids=["ones", "mixed"])
+@pytest.mark.parametrize(
+    "lengths", [[1] * 40, [0, 1, 2, 30, BLOCK_ROWS + 1, 3]], ids=["ones", "mixed"]
+)
 def test_float16_results_are_the_float32_ones_rounded(isa, rng, fmt, layout, lengths):
     for dim in [*range(6, 70), 127, 128, 130, 132, 324, 700]:
         table = make_table(rng, fmt, dim, layout)

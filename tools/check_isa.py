@@ -32,9 +32,12 @@ def _output_of(*command: str | Path) -> str:
 
 
 def variant_functions(library: Path) -> dict[int, str]:
-    """The symbol table lists each source file's own functions together."""
-    owners = {}
-    for file in re.split(r"^.* FILE .*$", _output_of("readelf", "-sW", library), flags=re.M):
+    """The symbol table lists each source file's static functions together. The others, which
+    PE_VARIANT names, carry their ISA."""
+    symbols = _output_of("readelf", "-sW", library)
+    named = rf"^ *\d+: ([0-9a-f]+) +\S+ FUNC .* pe_({'|'.join(LEVELS)})_\w+$"
+    owners = {int(address, 16): isa for address, isa in re.findall(named, symbols, re.M)}
+    for file in re.split(r"^.* FILE .*$", symbols, flags=re.M):
         if marker := re.search(r" variant_(\w+)$", file, re.M):
             for address in re.findall(r"^ *\d+: ([0-9a-f]+) +\S+ FUNC +LOCAL", file, re.M):
                 owners[int(address, 16)] = marker[1]

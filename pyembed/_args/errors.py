@@ -82,7 +82,11 @@ class Offsets(NamedTuple):
     def error(self, position: int) -> Exception:
         if (cause := self._cause(position)) is None:
             return _changed(self.name)
-        if self.values.size and self.values.min() >= 0 and self.values.sum(dtype=float) == self.size:
+        if (
+            self.values.size
+            and self.values.min() >= 0
+            and self.values.sum(dtype=float) == self.size
+        ):
             cause += (
                 f". They add up to {self.size}, so they look like lengths: "
                 "pyembed.lengths_to_offsets converts those"
