@@ -27,7 +27,7 @@ class BuildWithKernels(build_ext):
     """Extension has no per-file flags, so the kernels reach the runtime as extra objects."""
 
     def build_extensions(self) -> None:
-        kernels = build(COMPILER.all_units())
+        kernels = build(COMPILER.units())
         for ext in self.extensions:
             ext.extra_objects = kernels if ext.name == "pyembed._kernels.runtime" else []
             ext.depends = [*map(str, included_headers(Path(ext.sources[0]))), *ext.extra_objects]

@@ -97,3 +97,23 @@ def test_out():
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (3, 0), (0,), (2, 0, 2)])
+def test_an_empty_index_of_any_rank_gathers_nothing(shape):
+    for source in [np.arange(3.0), np.zeros((2, 2))]:
+        result = pe.gather(source, 0, np.empty(shape, int))
+        assert (result.shape, result.dtype) == (shape, source.dtype)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_a_bad_index_is_found_wherever_it_is(isa, rng, threads, dim):
+    pe.set_num_threads(threads)
+    source = np.zeros((40, 50, 300), "f4")
+    index = rng.integers(0, 40, source.shape).transpose(2, 0, 1).copy().transpose(1, 2, 0)
+    index[31, 7, 201] = 300
+    with pytest.raises(IndexError, match=r"index\[31, 7, 201\] = 300"):
+        pe.gather(source, dim, index)
+    with pytest.raises(IndexError, match=r"index\[201\] = 300"):
+        pe.index_select(source, dim, index[31, 7])

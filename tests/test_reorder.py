@@ -198,6 +198,17 @@ def test_sizes_are_optional():
             ),
             r"cat_ad_indices\[0\] has 2 entries",
         ),
+        (
+            lambda: pe.reorder_batched_ad_indices([0, 1, 3], [7, 8, 9], [0, 2, 3], [0, 2]),
+            r"reordered_cat_ad_offsets\[0:2\] makes a segment of 2",
+        ),
+        (
+            lambda: pe.reorder_batched_ad_indices([0, 4, 3], [7, 8, 9], [0, 4, 3], [0, 2]),
+            r"^cat_ad_offsets\[2\] = 3 is below",
+        ),
+        (lambda: pe.reorder_batched_ad_indices([0, 1], [7], [1, 2], [0, 1]), "must be 0"),
+        (lambda: pe.reorder_batched_ad_indices([0, 1], [7], [0, 1], []), "batch_offsets is empty"),
+        (lambda: pe.reorder_batched_ad_lengths(np.array([1, -1], ">i4"), [0, 2]), r"\[1\] = -1"),
         (lambda: pe.reorder_requests([1, 1], [5], [2]), "lengths add up to 2"),
         (lambda: pe.reorder_requests([1], [5], [-1]), r"candidates\[0\] = -1"),
         (lambda: pe.reorder_requests([1], [5], [2], broadcast=[True, False]), "need 3"),

@@ -10,7 +10,7 @@ import re
 import shlex
 import subprocess
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -88,7 +88,7 @@ class Compiler:
         command = [*self.command, flag, "-c", "-xc", os.devnull, "-o", os.devnull]
         return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
-    def variant_units(self, isa: str) -> list[Unit]:
+    def _variant_units(self, isa: str) -> list[Unit]:
         """Every C file outside runtime/, for one ISA."""
         flags = [*self.common_flags, "-ftree-vectorize", f"-DPE_ISA={isa}", *self.isa_flags[isa]]
         if isa in _ISAS_WITH_ALIGNED_JUMPS:
@@ -96,13 +96,13 @@ class Compiler:
         sources = sorted(set(SOURCES.rglob("*.c")) - set(SOURCES.glob("runtime/*.c")))
         return [Unit(source, [*self.command, *flags]) for source in sources]
 
-    def runtime_units(self) -> list[Unit]:
-        command = [*self.command, *self.baseline_flags]
-        return [Unit(source, command) for source in sorted(SOURCES.glob("runtime/*.c"))]
-
-    def all_units(self) -> list[Unit]:
-        variants = [unit for isa in self.isa_flags for unit in self.variant_units(isa)]
-        return [*variants, *self.runtime_units()]
+    def units(self, isas: Collection[str] | None = None) -> list[Unit]:
+        """The runtime, and the variants for these ISAs; by default for all."""
+        chosen = [isa for isa in self.isa_flags if isas is None or isa in isas]
+        each_isa = "-DPE_EACH_ISA(apply)=" + " ".join(f"apply({isa})" for isa in chosen)
+        command = [*self.command, *self.baseline_flags, each_isa]
+        runtime = [Unit(source, command) for source in sorted(SOURCES.glob("runtime/*.c"))]
+        return [unit for isa in chosen for unit in self._variant_units(isa)] + runtime
 
 
 def build(units: Sequence[Unit]) -> list[str]:

@@ -1,11 +1,11 @@
 """Puts a kernel's fault, a kind and a position, into words that name the user's argument."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from .._kernels.runtime import KernelFault
-from .arrays import Array
+from .arrays import INT64, Array, DType
 
 _SEARCH_STEP = 1 << 20
 
@@ -50,6 +50,11 @@ class Indices(NamedTuple):
             values, name, position = values[start:], f"{name}[{row}]", position - start
         return describe_item(values, name, position) + self.remark
 
+    def check(self) -> None:
+        """For indices that no kernel reads."""
+        if (position := first_outside(self.values, 0, self.limit)) is not None:
+            raise self.error(position)
+
     def error(self, position: int) -> Exception:
         if 0 <= int(self.values.flat[position]) < self.limit:
             return _changed(self.name)
@@ -61,13 +66,13 @@ class Offsets(NamedTuple):
 
     values: Array
     name: str
-    size: int
-    of: str
+    size: int = 2**63 - 1
+    of: str = "the values"
 
     def _cause(self, at: int) -> str | None:
         values, name, size, of = self
         if not values.size:
-            return f"{name} is empty, so the {size} entries of {of} are in no bag"
+            return f"{name} is empty, so the entries of {of} are in no bag: it needs the entry 0"
         item = f"{name}[{at}] = {values[at]}"
         if at and values[at] < values[at - 1]:
             return f"{item} is below {name}[{at - 1}] = {values[at - 1]}"
@@ -75,7 +80,7 @@ class Offsets(NamedTuple):
             return f"{item}, but it must be 0"
         if int(values[at]) > size:
             return f"{item} is past the {size} entries of {of}"
-        if at == values.size - 1 and int(values[at]) < size:
+        if at == values.size - 1 and int(values[at]) < size < 2**63 - 1:
             return f"{item} is the last offset, which leaves out some of the {size} entries of {of}"
         return None
 
@@ -94,32 +99,61 @@ class Offsets(NamedTuple):
         return ValueError(cause)
 
 
+class Lengths(NamedTuple):
+    """Their running total must fit `dtype`."""
+
+    values: Array
+    name: str
+    dtype: DType = INT64
+
+    def error(self, position: int) -> Exception:
+        if not 0 <= int(self.values.flat[position]) < 2**63:
+            return ValueError(f"{describe_item(self.values, self.name, position)} is not a length")
+        total = self.values.flat[: position + 1].sum(dtype=object)
+        if total <= np.iinfo(self.dtype).max:
+            return _changed(self.name)
+        advice = "; ask for int64" if self.dtype != INT64 else ""
+        return ValueError(
+            f"the first {position + 1} {self.name} add up to {total}, "
+            f"which overflows {self.dtype}{advice}"
+        )
+
+
+class Segments(NamedTuple):
+    """Offsets whose differences break a rule. `fault` tells of one's `length` and `position`."""
+
+    values: Array
+    name: str
+    fault: str
+
+    def error(self, position: int) -> Exception:
+        length = int(self.values[position + 1]) - int(self.values[position])
+        cause = self.fault.format(length=length, position=position)
+        return ValueError(f"{self.name}[{position}:{position + 2}] {cause}")
+
+
+class Culprit(Protocol):
+    def error(self, position: int) -> Exception: ...
+
+
 def explain(
-    fault: KernelFault, indices: Indices | None = None, offsets: Offsets | None = None
+    fault: KernelFault,
+    indices: Culprit | None = None,
+    offsets: Culprit | None = None,
+    **others: Culprit,
 ) -> Exception:
-    """The error to raise for a fault in one of these arguments."""
-    culprit = {"index": indices, "offset": offsets}[fault.kind]
+    """The error to raise for a fault in one of these arguments. `others` go by kind of fault."""
+    culprit = {"index": indices, "offset": offsets, **others}[fault.kind]
     assert culprit is not None
     return culprit.error(fault.position)
 
 
-def check_indices(
-    indices: Array, name: str, limit: int, what: str, lists: Array | None = None
-) -> None:
-    """`lists` holds offsets, if the caller gave the indices as lists."""
-    if (position := first_outside(indices, 0, limit)) is None:
-        return
-    if lists is not None:
-        row = np.searchsorted(lists, position, "right") - 1
-        indices, name, position = indices[lists[row] :], f"{name}[{row}]", position - lists[row]
-    raise IndexError(
-        f"{describe_item(indices, name, position)} is out of range for {what}"
-    ) from None
-
-
-def check_lengths(lengths: Array, name: str) -> None:
-    if (position := first_outside(lengths, 0, 2**63)) is not None:
-        raise ValueError(f"{describe_item(lengths, name, position)} is not a length") from None
+def place_in_batch(position: int, offsets: Array, num_features: int) -> tuple[int, int]:
+    """The feature and the sample whose bag holds an id."""
+    batch = (offsets.size - 1) // num_features
+    feature = int(np.searchsorted(offsets[::batch], position, "right")) - 1
+    own_offsets = offsets[feature * batch : (feature + 1) * batch]
+    return feature, int(np.searchsorted(own_offsets, position, "right")) - 1
 
 
 def _offsets_fault(offsets: Array, name: str, count: int | None, of: str, closed: bool) -> str:

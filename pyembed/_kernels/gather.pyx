@@ -85,7 +85,8 @@ def gather(
         )
     if not 0 <= dim < source.ndim:
         raise IndexError(f"dim {dim} is out of range")
-    if index.ndim != (1 if selecting else source.ndim):
+    cdef bint takes_nothing = not selecting and not cnp.PyArray_SIZE(index)
+    if index.ndim != (1 if selecting else source.ndim) and not takes_nothing:
         raise ValueError(
             f"index has shape {shape_of(index)}, but it must have "
             + ("at most 1 dimension" if selecting else f"the rank of input, {source.ndim}")
@@ -93,8 +94,8 @@ def gather(
     shape = shape_of(source if selecting else index)
     if selecting:
         shape = (*shape[:dim], index.shape[0], *shape[dim + 1:])
-    for a in range(source.ndim):
-        if a != dim and shape[a] > source.shape[a] and cnp.PyArray_SIZE(index):
+    for a in range(0 if takes_nothing else source.ndim):
+        if a != dim and shape[a] > source.shape[a]:
             raise ValueError(
                 f"index has shape {shape}, which exceeds input's {shape_of(source)} on axis {a}"
             )

@@ -17,23 +17,8 @@ def reorder(
     batch: int | None,
     total: int | None,
     out: _Array | None,
+    names: object,
 ) -> _Array: ...
-def reorder_at_once(
-    source: object,
-    pieces: list[Any],
-    target: object,
-    batch_offsets: object,
-    num_candidates: object,
-    shared: object,
-    total: object,
-) -> _Array | None: ...
-def reorder_lengths_at_once(
-    lengths: object,
-    batch_offsets: object,
-    num_candidates: object,
-    shared: object,
-    max_batch_size: object,
-) -> _Array | None: ...
 def pad(
     values: _Array, offsets: _Array, max_length: int, padding: bytes, out: _Array | None
 ) -> _Array: ...

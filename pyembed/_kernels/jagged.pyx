@@ -2,16 +2,18 @@
 
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport INT64_MAX, int64_t, uint8_t
 
 from . cimport contract as c
 from .arrays cimport (
     allocate, close_result, contiguous, describe_ints, describe_reals, holds_objects, open_result,
     shape_of, type_of,
 )
-from .runtime cimport active_kernels, active_tuning, check, run
+from .runtime cimport active_kernels, active_tuning, run
 
 import numpy as np
+
+from .runtime import KernelFault
 
 cdef extern from *:
     ctypedef long long product "__int128"  # of two sizes, which cannot overflow
@@ -64,25 +66,30 @@ cnp.import_array()
 cdef cnp.dtype INT64 = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32)
 
 
-cdef int require(bint consistent) except -1:
-    """The callers find the words for what is wrong, as they do when a kernel refuses."""
-    return check(c.pe_outcome(c.PE_OK if consistent else c.PE_BAD_OFFSET, 0))
+cdef int refuse(str kind, const c.pe_vector *offsets, int64_t num_items) except -1:
+    raise KernelFault(kind, c.bad_offset_in(offsets, num_items).position)
 
 
-cdef cnp.ndarray plain_offsets(cnp.ndarray offsets, c.pe_vector *vector):
+cdef inline int64_t last_of(const c.pe_vector *offsets) noexcept:
+    return c.int_at(offsets, offsets.count - 1)
+
+
+cdef cnp.ndarray plain_offsets(cnp.ndarray offsets, str kind, c.pe_vector *vector):
+    """int32 or int64, from 0 to an end that is not negative, or else a fault of this kind."""
     describe_ints(offsets, "offsets", vector)
     if offsets is None:
         return None
-    require(offsets.ndim == 1 and vector.count > 0)
+    if not vector.count or c.int_at(vector, 0) != 0 or last_of(vector) < 0:
+        refuse(kind, vector, INT64_MAX)
     if not c.is_plain(vector, c.PE_I32) and not c.is_plain(vector, c.PE_I64):
         offsets = contiguous(offsets, INT64)
         describe_ints(offsets, "offsets", vector)
-    require(c.int_at(vector, 0) == 0)
     return offsets
 
 
 cdef int64_t item_bytes(cnp.ndarray items, int leading_axes) except -1:
-    require(items.ndim >= leading_axes and not holds_objects(items.descr))
+    if items.ndim < leading_axes or holds_objects(items.descr):
+        raise TypeError(f"cannot move items of shape {shape_of(items)} and dtype {items.dtype}")
     cdef int64_t size = cnp.PyArray_ITEMSIZE(items)
     for axis in range(leading_axes, items.ndim):
         size *= items.shape[axis]
@@ -105,84 +112,139 @@ def cumsum(cnp.ndarray lengths not None, cnp.dtype dtype not None, cnp.ndarray o
     return close_result(out, result)
 
 
-cdef int place_requests(pe_request *requests, const c.pe_vector *batch_offsets) except -1:
-    cdef int64_t b
-    for b in range(batch_offsets.count):
-        requests[b].first_candidate = c.int_at(batch_offsets, b)
-        require(requests[b].first_candidate >= (requests[b - 1].first_candidate if b else 0))
-    return require(requests[0].first_candidate == 0)
+cdef int check_requests(const c.pe_vector *starts, num_candidates, batch, names) except -1:
+    cdef int64_t b, candidates = last_of(starts)
+    for b in range(1, starts.count):
+        if c.int_at(starts, b) < c.int_at(starts, b - 1):
+            raise KernelFault("requests", b)
+    if num_candidates is not None and num_candidates != candidates:
+        raise ValueError(
+            f"{names.candidates}={num_candidates}, but batch_offsets ends with {candidates}"
+        )
+    if batch is not None and not candidates <= batch < 2 ** 62:
+        raise ValueError(f"max_batch_size={batch} does not suit a batch of {candidates}")
+    return 0
 
 
-cdef int attach_items(const pe_reorder *job, pe_request *requests, list pieces) except -1:
+cdef int64_t count_features(
+    pe_reorder *job, int64_t segments, int64_t candidates, shared, names
+) except -1:
+    """Sets num_features, and returns how many of them are broadcast."""
+    cdef int64_t num_shared, each = job.num_requests if shared is True else candidates
+    cdef product due
+    if type(shared) is list:
+        job.num_features, num_shared = len(shared), sum(shared)
+        due = <product>num_shared * job.num_requests
+        if due + <product>(job.num_features - num_shared) * candidates != segments:
+            needed = sum([job.num_requests if flag else candidates for flag in shared])
+            raise ValueError(
+                f"{names.source} has {segments} entries; broadcast and candidates need {needed}"
+            )
+        return num_shared
+    if segments % each if each else segments:
+        what = "requests" if shared else "candidates"
+        raise ValueError(
+            f"{names.source} has {segments} segments, not a multiple of the {each} {what}"
+        )
+    job.num_features = segments // each if each else (
+        (job.target.count - 1) // job.batch if job.batch and job.target.count else 0)
+    return job.num_features if shared else 0
+
+
+cdef count_results(const pe_reorder *job, total, names):
+    if not job.target.data:
+        return <object>job.num_features * job.batch
+    if <product>job.num_features * job.batch != job.target.count - 1:
+        raise ValueError(
+            f"{names.target} has {job.target.count} entries, but {job.num_features} features of "
+            f"{job.batch} candidates need {<object>job.num_features * job.batch + 1}"
+        )
+    count = last_of(&job.target) if job.target.count > 1 else 0
+    if total is not None and total != count:
+        raise ValueError(f"{names.total}={total}, but {names.target} ends with {count}")
+    return count
+
+
+cdef int place_requests(
+    pe_request *requests, const c.pe_vector *starts, int64_t candidates
+) except -1:
+    """Makes the private copy. Only offsets that have changed since their check can fail."""
+    cdef int64_t b, previous = 0
+    for b in range(starts.count):
+        requests[b].first_candidate = c.int_at(starts, b)
+        if requests[b].first_candidate < previous:
+            raise KernelFault("requests", b)
+        previous = requests[b].first_candidate
+    if requests[0].first_candidate or previous != candidates:
+        raise KernelFault("requests", 0)
+    return 0
+
+
+cdef int attach_items(const pe_reorder *job, pe_request *requests, list pieces, names) except -1:
     """Points the requests at one array that they share, or each at its own."""
     cdef cnp.ndarray piece = pieces[0]
-    cdef int64_t shared = job.shared_before[job.num_features], first_item = 0, segment, b
+    cdef int64_t shared = job.shared_before[job.num_features], first_item = 0, segment, size, b
     cdef bint separate = len(pieces) > 1
-    require(not separate or (len(pieces) == job.num_requests and job.source.data))
+    if separate and (len(pieces) != job.num_requests or not job.source.data):
+        raise ValueError(f"{names.values} has {len(pieces)} arrays for {job.num_requests} requests")
     for b in range(job.num_requests):
         if separate:
             piece = pieces[b]
-            require(item_bytes(piece, 1) == job.item_bytes)
-            segment = requests[b].first_candidate * (job.num_features - shared) + b * shared
-            require(c.int_at(&job.source, segment) == first_item)
+            segment = requests[b + 1].first_candidate * (job.num_features - shared)
+            size = c.int_at(&job.source, segment + (b + 1) * shared)
+            if size < first_item:
+                refuse("offset", &job.source, INT64_MAX)
+            if size - first_item != piece.shape[0] or item_bytes(piece, 1) != job.item_bytes:
+                raise ValueError(
+                    f"{names.values}[{b}] has {piece.shape[0]} entries, "
+                    f"but {names.source} gives that request {size - first_item}"
+                )
         requests[b].items = <uint8_t *>piece.data
         requests[b].first_item, requests[b].num_items = first_item, piece.shape[0]
         first_item += piece.shape[0] if separate else 0
-    if job.source.data:
-        require(c.int_at(&job.source, job.source.count - 1) == (
-            first_item if separate else piece.shape[0]))
     return 0
 
 
 cpdef cnp.ndarray reorder(
     list pieces, cnp.ndarray source, cnp.ndarray target, cnp.ndarray batch_offsets,
-    shared, num_candidates, batch, total, cnp.ndarray out,
+    shared, num_candidates, batch, total, cnp.ndarray out, names,
 ):
-    """shared is one flag for all features or a list of them. The last three sizes may be None.
+    """shared is one flag for all features or a list of them. The three sizes may be None.
 
-    Without source and target, the items are lengths: a negative integer is refused.
+    Without source and target, the items are lengths: a negative integer is refused. Beside the
+    kernel's own kinds of fault, "target" and "requests" are offsets in target and batch_offsets.
     """
     cdef pe_reorder job
     cdef c.pe_vector request_starts
+    cdef int64_t num_items = 0, f
     inputs = None if out is None else [source, target, batch_offsets, *pieces]
     pieces = [contiguous(piece, (<cnp.ndarray?>piece).descr) for piece in pieces]
     cdef cnp.ndarray items = pieces[0]
-    job.item_bytes = item_bytes(items, 1)
-    require((source is None) == (target is None) and batch_offsets is not None)
-    source, target = plain_offsets(source, &job.source), plain_offsets(target, &job.target)
+    job.item_bytes, job.tuning = item_bytes(items, 1), active_tuning()
+    for piece in pieces:
+        num_items += len(piece)
+    if (source is None) != (target is None) or batch_offsets is None:
+        raise TypeError("reordering takes batch_offsets, and both other offsets or neither")
+    source = plain_offsets(source, "offset", &job.source)
+    if source is not None and last_of(&job.source) != num_items:
+        refuse("offset", &job.source, num_items)
+    target = plain_offsets(target, "target", &job.target)
     if job.source.type != job.target.type:
-        source = plain_offsets(contiguous(source, INT64), &job.source)
-        target = plain_offsets(contiguous(target, INT64), &job.target)
-    batch_offsets = plain_offsets(batch_offsets, &request_starts)
-    job.tuning = active_tuning()
+        source = plain_offsets(contiguous(source, INT64), "offset", &job.source)
+        target = plain_offsets(contiguous(target, INT64), "target", &job.target)
+    batch_offsets = plain_offsets(batch_offsets, "requests", &request_starts)
+    cdef int64_t candidates = max(last_of(&request_starts), 0)
+    check_requests(&request_starts, num_candidates, batch, names)
     job.num_requests = request_starts.count - 1
-    cdef int64_t candidates = c.int_at(&request_starts, job.num_requests)
-    require(candidates >= 0 and (num_candidates is None or num_candidates == candidates))
-    require(batch is None or candidates <= batch < 2 ** 62)
-    job.batch = candidates if batch is None else batch
-
-    cdef int64_t segments = items.shape[0] if source is None else job.source.count - 1
-    cdef int64_t each = job.num_requests if shared is True else candidates
-    cdef int64_t num_shared, f
-    if type(shared) is list:
-        job.num_features, num_shared = len(shared), sum(shared)
-    else:
-        job.num_features = segments // each if each else (
-            (job.target.count - 1) // job.batch if job.batch and job.target.count else 0)
-        num_shared = job.num_features if shared else 0
-    cdef product num_own = job.num_features - num_shared
-    require(segments == <product>num_shared * job.num_requests + num_own * candidates)
-    if target is None:
-        out_items = <object>job.num_features * job.batch
-    else:
-        require(<product>job.num_features * job.batch == job.target.count - 1)
-        job.out_items = c.int_at(&job.target, job.target.count - 1)
-        require(job.out_items == 0 or (job.out_items > 0 and job.target.count > 1))
-        out_items = job.out_items
-    require(total is None or total == out_items)
+    job.batch = candidates if batch is None else max(<int64_t>batch, candidates)
+    cdef int64_t segments = num_items if source is None else job.source.count - 1
+    cdef int64_t num_shared = count_features(&job, segments, candidates, shared, names)
+    out_items = count_results(&job, total, names)
     shape = (out_items,) if items.ndim == 1 else (out_items, *shape_of(items)[1:])
     cdef cnp.ndarray result = open_result(out, shape, items.descr, inputs, False)
     job.out, job.out_items = <uint8_t *>result.data, out_items
+    job.refuses_negative = source is None and job.num_requests > 0 and (
+        items.ndim == 1 and cnp.PyArray_ISSIGNED(items) and cnp.PyArray_ISNOTSWAPPED(items))
 
     cdef pe_request *requests = <pe_request *>PyMem_Malloc(
         request_starts.count * sizeof(pe_request) + (job.num_features + 1) * sizeof(int64_t))
@@ -194,68 +256,12 @@ cpdef cnp.ndarray reorder(
         for f in range(job.num_features):
             shared_before[f + 1] = shared_before[f] + (
                 <bint>shared[f] if type(shared) is list else num_shared > 0)
-        place_requests(requests, &request_starts)
-        require(requests[job.num_requests].first_candidate == candidates)
-        require(shared_before[job.num_features] == num_shared)
-        attach_items(&job, requests, pieces)
-        job.refuses_negative = source is None and job.num_requests > 0 and (
-            items.ndim == 1 and cnp.PyArray_ISSIGNED(items) and cnp.PyArray_ISNOTSWAPPED(items))
+        place_requests(requests, &request_starts, candidates)
+        attach_items(&job, requests, pieces, names)
         run(active_kernels().reorder, &job, copy_cost(result, job.target.count))
     finally:
         PyMem_Free(requests)
     return close_result(out, result)
-
-
-cdef bint are_alike(list pieces):
-    """Whether all are plain arrays of one numeric type and, if there are several, 1-D."""
-    for piece in pieces:
-        if not (cnp.PyArray_CheckExact(piece) and cnp.PyArray_ISNUMBER(piece)):
-            return False
-        if (<cnp.ndarray>piece).descr is not (<cnp.ndarray>pieces[0]).descr:
-            return False
-        if len(pieces) > 1 and (<cnp.ndarray>piece).ndim != 1:
-            return False
-    return len(pieces) > 0
-
-
-def reorder_at_once(
-    source, list pieces not None, target, batch_offsets, num_candidates, shared, total
-):
-    """Converting arguments takes as long as a small broadcast, so try them as they are.
-
-    Gives None if they need converting, or if something is wrong and needs explaining.
-    """
-    if not (
-        cnp.PyArray_CheckExact(source) and cnp.PyArray_CheckExact(target)
-        and cnp.PyArray_CheckExact(batch_offsets) and are_alike(pieces)
-        and (num_candidates is None or type(num_candidates) is int)
-        and (total is None or type(total) is int) and (shared is True or shared is False)
-    ):
-        return None
-    try:
-        return reorder(
-            pieces, source, target, batch_offsets, shared, num_candidates, None,
-            None if total == -1 else total, None,
-        )
-    except (TypeError, ValueError):
-        return None
-
-
-def reorder_lengths_at_once(lengths, batch_offsets, num_candidates, shared, max_batch_size):
-    """As reorder_at_once."""
-    if not (
-        cnp.PyArray_CheckExact(lengths) and cnp.PyArray_CheckExact(batch_offsets)
-        and cnp.PyArray_ISINTEGER(lengths) and cnp.PyArray_ISNOTSWAPPED(lengths)
-        and (<cnp.ndarray>lengths).ndim == 1 and (shared is True or shared is False)
-        and (num_candidates is None or type(num_candidates) is int)
-        and type(max_batch_size) is int and not max_batch_size
-    ):
-        return None
-    try:
-        return reorder(
-            [lengths], None, None, batch_offsets, shared, num_candidates, None, None, None)
-    except (TypeError, ValueError):
-        return None
 
 
 def pad(
@@ -264,10 +270,13 @@ def pad(
 ):
     cdef pe_pad job
     inputs = (values, offsets)
-    values, offsets = contiguous(values, values.descr), plain_offsets(offsets, &job.offsets)
+    values = contiguous(values, values.descr)
+    offsets = plain_offsets(offsets, "offset", &job.offsets)
     job.item_bytes, job.num_items = item_bytes(values, 1), values.shape[0]
-    require(c.int_at(&job.offsets, job.offsets.count - 1) == job.num_items)
-    require(0 < len(padding) == cnp.PyArray_ITEMSIZE(values) <= 4096)
+    if last_of(&job.offsets) != job.num_items:
+        refuse("offset", &job.offsets, job.num_items)
+    if not 0 < len(padding) == cnp.PyArray_ITEMSIZE(values) <= 4096:
+        raise ValueError("padding must be one element of values")
     shape = (job.offsets.count - 1, max_length, *shape_of(values)[1:])
     cdef cnp.ndarray result = open_result(out, shape, values.descr, inputs, False)
     job.jagged, job.padded = <uint8_t *>values.data, <uint8_t *>result.data
@@ -280,11 +289,15 @@ def pad(
 def unpad(cnp.ndarray padded not None, cnp.ndarray offsets not None, cnp.ndarray out):
     cdef pe_pad job
     inputs = (padded, offsets)
-    padded, offsets = contiguous(padded, padded.descr), plain_offsets(offsets, &job.offsets)
+    padded = contiguous(padded, padded.descr)
+    offsets = plain_offsets(offsets, "offset", &job.offsets)
     job.item_bytes, job.max_length = item_bytes(padded, 2), padded.shape[1]
-    job.num_items = c.int_at(&job.offsets, job.offsets.count - 1)
-    require(job.offsets.count - 1 == padded.shape[0])
-    require(0 <= job.num_items <= <object>padded.shape[0] * job.max_length)
+    if job.offsets.count - 1 != padded.shape[0]:
+        raise ValueError(
+            f"offsets has {job.offsets.count} entries; {padded.shape[0]} rows need one more"
+        )
+    # Offsets that end past all the padded items fail in the kernel, and need no room for that.
+    job.num_items = max(0, min(last_of(&job.offsets), (<object>padded.shape[0]) * job.max_length))
     shape = (job.num_items, *shape_of(padded)[2:])
     cdef cnp.ndarray result = open_result(out, shape, padded.descr, inputs, False)
     job.jagged, job.padded, job.padding = <uint8_t *>result.data, <uint8_t *>padded.data, NULL
@@ -310,9 +323,12 @@ def bucketize(
     describe_ints(ids, "indices", &job.ids)
     describe_ints(offsets, "offsets", &job.offsets)
     describe_reals(weights, "per_sample_weights", &job.weights)
-    require(job.num_features and job.offsets.count)
-    require((job.offsets.count - 1) % job.num_features == 0)
-    require(weights is None or job.weights.count == job.ids.count)
+    if not job.num_features or not job.offsets.count or (job.offsets.count - 1) % job.num_features:
+        raise ValueError(
+            f"offsets has shape {shape_of(offsets)}, not {job.num_features} * batch size + 1"
+        )
+    if weights is not None and not cnp.PyArray_SAMESHAPE(weights, ids):
+        raise ValueError(f"per_sample_weights has shape {shape_of(weights)}, not {shape_of(ids)}")
     job.batch, job.num_owners = (job.offsets.count - 1) // job.num_features, num_owners
     cdef cnp.ndarray lengths = np.zeros((num_owners, job.num_features, job.batch), np.int64)
     cdef cnp.ndarray cursors = np.zeros(2 * <object>num_owners, np.int64)

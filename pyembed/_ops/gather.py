@@ -1,13 +1,19 @@
 """Gather and index_select, by PyTorch's rules."""
 
+import math
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from .._args.arrays import Array, as_array, as_int, as_integers, as_out
-from .._args.errors import check_indices
+from .._args.errors import Indices, explain
 from .._kernels import gather as native
 from .._kernels.runtime import KernelFault
+
+
+def _indices_along(source: Array, axis: int, positions: Array) -> Indices:
+    size = source.shape[axis]
+    return Indices(positions, "index", size, f"axis {axis} of input, which has size {size}")
 
 
 def _gather(input: Any, dim: Any, index: Any, selecting: bool, out: Any) -> Array:
@@ -27,14 +33,14 @@ def _gather(input: Any, dim: Any, index: Any, selecting: bool, out: Any) -> Arra
         return result.reshape(()) if out is None else out
     source = source if source.ndim else source[None]
     positions = positions if positions.ndim else positions[None]
-    what = f"axis {axis} of input, which has size {source.shape[axis]}"
     try:
         result = native.gather(source, axis, positions, selecting, out)
-    except KernelFault:
-        check_indices(positions, "index", source.shape[axis], what)
-        raise
+    except KernelFault as fault:
+        if selecting:  # the kernel counts the items of the result
+            fault.position = fault.position // math.prod(source.shape[axis + 1 :]) % positions.size
+        raise explain(fault, _indices_along(source, axis, positions)) from None
     if not result.size:
-        check_indices(positions, "index", source.shape[axis], what)
+        _indices_along(source, axis, positions).check()
     return result
 
 

@@ -17,7 +17,7 @@ from .._args.arrays import (
     as_out,
     is_float,
 )
-from .._args.errors import check_indices, check_lengths, check_offsets
+from .._args.errors import Indices, Lengths, Offsets, Segments, explain
 from .._kernels import jagged
 from .._kernels.runtime import KernelFault
 
@@ -39,12 +39,8 @@ def as_items(values: Any, name: str, rank: int = 1) -> Array:
 def running_total(lengths: Array, name: str, dtype: DType, out: Array | None = None) -> Array:
     try:
         return jagged.cumsum(lengths, dtype, out)
-    except KernelFault:
-        check_lengths(lengths, name)
-        if (total := lengths.sum(dtype=object)) > np.iinfo(dtype).max:
-            advice = "; ask for int64" if dtype != INT64 else ""
-            raise ValueError(f"{name} add up to {total}, which overflows {dtype}{advice}") from None
-        raise
+    except KernelFault as fault:
+        raise explain(fault, length=Lengths(lengths, name, dtype)) from None
 
 
 def closed_offsets(lengths: Array, name: str, count: int, of: str) -> Array:
@@ -96,7 +92,7 @@ def permute_features(
     items = as_items(values, "values")
     item_weights = as_item_weights(weights, items)
     order = order.copy()
-    check_indices(order, "permute", len(sizes), f"{len(sizes)} features")
+    Indices(order, "permute", len(sizes), f"{len(sizes)} features").check()
     order = order.astype(np.int64)
     offsets = closed_offsets(sizes, "lengths", len(items), "values")
     begins, ends = offsets[order * sizes.shape[1]], offsets[(order + 1) * sizes.shape[1]]
@@ -107,7 +103,7 @@ def permute_features(
         pieces = [source[a:b] for a, b in zip(begins.tolist(), ends.tolist(), strict=True)]
         requests = np.arange(len(order) + 1)
         return jagged.reorder(
-            pieces or [source[:0]], borders, borders, requests, False, None, None, None, None
+            pieces or [source[:0]], borders, borders, requests, False, None, None, None, None, None
         )
 
     return sizes[order], move(items), None if item_weights is None else move(item_weights)
@@ -125,6 +121,12 @@ def _as_padding(value: Any, dtype: DType) -> bytes:
     return stored.tobytes()
 
 
+def _longest_segment(offsets: Array, num_items: int) -> int:
+    """0 for offsets that the kernel will refuse, so that they ask for no memory."""
+    lengths = np.diff(offsets.astype(INT64))
+    return int(lengths.max(initial=0)) if np.abs(lengths).sum(dtype=float) == num_items else 0
+
+
 def jagged_to_padded(
     values: ArrayLike,
     offsets: ArrayLike,
@@ -139,32 +141,25 @@ def jagged_to_padded(
     """
     items, starts = as_items(values, "values"), as_integer_vector(offsets, "offsets")
     if max_length is None:
-        check_offsets(starts, "offsets", len(items), "values")
-        max_length = int(np.diff(starts).max(initial=0))
+        max_length = _longest_segment(starts, len(items))
     max_length = as_int(max_length, "max_length")
     if not 0 <= max_length < 2**63:
         raise ValueError(f"max_length={max_length} is not a length")
     padding = _as_padding(padding_value, items.dtype)
     try:
         return jagged.pad(items, starts, max_length, padding, as_out(out, offsets))
-    except KernelFault:
-        check_offsets(starts, "offsets", len(items), "values")
-        raise
+    except KernelFault as fault:
+        raise explain(fault, offsets=Offsets(starts, "offsets", len(items), "values")) from None
 
 
 def padded_to_jagged(padded: ArrayLike, offsets: ArrayLike, *, out: Array | None = None) -> Array:
     """The leading part of each row of `padded`, joined: the reverse of `jagged_to_padded`."""
     rows, starts = as_items(padded, "padded", 2), as_integer_vector(offsets, "offsets")
-    if len(starts) != len(rows) + 1:
-        raise ValueError(f"offsets has {len(starts)} entries; {len(rows)} rows need one more")
     try:
         return jagged.unpad(rows, starts, as_out(out, offsets))
-    except KernelFault:
-        check_offsets(starts, "offsets", None)
-        lengths = np.diff(starts)
-        for row in np.flatnonzero(lengths > rows.shape[1])[:1]:
-            raise ValueError(
-                f"offsets asks for {lengths[row]} items from row {row} of padded, "
-                f"which has {rows.shape[1]}"
-            ) from None
-        raise
+    except KernelFault as fault:
+        rule = (
+            f"asks for {{length}} items from row {{position}} of padded, which has {rows.shape[1]}"
+        )
+        bounds = Offsets(starts, "offsets", rows.shape[0] * rows.shape[1], "padded")
+        raise explain(fault, offsets=bounds, length=Segments(starts, "offsets", rule)) from None

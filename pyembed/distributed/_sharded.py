@@ -9,12 +9,12 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 
 from .._args.arrays import FLOAT32, UINT8, Array, as_integer_vector, as_out
+from .._args.errors import Indices, Offsets, explain, place_in_batch
 from .._batched.batch import TableBatch
 from .._batched.features import (
     Feature,
     HasFeatures,
     Name,
-    check_batch,
     column_slices,
     read_features,
     read_offsets,
@@ -188,24 +188,15 @@ class ShardedTableBatch(HasFeatures):
     def _divide(self, indices: Any, offsets: Any, weights: Any, lengths: Any, out: Any) -> _Request:
         ids = as_integer_vector(indices, "indices")
         starts = read_offsets(offsets, lengths, len(self._features), ids.size)
+        starts = as_integer_vector(starts, "offsets")
         weights = read_weights(weights, self._poolings)
-        if weights is not None and weights.shape != ids.shape:
-            raise ValueError(f"per_sample_weights has shape {weights.shape}, not {ids.shape}")
-        if starts.ndim != 1 or not starts.size or (starts.size - 1) % len(self._features):
-            raise ValueError(
-                f"offsets has shape {starts.shape}, not {len(self._features)} * batch size + 1"
-            )
         try:
             counts, rows, factors = jagged.bucketize(
                 ids, starts, weights, self._splits, self._num_ranks
             )
-        except KernelFault:
-            limits = [
-                (split.num_rows, f"table {feature.table!r} of {split.num_rows} rows")
-                for feature, split in zip(self._features, self._splits, strict=True)
-            ]
-            check_batch(ids, starts, self._features, limits)
-            raise
+        except KernelFault as fault:
+            indices = None if fault.kind == "offset" else self._ids_at(fault.position, ids, starts)
+            raise explain(fault, indices, Offsets(starts, "offsets", ids.size, "indices")) from None
         shape = counts.shape[2], sum(self._widths)
         result = np.empty(shape, FLOAT32) if out is None else as_out(out, ids, starts, weights)
         assert result is not None
@@ -224,6 +215,14 @@ class ShardedTableBatch(HasFeatures):
             )
             messages.append((header, parts))
         return _Request(counts, np.diff(starts).reshape(counts.shape[1:]), messages, result)
+
+    def _ids_at(self, position: int, ids: Array, offsets: Array) -> Indices:
+        number, sample = place_in_batch(position, offsets, len(self._features))
+        feature, count = self._features[number], self._splits[number].num_rows
+        remark = f" (feature {feature.name!r}, sample {sample})"
+        return Indices(
+            ids, "indices", count, f"table {feature.table!r} of {count} rows", None, remark
+        )
 
     def _answer(self, header: _Header, body: Array) -> Array:
         if self._local is None:

@@ -17,18 +17,21 @@ typedef struct {
     uint8_t *out;
 } plane;
 
+/* The item of the result whose index is out of range, or NULL. */
+typedef const uint8_t *bad_item;
+
 /* One row of the result: item j comes from source + index[j] * step + j * source_stride. */
 typedef struct {
     int64_t limit, step, source_stride, index_stride;
 } row_walk;
 
 /* In a strip, `ahead` leads to a later row: the hardware does not follow short runs far apart. */
-PE_INLINE bool gather_row(int size, pe_type type, row_walk walk, plane at, int64_t count,
-                          bool is_strip, pe_axis ahead) {
+PE_INLINE bad_item gather_row(int size, pe_type type, row_walk walk, plane at, int64_t count,
+                              bool is_strip, pe_axis ahead) {
 #define GATHER_ONE(j)                                                                              \
     do {                                                                                           \
         const int64_t index = pin(load_int(type, at.index + (j) * walk.index_stride));             \
-        if (unlikely((uint64_t)index >= (uint64_t)walk.limit)) return false;                       \
+        if (unlikely((uint64_t)index >= (uint64_t)walk.limit)) return at.out + (j) * size;         \
         memcpy(at.out + (j) * size, at.source + index * walk.step + (j) * walk.source_stride,      \
                size);                                                                              \
     } while (0)
@@ -41,7 +44,7 @@ PE_INLINE bool gather_row(int size, pe_type type, row_walk walk, plane at, int64
         at.source += 8 * walk.source_stride, at.index += 8 * walk.index_stride, at.out += 8 * size;
     }
     for (int j = 0; j < count; j++) GATHER_ONE(j);
-    return true;
+    return NULL;
 #undef GATHER_ONE
 }
 
@@ -50,18 +53,20 @@ PE_INLINE plane advance(plane at, const pe_axis *axis, int64_t steps) {
                    at.out + steps * axis->out_stride};
 }
 
-PE_INLINE bool gather_rows(int size, pe_type type, row_walk walk, plane at, pe_axis down,
-                           int64_t width, bool is_strip) {
+PE_INLINE bad_item gather_rows(int size, pe_type type, row_walk walk, plane at, pe_axis down,
+                               int64_t width, bool is_strip) {
     const pe_axis ahead = {.index_stride = (uint64_t)down.index_stride * STRIP_AHEAD,
                            .out_stride = (uint64_t)down.out_stride * STRIP_AHEAD};
-    for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1))
-        if (!gather_row(size, type, walk, at, width, is_strip, ahead)) return false;
-    return true;
+    for (int64_t row = 0; row < down.size; row++, at = advance(at, &down, 1)) {
+        const bad_item bad = gather_row(size, type, walk, at, width, is_strip, ahead);
+        if (bad) return bad;
+    }
+    return NULL;
 }
 
 /* The commonest strides become literals. */
-PE_INLINE bool gather_sized(int size, pe_type type, row_walk walk, plane at, pe_axis down,
-                            int64_t width, bool is_strip) {
+PE_INLINE bad_item gather_sized(int size, pe_type type, row_walk walk, plane at, pe_axis down,
+                                int64_t width, bool is_strip) {
     const int64_t limit = walk.limit, plain = size_of(type);
     if (walk.index_stride == plain && walk.source_stride == 0 && walk.step == size)
         return gather_rows(size, type, (row_walk){limit, size, 0, plain}, at, down, width, false);
@@ -73,8 +78,8 @@ PE_INLINE bool gather_sized(int size, pe_type type, row_walk walk, plane at, pe_
     return gather_rows(size, type, walk, at, down, width, false);
 }
 
-PE_NOINLINE bool gather_block(const pe_gather *job, row_walk walk, plane at, pe_axis down,
-                              int64_t width, bool is_strip) {
+PE_NOINLINE bad_item gather_block(const pe_gather *job, row_walk walk, plane at, pe_axis down,
+                                  int64_t width, bool is_strip) {
 #define CASE(size)                                                                                 \
     case size:                                                                                     \
         return job->index_type == PE_I32                                                           \
@@ -82,11 +87,11 @@ PE_NOINLINE bool gather_block(const pe_gather *job, row_walk walk, plane at, pe_
                    : gather_sized(size, PE_I64, walk, at, down, width, is_strip);
     switch (job->item_bytes) { CASE(1) CASE(2) CASE(4) CASE(8) CASE(16) }
 #undef CASE
-    return false;
+    __builtin_trap();
 }
 
 /* One index for each run of contiguous items, as in index_select. */
-PE_NOINLINE bool select_runs(const pe_gather *job, plane at, pe_axis down, int64_t width) {
+PE_NOINLINE bad_item select_runs(const pe_gather *job, plane at, pe_axis down, int64_t width) {
     const int64_t run = width * job->item_bytes, limit = job->limit, step = job->step;
     const pe_type type = job->index_type == PE_I32 ? PE_I32 : PE_I64;
     const int64_t extent = bytes_touched_by_copy(run);
@@ -104,10 +109,10 @@ PE_NOINLINE bool select_runs(const pe_gather *job, plane at, pe_axis down, int64
                 prefetch_row(TO_L2, next, extent);
         }
         const int64_t index = pin(load_int(type, at.index));
-        if (unlikely((uint64_t)index >= (uint64_t)limit)) return false;
+        if (unlikely((uint64_t)index >= (uint64_t)limit)) return at.out;
         copy_bytes(at.out, at.source + index * step, run);
     }
-    return true;
+    return NULL;
 }
 
 PE_INLINE plane plane_of(const pe_gather *job, int64_t number) {
@@ -134,7 +139,8 @@ PE_INLINE int64_t strip_width(const pe_gather *job, pe_axis down, pe_axis across
     return 0;
 }
 
-static bool gather_strips(const pe_gather *job, int64_t num_planes, int64_t strip, pe_task task) {
+static bad_item gather_strips(const pe_gather *job, int64_t num_planes, int64_t strip,
+                              pe_task task) {
     const pe_axis down = job->axes[job->rank - 2], across = job->axes[job->rank - 1];
     const int64_t size = job->item_bytes, strips = ceil_div(across.size, strip),
                   pitch = strip * size;
@@ -150,12 +156,13 @@ static bool gather_strips(const pe_gather *job, int64_t num_planes, int64_t stri
             copy_bytes(copy + row * pitch, at.source + row * job->step, width * size);
         }
         at.source = copy;
-        if (!gather_block(job, walk, at, down, width, true)) return false;
+        const bad_item bad = gather_block(job, walk, at, down, width, true);
+        if (bad) return bad;
     }
-    return true;
+    return NULL;
 }
 
-static bool gather_directly(const pe_gather *job, int64_t num_planes, pe_task task) {
+static bad_item gather_directly(const pe_gather *job, int64_t num_planes, pe_task task) {
     const pe_axis down = job->axes[job->rank - 2], across = job->axes[job->rank - 1];
     const row_walk walk = {job->limit, job->step, across.source_stride, across.index_stride};
     const bool runs = !across.index_stride && across.source_stride == job->item_bytes;
@@ -169,12 +176,12 @@ static bool gather_directly(const pe_gather *job, int64_t num_planes, pe_task ta
         const plane at = advance(corner, &down, first);
         pe_axis part = down;
         part.size = min64(down.size - first, rows.end - rows.begin);
-        if (!(runs ? select_runs(job, at, part, width)
-                   : gather_block(job, walk, at, part, width, false)))
-            return false;
+        const bad_item bad = runs ? select_runs(job, at, part, width)
+                                  : gather_block(job, walk, at, part, width, false);
+        if (bad) return bad;
         rows.begin += part.size;
     }
-    return true;
+    return NULL;
 }
 
 pe_outcome PE_VARIANT(gather)(const void *untyped, pe_task task) {
@@ -182,7 +189,7 @@ pe_outcome PE_VARIANT(gather)(const void *untyped, pe_task task) {
     int64_t num_planes = 1;
     for (int axis = 0; axis < job->rank - 2; axis++) num_planes *= job->axes[axis].size;
     const int64_t strip = strip_width(job, job->axes[job->rank - 2], job->axes[job->rank - 1]);
-    const bool in_range = strip ? gather_strips(job, num_planes, strip, task)
-                                : gather_directly(job, num_planes, task);
-    return in_range ? PE_DONE : (pe_outcome){PE_BAD_INDEX, 0};
+    const bad_item bad = strip ? gather_strips(job, num_planes, strip, task)
+                               : gather_directly(job, num_planes, task);
+    return bad ? (pe_outcome){PE_BAD_INDEX, (bad - job->out) / job->item_bytes} : PE_DONE;
 }

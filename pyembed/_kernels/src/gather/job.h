@@ -10,7 +10,8 @@ typedef struct {
     int64_t size, source_stride, index_stride, out_stride;
 } pe_axis;
 
-/* out[i...] = source[i... with the gathered axis replaced by index[i...]]. */
+/* out[i...] = source[i... with the gathered axis replaced by index[i...]]. The position of a
+   PE_BAD_INDEX counts the items of `out`. */
 typedef struct {
     const uint8_t *source, *index;
     uint8_t *out; /* contiguous along the last axis */

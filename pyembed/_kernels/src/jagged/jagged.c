@@ -4,7 +4,8 @@
 #include "jagged/job.h"
 #include "simd/copy.h"
 
-PE_INLINE pe_status accumulate(pe_type from, pe_type to, const pe_cumsum *job, int64_t *buffer) {
+/* This and the next are false if a length is negative or the total overflows. */
+PE_INLINE bool accumulate(pe_type from, pe_type to, const pe_cumsum *job, int64_t *buffer) {
     const pe_vector lengths = job->lengths;
     const uint64_t limit = to == PE_I32 ? INT32_MAX : INT64_MAX;
     uint8_t *out = job->offsets;
@@ -24,13 +25,13 @@ PE_INLINE pe_status accumulate(pe_type from, pe_type to, const pe_cumsum *job, i
             seen |= from == PE_I64 ? total | length : (uint64_t)length;
             memcpy(out + (at + i + 1) * size_of(to), &total, size_of(to));
         }
-        if ((seen | total) > limit) return PE_BAD_OFFSET;
+        if ((seen | total) > limit) return false;
     }
-    return PE_OK;
+    return true;
 }
 
 /* Each total is the one four places back plus the last four lengths, which takes no shuffle. */
-static pe_status accumulate_int32(const pe_cumsum *job) {
+static bool accumulate_int32(const pe_cumsum *job) {
     typedef uint32_t four __attribute__((vector_size(16)));
     const uint8_t *lengths = job->lengths.data;
     const int64_t count = job->lengths.count;
@@ -57,19 +58,35 @@ static pe_status accumulate_int32(const pe_cumsum *job) {
         sign |= length | total;
         memcpy(ends + 4 * at, &total, 4);
     }
-    return sign >> 31 ? PE_BAD_OFFSET : PE_OK;
+    return !(sign >> 31);
+}
+
+/* The loops only note that some length failed. */
+static pe_outcome bad_length_in(const pe_cumsum *job) {
+    uint64_t room = job->type == PE_I32 ? INT32_MAX : INT64_MAX;
+    int64_t at = 0;
+    for (; at < job->lengths.count - 1; at++) {
+        const uint64_t length = int_at(&job->lengths, at);
+        if (length > room) break;
+        room -= length;
+    }
+    return (pe_outcome){PE_BAD_LENGTH, at};
 }
 
 /* One task: each total needs the one before. */
-static pe_status lengths_to_offsets(const void *untyped, pe_task task) {
+pe_outcome PE_VARIANT(cumsum)(const void *untyped, pe_task task) {
     const pe_cumsum *job = untyped;
+    bool fits;
     if (is_plain(&job->lengths, PE_I32) && job->lengths.count >= 4)
-        return job->type == PE_I32 ? accumulate_int32(job) : accumulate(PE_I32, PE_I64, job, NULL);
-    return job->type == PE_I32 ? accumulate(PE_I64, PE_I32, job, task.scratch)
-                               : accumulate(PE_I64, PE_I64, job, task.scratch);
+        fits = job->type == PE_I32 ? accumulate_int32(job) : accumulate(PE_I32, PE_I64, job, NULL);
+    else
+        fits = job->type == PE_I32 ? accumulate(PE_I64, PE_I32, job, task.scratch)
+                                   : accumulate(PE_I64, PE_I64, job, task.scratch);
+    return fits ? PE_DONE : bad_length_in(job);
 }
 
-static pe_status pad_segments(const void *untyped, pe_task task) {
+/* A segment that is longer than the padded row it should come from is a PE_BAD_LENGTH. */
+pe_outcome PE_VARIANT(pad)(const void *untyped, pe_task task) {
     const pe_pad job = *(const pe_pad *)untyped;
     const span mine = share_of(job.offsets.count - 1, task);
     const int64_t size = job.item_bytes, row_bytes = job.max_length * size;
@@ -80,10 +97,13 @@ static pe_status pad_segments(const void *untyped, pe_task task) {
         copy_bytes(filler + filler_bytes, job.padding, job.padding_bytes);
     const bool uncached = should_prefetch_result(job.tuning, (double)job.offsets.count * row_bytes);
     int64_t begin = int_at(&job.offsets, mine.begin);
-    if (begin < 0) return PE_BAD_OFFSET;
+    const pe_vector *offsets = &((const pe_pad *)untyped)->offsets;
+    if (begin < 0) return bad_offset_in(offsets, job.num_items);
     for (int64_t segment = mine.begin; segment < mine.end; segment++) {
         const int64_t end = int_at(&job.offsets, segment + 1);
-        if (end < begin || end > job.num_items) return PE_BAD_OFFSET;
+        if (!job.padding && end > begin && end - begin > job.max_length)
+            return (pe_outcome){PE_BAD_LENGTH, segment};
+        if (end < begin || end > job.num_items) return bad_offset_in(offsets, job.num_items);
         uint8_t *row = job.padded + segment * row_bytes;
         const int64_t kept = min64(end - begin, job.max_length) * size;
         const uint64_t next_items = (uintptr_t)job.jagged + end * size;
@@ -96,27 +116,26 @@ static pe_status pad_segments(const void *untyped, pe_task task) {
                          (next_copy){(uintptr_t)row + at + count, next_items});
             }
         } else {
-            if (end - begin > job.max_length) return PE_BAD_OFFSET;
             copy_run(uncached, job.jagged + begin * size, row, kept,
                      (next_copy){next_items, (uintptr_t)row + row_bytes});
         }
         begin = end;
     }
-    return PE_OK;
+    return PE_DONE;
 }
 
 /* Counts each owner's ids, or with `moving` puts them in their places. Drops the pruned id, -1. */
-PE_INLINE pe_status visit_ids(const pe_bucketize *job, bool moving) {
+PE_INLINE pe_outcome visit_ids(const pe_bucketize *job, bool moving) {
     const int64_t num_bags = job->num_features * job->batch;
     int64_t *next = job->cursors, *limits = job->cursors + job->num_owners, at = 0;
     for (int64_t bag = 0; bag < num_bags; bag++) {
         const pe_split split = job->splits[bag / job->batch];
         const int64_t end = int_at(&job->offsets, bag + 1);
-        if (end < at || end > job->ids.count) return PE_BAD_OFFSET;
+        if (end < at || end > job->ids.count) return bad_offset_in(&job->offsets, job->ids.count);
         for (; at < end; at++) {
             const int64_t id = int_at(&job->ids, at);
             if (id == -1 && job->ids.type != PE_U64) continue;
-            if (id < 0 || id >= split.num_rows) return PE_BAD_INDEX;
+            if (id < 0 || id >= split.num_rows) return (pe_outcome){PE_BAD_INDEX, at};
             const int64_t part = id / split.block_rows, owner = split.first_owner + part;
             if (!moving) {
                 job->lengths[owner * num_bags + bag]++;
@@ -124,38 +143,28 @@ PE_INLINE pe_status visit_ids(const pe_bucketize *job, bool moving) {
                 continue;
             }
             /* Only ids that changed since they were counted can overrun. */
-            if (next[owner] == limits[owner]) return PE_BAD_INDEX;
+            if (next[owner] == limits[owner]) return (pe_outcome){PE_BAD_INDEX, at};
             if (job->weights.data)
                 job->local_weights[next[owner]] =
                     (float)load_real(job->weights.type, address_of(&job->weights, at));
             job->local_ids[next[owner]++] = id - part * split.block_rows;
         }
     }
-    return at == job->ids.count && int_at(&job->offsets, 0) == 0 ? PE_OK : PE_BAD_OFFSET;
+    return at == job->ids.count && int_at(&job->offsets, 0) == 0
+               ? PE_DONE
+               : bad_offset_in(&job->offsets, job->ids.count);
 }
 
 /* One task. */
-static pe_status bucketize_ids(const void *untyped, pe_task task) {
+pe_outcome PE_VARIANT(bucketize)(const void *untyped, pe_task task) {
     (void)task;
     const pe_bucketize *job = untyped;
-    const pe_status status = visit_ids(job, false);
-    if (status) return status;
+    const pe_outcome counted = visit_ids(job, false);
+    if (counted.status) return counted;
     int64_t *next = job->cursors, *limits = job->cursors + job->num_owners;
     for (int64_t owner = 1; owner < job->num_owners; owner++) {
         next[owner] = limits[owner - 1];
         limits[owner] += next[owner];
     }
     return visit_ids(job, true);
-}
-
-pe_outcome PE_VARIANT(cumsum)(const void *job, pe_task task) {
-    return (pe_outcome){lengths_to_offsets(job, task), 0};
-}
-
-pe_outcome PE_VARIANT(pad)(const void *job, pe_task task) {
-    return (pe_outcome){pad_segments(job, task), 0};
-}
-
-pe_outcome PE_VARIANT(bucketize)(const void *job, pe_task task) {
-    return (pe_outcome){bucketize_ids(job, task), 0};
 }

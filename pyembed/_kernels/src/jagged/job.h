@@ -17,6 +17,8 @@ typedef struct {
     int64_t first_candidate;
 } pe_request;
 
+/* A PE_BAD_OFFSET is in the source. A PE_BAD_LENGTH is a segment of the target, or a negative item.
+ */
 typedef struct {
     const pe_request *requests; /* num_requests + 1, checked, and private to this call */
     int64_t num_requests, num_features;

@@ -102,6 +102,16 @@ PE_INLINE int64_t request_of(const pe_reorder *job, int64_t candidate) {
     return low;
 }
 
+/* Where a request's segments for a feature start in the source. */
+PE_INLINE int64_t first_segment(const pe_reorder *job, int64_t request, int64_t feature) {
+    const int64_t first = job->requests[request].first_candidate;
+    const int64_t own = job->requests[request + 1].first_candidate - first;
+    const int64_t num_shared = job->shared_before[job->num_features];
+    const int64_t shared_before = job->shared_before[feature];
+    return first * (job->num_features - num_shared) + request * num_shared + shared_before +
+           own * (feature - shared_before);
+}
+
 enum { FEW_SEGMENTS = sizeof(trace) / 4 };
 
 /* A run of `count` segments for each feature, from source segment i and target segment j on.
@@ -148,15 +158,12 @@ PE_INLINE pe_status move_runs(const pe_reorder *job, offset_pair o, bool shared,
     const pe_request request = job->requests[b];
     const int64_t first = request.first_candidate,
                   own = job->requests[b + 1].first_candidate - first;
-    const int64_t num_shared = job->shared_before[job->num_features];
-    const int64_t shared_before = job->shared_before[features.begin];
     const int64_t count = candidates.end - candidates.begin, size = job->item_bytes,
                   batch = job->batch;
     const uint64_t out_items = job->out_items;
     const bool uncached = should_prefetch_result(job->tuning, (double)out_items * size);
     uint8_t *out = job->out;
-    int64_t i = first * (job->num_features - num_shared) + b * num_shared + shared_before +
-                own * (features.begin - shared_before) + (shared ? 0 : candidates.begin - first);
+    int64_t i = first_segment(job, b, features.begin) + (shared ? 0 : candidates.begin - first);
     trace wrong = {0};
     const int64_t stop = features.end * batch + candidates.begin;
     int64_t j = features.begin * batch + candidates.begin;
@@ -261,9 +268,7 @@ PE_INLINE bool has_negative_item(const pe_reorder *job, pe_task task) {
     return word >> 63;
 }
 
-static pe_status reorder_segments(const void *untyped, pe_task task) {
-    const pe_reorder *job = untyped;
-    if (job->refuses_negative && has_negative_item(job, task)) return PE_BAD_OFFSET;
+static pe_status reorder_segments(const pe_reorder *job, pe_task task) {
     if (!job->source.data) return reorder_share(job, 0, task);
     /* A request without candidates has broadcast segments that nothing below would look at. */
     const bool broadcasts = job->shared_before[job->num_features];
@@ -272,6 +277,40 @@ static pe_status reorder_segments(const void *untyped, pe_task task) {
     return job->source.type == PE_I32 ? reorder_share(job, 4, task) : reorder_share(job, 8, task);
 }
 
-pe_outcome PE_VARIANT(reorder)(const void *job, pe_task task) {
-    return (pe_outcome){reorder_segments(job, task), 0};
+static pe_outcome negative_item_in(const pe_reorder *job) {
+    const pe_request *all = job->requests;
+    int64_t at = 0;
+    while (at < all->num_items - 1 && (int8_t)all->items[(at + 1) * job->item_bytes - 1] >= 0) at++;
+    return (pe_outcome){PE_BAD_LENGTH, at};
+}
+
+PE_INLINE uint64_t length_at(const pe_vector *offsets, int64_t segment) {
+    return (uint64_t)int_at(offsets, segment + 1) - (uint64_t)int_at(offsets, segment);
+}
+
+/* The loops only note that some offset failed. If the source's rise, one of the target's segments
+   has the wrong length. */
+static pe_outcome fault_in(const pe_reorder *job, pe_task task) {
+    const pe_request *requests = job->requests;
+    if (!offsets_rise(&job->source, (pe_task){0, 1, task.scratch}))
+        return bad_offset_in(&job->source, INT64_MAX);
+    for (int64_t f = 0, j = 0; f < job->num_features; f++) {
+        const bool shared = job->shared_before[f + 1] > job->shared_before[f];
+        for (int64_t b = 0; b < job->num_requests; b++) {
+            const int64_t own = requests[b + 1].first_candidate - requests[b].first_candidate;
+            const int64_t i = first_segment(job, b, f);
+            for (int64_t k = 0; k < own; k++, j++)
+                if (length_at(&job->target, j) != length_at(&job->source, shared ? i : i + k))
+                    return (pe_outcome){PE_BAD_LENGTH, j};
+        }
+        for (; j < (f + 1) * job->batch; j++)
+            if (length_at(&job->target, j)) return (pe_outcome){PE_BAD_LENGTH, j};
+    }
+    return (pe_outcome){PE_BAD_OFFSET, 0}; /* they changed while they were read */
+}
+
+pe_outcome PE_VARIANT(reorder)(const void *untyped, pe_task task) {
+    const pe_reorder *job = untyped;
+    if (job->refuses_negative && has_negative_item(job, task)) return negative_item_in(job);
+    return reorder_segments(job, task) ? fault_in(job, task) : PE_DONE;
 }

@@ -1,25 +1,32 @@
 #include "runtime/cpu.h"
 
-#include <stddef.h>
+#include <string.h>
 
-extern const pe_kernels pe_scalar_kernels;
+/* The build defines PE_EACH_ISA, best first. */
+#define DECLARE(isa) extern const pe_kernels pe_##isa##_kernels;
+#define LIST(isa) &pe_##isa##_kernels,
+
+PE_EACH_ISA(DECLARE)
+
+const pe_kernels *pe_variant(int rank) {
+    static const pe_kernels *const variants[] = {PE_EACH_ISA(LIST)};
+    return (size_t)rank < sizeof variants / sizeof *variants ? variants[rank] : NULL;
+}
+
+static bool is(const pe_kernels *variant, const char *isa) { return !strcmp(variant->isa, isa); }
 
 #ifdef __x86_64__
 #include <cpuid.h>
-
-extern const pe_kernels pe_avx512_kernels, pe_avx2_kernels, pe_sse4_kernels;
-static const pe_kernels *const variants[] = {&pe_avx512_kernels, &pe_avx2_kernels, &pe_sse4_kernels,
-                                             &pe_scalar_kernels};
 
 static bool has(unsigned features, unsigned wanted) { return (features & wanted) == wanted; }
 
 /* Asks the processor itself: an emulator passes on its host's /proc/cpuinfo unchanged. */
 bool pe_can_run(const pe_kernels *variant) {
-    if (variant == &pe_scalar_kernels) return true;
+    if (is(variant, "scalar")) return true;
     unsigned a, b, c, d;
     if (!__get_cpuid(1, &a, &b, &c, &d)) return false;
     if (!has(c, bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT)) return false;
-    if (variant == &pe_sse4_kernels) return true;
+    if (is(variant, "sse4")) return true;
 
     if (!has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return false;
     enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6 };
@@ -27,7 +34,7 @@ bool pe_can_run(const pe_kernels *variant) {
     __asm__ volatile("xgetbv" : "=a"(saved_by_os), "=d"(d) : "c"(0));
     if (!has(saved_by_os, SAVES_YMM) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return false;
     if (!has(b, bit_AVX2 | bit_BMI | bit_BMI2)) return false;
-    if (variant == &pe_avx2_kernels) return true;
+    if (is(variant, "avx2")) return true;
 
     return has(saved_by_os, SAVES_ZMM) &&
            has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
@@ -47,12 +54,6 @@ pe_microarchitecture pe_this_microarchitecture(void) {
     return vendor == signature_INTEL_ebx && !has_gfni ? PE_SKYLAKE : PE_GENERIC;
 }
 #else
-static const pe_kernels *const variants[] = {&pe_scalar_kernels};
-
-bool pe_can_run(const pe_kernels *variant) { return variant == &pe_scalar_kernels; }
+bool pe_can_run(const pe_kernels *variant) { return is(variant, "scalar"); }
 pe_microarchitecture pe_this_microarchitecture(void) { return PE_GENERIC; }
 #endif
-
-const pe_kernels *pe_variant(int rank) {
-    return (size_t)rank < sizeof variants / sizeof *variants ? variants[rank] : NULL;
-}
