@@ -254,7 +254,6 @@ SAME_ROW = np.lib.stride_tricks.as_strided(np.empty(8, "f4"), (2, 8), (0, 4))
         ([0], None, {}, ValueError, "offsets is required"),
         ([[0]], [0], {}, ValueError, "offsets must be None"),
         ([[[0]]], None, {}, ValueError, "input must have 1 or 2 dimensions"),
-        ([[0], [1, 2]], None, {}, ValueError, "input is not a rectangular"),
         ([0, 4], [0], {}, IndexError, r"input\[1\] = 4 .* 4 rows"),
         ([[0, -1]], None, {}, IndexError, r"input\[0, 1\] = -1"),
         ([2**32 + 1], [0], {}, IndexError, "4294967297"),

@@ -15,6 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .arrow_c import exports_arrow, read_arrow
+from .column import Content
+from .nulls import refuse_nulls
 from .tensors import is_tensor
 
 cnp.import_array()
@@ -70,6 +73,17 @@ cdef cnp.ndarray from_tensor(tensor, str name):
         raise TypeError(f"{name} is a tensor that NumPy cannot view: {error}") from None
 
 
+cdef cnp.ndarray from_arrow(value, str name):
+    column = read_arrow(value, name)
+    column.check(name, Content.REALS)
+    if column.offsets is None:
+        return column.values if len(column) else np.empty(0, INT64)
+    lengths = np.diff(column.offsets)
+    if (lengths != lengths[:1]).any():
+        raise ValueError(f"{name} is not a rectangular array: its lists differ in length")
+    return column.values.reshape(len(column), lengths[:1].sum())
+
+
 cpdef cnp.ndarray as_array(value, str name):
     """A view wherever one is possible."""
     if cnp.PyArray_CheckExact(value):
@@ -77,15 +91,21 @@ cpdef cnp.ndarray as_array(value, str name):
     if is_tensor(value):
         return from_tensor(value, name)
     if "numpy.ma" in sys.modules and np.ma.is_masked(value):
-        raise ValueError(f"{name} has masked entries; fill or remove them first")
-    if type(value).__module__.startswith("pyarrow") and getattr(value, "null_count", False):
-        raise ValueError(f"{name} holds nulls; fill or remove them first")
+        place = ", ".join(map(str, np.argwhere(np.ma.getmaskarray(value))[0]))
+        raise ValueError(
+            f"{name} has masked entries, the first at {name}[{place}]; fill or remove them first"
+        )
+    if not isinstance(value, (list, tuple)) and not hasattr(value, "__array__"):
+        if exports_arrow(value):
+            return from_arrow(value, name)
     try:
-        array = np.asarray(value)
+        array = <cnp.ndarray>np.asarray(value)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if cnp.PyArray_ISOBJECT(array) or type(value) is not list:
+        refuse_nulls(value, array, name)
     # NumPy rounds a list to floats if it mixes small integers with ones past 2**63.
-    if isinstance(value, (list, tuple)) and array.dtype.kind == "f" and (array >= 2.0**63).any():
+    if isinstance(value, (list, tuple)) and cnp.PyArray_ISFLOAT(array) and (array >= 2.0**63).any():
         exact = np.array(value, object)
         if all([isinstance(item, (int, np.integer)) for item in exact.flat]):
             return exact if exact.min() < 0 else exact.astype(np.uint64)
@@ -95,9 +115,7 @@ cpdef cnp.ndarray as_array(value, str name):
 cdef cnp.ndarray from_python_ints(values, str name, too_large):
     for value in values.flat:
         if not isinstance(value, (int, np.integer)) or isinstance(value, bool):
-            is_bag = name == "input" and isinstance(value, (list, np.ndarray))
-            advice = "; pyarrow.array makes a list column of bags" if is_bag else ""
-            raise TypeError(f"{name} must hold integers, not {type(value).__name__}{advice}")
+            raise TypeError(f"{name} must hold integers, not {type(value).__name__}")
     low, high = int(values.min()), int(values.max())
     if not (low >= INT64_MIN and high <= (<object>INT64_MAX if low < 0 else <object>UINT64_MAX)):
         raise too_large(f"{name} holds values from {low} to {high}, which no 64-bit type can hold")
@@ -115,6 +133,7 @@ cpdef cnp.ndarray as_integers(value, str name, too_large=ValueError):
         return contiguous(array, array.dtype.newbyteorder("="))
     if cnp.PyArray_ISOBJECT(array):
         return from_python_ints(array, name, too_large)
+    refuse_nulls(value, array, name, pandas_nan=True)
     raise TypeError(f"{name} must hold integers, not {array.dtype}")
 
 
@@ -127,6 +146,8 @@ cpdef cnp.ndarray as_integer_vector(value, str name):
 
 cpdef cnp.ndarray as_reals(value, str name):
     array = as_array(value, name)
+    if array is not value and type(value) is not list:
+        refuse_nulls(value, array, name, pandas_nan=True)
     if is_kernel_float(array.descr):
         return array
     if array.dtype.kind not in "biuf":

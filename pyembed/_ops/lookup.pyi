@@ -8,16 +8,18 @@ from .._table.table import Table
 MODES: tuple[str, ...]
 
 def embedding_bag(
-    input: ArrayLike,
+    input: Any,
     weight: Table | ArrayLike,
     offsets: ArrayLike | None = None,
     *,
     mode: str = "mean",
-    per_sample_weights: ArrayLike | None = None,
+    per_sample_weights: Any = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     dtype: Any = None,
     out: Array | None = None,
+    lengths: ArrayLike | None = None,
+    mask: Any = None,
     row_weights: ArrayLike | None = None,
     normalize: bool = False,
 ) -> Array: ...

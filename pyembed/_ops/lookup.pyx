@@ -6,11 +6,11 @@ cimport numpy as cnp
 from .._args.arrays cimport (
     as_array, as_choice, as_flag, as_int, as_integers, as_reals, result_dtype, view_of_out,
 )
+from .._args.bags cimport Bags, read_bags
 from .._kernels cimport bag
 from .._kernels.ids cimport PE_MAX, PE_MEAN, PE_SUM, pe_pooling
 
-from .._args import arrow
-from .._args.errors import Offsets, explain
+from .._args.errors import explain
 from .._kernels.runtime import KernelFault
 from .._table.table import Table, row_numbers
 
@@ -26,21 +26,23 @@ cdef rows_of(weight):
     return weight._live_rows() if isinstance(weight, Table) else as_array(weight, "weight")
 
 
-cdef cnp.ndarray as_weights(value, str name, pe_pooling pooling):
+cdef int refuse_under_max(str name, pe_pooling pooling) except -1:
     if pooling == PE_MAX:
         raise ValueError(f"{name} works with mode 'sum' or 'mean', not 'max'")
-    return as_reals(value, name)
+    return 0
 
 
 def embedding_bag(
     input, weight, offsets=None, *, mode="mean", per_sample_weights=None,
-    include_last_offset=False, padding_idx=None, dtype=None, out=None, row_weights=None,
-    normalize=False,
+    include_last_offset=False, padding_idx=None, dtype=None, out=None, lengths=None, mask=None,
+    row_weights=None, normalize=False,
 ):
     """Pool bags of rows, as `torch.nn.functional.embedding_bag` does. Returns (bags, width).
 
     Args:
-        input: Row numbers: 1-D with `offsets`, 2-D with a bag in each row, or an Arrow list column.
+        input: Row numbers: 1-D with `offsets` or `lengths`; 2-D, with a bag in each row; lists of
+            lists or of arrays; a pandas, Polars, Arrow or `datasets` list column; a jagged tensor;
+            or a sparse matrix, whose data are the weights. A null bag is empty.
         weight: A `Table` or a float matrix. It is never copied.
         offsets: Where each bag starts in `input`, from 0.
         mode: "sum", "mean" or "max". An empty bag gives zeros.
@@ -49,38 +51,35 @@ def embedding_bag(
         padding_idx: A row that is skipped and not counted.
         dtype: float32, float16 or bfloat16; by default that of `weight`, or float32 for a `Table`.
         out: Where to put the result.
+        lengths: The size of each bag in 1-D `input`, or how much of each row is valid.
+        mask: Like `input`, with 1 for each index that is in its row's bag and 0 for the others.
         row_weights: A factor for each row of `weight`, which multiplies `per_sample_weights`.
         normalize: Whether to scale each result to unit length. Zeros stay zeros.
     """
-    cdef cnp.ndarray starts = None, weights = None, factors = None, target = None
+    cdef cnp.ndarray factors = None, target = None
     rows = rows_of(weight)
-    cdef bint is_column = not cnp.PyArray_CheckExact(input) and arrow.is_list_column(input)
-    if is_column:
-        if offsets is not None:
-            raise ValueError("offsets must be None when input is a list column: each list is a bag")
-        input, offsets, per_sample_weights = arrow.flatten_bags(input, per_sample_weights)
-        include_last_offset = True
-    ids = as_integers(input, "input", IndexError)
-    if offsets is not None:
-        starts = as_integers(offsets, "offsets")
     cdef bint closed = as_flag(include_last_offset, "include_last_offset")
     cdef pe_pooling pooling = POOLINGS[as_choice(mode, "mode", POOLINGS)]
-    if per_sample_weights is not None:
-        weights = as_weights(per_sample_weights, "per_sample_weights", pooling)
+    cdef Bags bags = read_bags(input, offsets, lengths, mask, per_sample_weights, closed)
+    if bags.weights is not None:
+        own = "an input that has its own weights"
+        refuse_under_max(own if per_sample_weights is None else "per_sample_weights", pooling)
     if row_weights is not None:
-        factors = as_weights(row_weights, "row_weights", pooling)
+        refuse_under_max("row_weights", pooling)
+        factors = as_reals(row_weights, "row_weights")
     if padding_idx is not None:
         padding_idx = as_int(padding_idx, "padding_idx")
     if out is not None:
-        target = view_of_out(out, (input, offsets, per_sample_weights, row_weights))
+        target = view_of_out(out, (input, offsets, lengths, mask, per_sample_weights, row_weights))
     try:
         return bag.pool(
-            ids, rows, starts, closed, pooling, weights, padding_idx, factors,
-            as_flag(normalize, "normalize"), result_dtype(dtype, target), target,
+            bags.indices, rows, bags.offsets, bags.has_last_offset, pooling, bags.weights,
+            padding_idx, factors, as_flag(normalize, "normalize"), result_dtype(dtype, target),
+            target,
         )
     except KernelFault as fault:
-        indices = row_numbers(ids, "input", rows, starts if is_column else None)
-        raise explain(fault, indices, Offsets(starts, "offsets", ids.size, "input")) from None
+        allowed = row_numbers(bags.indices, "input", rows)
+        raise bags.explain(fault, allowed.limit, allowed.what) from None
 
 
 def embedding(input, weight, *, dtype=None, out=None):

@@ -25,33 +25,38 @@ def _why_unstorable(row: Array, format: RowFormat) -> str:
     return f"its values, from {values.min():g} to {values.max():g}, are too large for {limit}"
 
 
-def quantize_rows(matrix: Array, format: RowFormat, method: str, first_row: int = 0) -> Table:
+def _is_read_in_place(matrix: Array) -> bool:
+    return (
+        matrix.dtype.isnative
+        and matrix.dtype.type.__name__ in FORMAT_OF_DTYPE
+        and (matrix.shape[1] == 1 or matrix.strides[1] == matrix.itemsize)
+    )
+
+
+def quantize_rows(
+    matrix: Array | Table, format: RowFormat, method: str, first_row: int = 0
+) -> Table:
     """`first_row` numbers the rows in errors, when `matrix` is a part of a larger one."""
     count, dim = matrix.shape
     packed = allocate((count, format.row_bytes(dim)), UINT8)
-    in_place = (
-        matrix.dtype.isnative
-        and matrix.dtype.type.__name__ in FORMAT_OF_DTYPE
-        and (dim == 1 or matrix.strides[1] == matrix.itemsize)
-    )
+    in_place = not isinstance(matrix, Table) and _is_read_in_place(matrix)
     step = max(1, count if in_place else _VALUES_PER_STEP // dim)
     for start in range(0, count, step):
-        part = matrix[start : start + step]
-        if not in_place:
-            with np.errstate(over="ignore", invalid="ignore"):  # the kernel finds such rows
-                part = contiguous(part, FLOAT32)
-        target = format.describe(packed[start : start + step], dim)
+        part = matrix[start : min(start + step, count)]
+        values = part.dequantize() if isinstance(part, Table) else part
+        with np.errstate(over="ignore", invalid="ignore"):  # the kernel finds such rows
+            floats = values if in_place else contiguous(values, FLOAT32)
         try:
-            encode(part, target, method == "mse")
+            encode(floats, format.describe(packed[start : start + step], dim), method == "mse")
         except KernelFault as fault:
-            row = start + fault.position
-            cause = _why_unstorable(matrix[row], format)
-            raise ValueError(f"row {first_row + row} of matrix cannot be stored: {cause}") from None
+            row = first_row + start + fault.position
+            cause = _why_unstorable(values[fault.position], format)
+            raise ValueError(f"row {row} of matrix cannot be stored: {cause}") from None
     return Table._wrap(packed, format, dim)
 
 
 def quantize(
-    matrix: ArrayLike,
+    matrix: Table | ArrayLike,
     format: str,
     *,
     layout: str = "torch",
@@ -62,7 +67,8 @@ def quantize(
     """Store a float matrix as a `Table`, row by row.
 
     Args:
-        matrix: The values, of any width. float64 is rounded to float32 first.
+        matrix: The values, of any width. float64 is rounded to float32 first. A `Table` is
+            decoded a few rows at a time, never whole.
         format: "fp32", "fp16", "bf16", "fp8", "int8", "int4" or "int2".
         layout: "torch" puts each row's scale and bias last, "tbe" first.
         method: "minmax" gives the bytes that PyTorch and FBGEMM give. "mse" searches for the
@@ -75,6 +81,8 @@ def quantize(
     """
     kind = row_format(format, layout, exponent_bits, exponent_bias)
     method = as_choice(method, "method", METHODS)
+    if isinstance(matrix, Table):
+        return quantize_rows(matrix, kind, method)
     values = as_array(matrix, "matrix")
     is_written_out = isinstance(matrix, list | tuple) and values.dtype.kind in "iu"
     if not is_float(values.dtype) and not is_written_out:

@@ -1,0 +1,176 @@
+/* Finds and adds the keys of a vocabulary. An entry of its hash table is a row plus 1.
+
+   A string's id is its hash, and a match is confirmed by the text. No two strings of a vocabulary
+   share a hash: if they would, it takes another seed. */
+#pragma once
+
+#include "lookup/id_hash.h"
+#include "lookup/string_hash.h"
+
+typedef struct {
+    pe_id_hash hash;
+    int64_t count, capacity;
+    int64_t *words; /* integer keys; or, from 0, the count + 1 offsets of strings in `text` */
+    uint8_t *text;
+    int64_t text_capacity;
+    bool has_strings;
+} pe_vocabulary;
+
+typedef struct {
+    const int64_t *integers; /* one of these two, as the vocabulary has */
+    const pe_strings *strings;
+    int64_t count;
+    bool other_sign; /* int64 against uint64: equal bits are unequal keys if the top one is set */
+} pe_keys;
+
+typedef enum { PE_KEYS_DONE, PE_KEYS_NEED_ROOM, PE_KEYS_COLLIDE, PE_KEY_REPEATED } pe_keys_status;
+
+enum { KEYS_IN_CACHE = 8192 };
+
+static inline int block_at(int64_t at, int64_t end) {
+    return end - at < PE_HASH_BLOCK ? (int)(end - at) : PE_HASH_BLOCK;
+}
+
+/* Its length is -1 if the offsets, which may come from a file, are damaged. */
+static inline pe_string stored_string(const pe_vocabulary *vocabulary, int64_t row) {
+    const uint64_t begin = __atomic_load_n(&vocabulary->words[row], __ATOMIC_RELAXED);
+    const uint64_t end = __atomic_load_n(&vocabulary->words[row + 1], __ATOMIC_RELAXED);
+    if (begin > end || end > (uint64_t)vocabulary->text_capacity)
+        return (pe_string){vocabulary->text, -1};
+    return (pe_string){vocabulary->text + begin, (int64_t)(end - begin)};
+}
+
+/* The rows of a block of keys, or -1. `ids` gets what the hash table knows them by. */
+static inline void find_block(const pe_vocabulary *shared, const pe_keys *keys, int64_t first,
+                              int count, uint64_t *restrict ids, int64_t *restrict rows) {
+    const pe_vocabulary vocabulary = *shared;
+    pe_string strings[PE_HASH_BLOCK];
+    if (vocabulary.has_strings) {
+        const pe_strings source = *keys->strings;
+        const word_pair secrets = secrets_of(vocabulary.hash.seed);
+        for (int i = 0; i < count; i++)
+            ids[i] = hash_string(secrets, strings[i] = string_at(&source, first + i));
+    } else {
+        memcpy(ids, keys->integers + first, count * sizeof *ids);
+    }
+
+    uint32_t entries[PE_HASH_BLOCK];
+    find_entries(&vocabulary.hash, ids, count, entries);
+    const uint32_t last_entry = (uint32_t)vocabulary.count;
+    for (int i = 0; i < count; i++)
+        rows[i] = (int64_t)(entries[i] <= last_entry ? entries[i] : 0) - 1;
+    if (keys->other_sign)
+        for (int i = 0; i < count; i++) rows[i] |= (int64_t)ids[i] >> 63;
+    if (!vocabulary.has_strings) return;
+
+    if (vocabulary.count <= KEYS_IN_CACHE) {
+        for (int i = 0; i < count; i++)
+            if (rows[i] >= 0 && !strings_equal(strings[i], stored_string(&vocabulary, rows[i])))
+                rows[i] = -1;
+        return;
+    }
+    uint16_t matches[PE_HASH_BLOCK];
+    int num_matches = 0;
+    for (int i = 0; i < count; i++) {
+        __builtin_prefetch(vocabulary.words + (rows[i] + 1));
+        matches[num_matches] = (uint16_t)i;
+        num_matches += rows[i] >= 0;
+    }
+    pe_string stored[PE_HASH_BLOCK];
+    for (int k = 0; k < num_matches; k++) {
+        stored[k] = stored_string(&vocabulary, rows[matches[k]]);
+        __builtin_prefetch(stored[k].bytes);
+    }
+    for (int k = 0; k < num_matches; k++)
+        if (!strings_equal(strings[matches[k]], stored[k])) rows[matches[k]] = -1;
+}
+
+/* Writes the rows of the keys from `begin` to `end`, with `absent` for those that have none. */
+static inline void find_keys(const pe_vocabulary *vocabulary, const pe_keys *keys, int64_t begin,
+                             int64_t end, int64_t absent, int64_t *rows) {
+    uint64_t ids[PE_HASH_BLOCK];
+    for (int64_t at = begin; at < end; at += PE_HASH_BLOCK) {
+        const int count = block_at(at, end);
+        find_block(vocabulary, keys, at, count, ids, rows + at);
+        if (absent != -1)
+            for (int64_t i = at; i < at + count; i++) rows[i] = rows[i] < 0 ? absent : rows[i];
+    }
+}
+
+static inline bool has_room(const pe_vocabulary *vocabulary, int64_t length) {
+    const int64_t count = vocabulary->count;
+    if (count >= vocabulary->capacity || count >= room_in(vocabulary->hash.num_buckets))
+        return false;
+    return !vocabulary->has_strings ||
+           length <= vocabulary->text_capacity - vocabulary->words[count];
+}
+
+static inline pe_keys_status add_key(pe_vocabulary *vocabulary, uint64_t id, pe_string string,
+                                     int64_t *row) {
+    const int64_t count = vocabulary->count;
+    const uint32_t entry = has_room(vocabulary, string.length)
+                               ? add_entry(&vocabulary->hash, id, (uint32_t)(count + 1))
+                               : find_entry(&vocabulary->hash, id);
+    if (!entry) return has_room(vocabulary, string.length) ? PE_KEYS_COLLIDE : PE_KEYS_NEED_ROOM;
+    *row = (int64_t)entry - 1;
+    if (*row < count) {
+        const bool same =
+            !vocabulary->has_strings || strings_equal(string, stored_string(vocabulary, *row));
+        return same ? PE_KEYS_DONE : PE_KEYS_COLLIDE;
+    }
+    if (vocabulary->has_strings) {
+        memcpy(vocabulary->text + vocabulary->words[count], string.bytes, string.length);
+        vocabulary->words[count + 1] = vocabulary->words[count] + string.length;
+    } else {
+        vocabulary->words[count] = (int64_t)id;
+    }
+    vocabulary->count++;
+    return PE_KEYS_DONE;
+}
+
+/* Adds the unseen keys from `*position` on and writes the rows of all, or stops at a key that
+   cannot go in. The vocabulary must be one that this process built. */
+static inline pe_keys_status add_keys(pe_vocabulary *vocabulary, const pe_keys *keys,
+                                      int64_t *position, int64_t *rows) {
+    uint64_t ids[PE_HASH_BLOCK];
+    for (int64_t at = *position; at < keys->count; at += PE_HASH_BLOCK) {
+        const int count = block_at(at, keys->count);
+        find_block(vocabulary, keys, at, count, ids, rows + at);
+        for (int i = 0; i < count; i++) {
+            if (rows[at + i] >= 0) continue;
+            const pe_string string =
+                vocabulary->has_strings ? string_at(keys->strings, at + i) : (pe_string){NULL, 0};
+            const pe_keys_status status = add_key(vocabulary, ids[i], string, rows + at + i);
+            if (status) return *position = at + i, status;
+        }
+    }
+    return PE_KEYS_DONE;
+}
+
+/* Fills empty buckets from the stored keys, whose offsets must be sound. `twins` gets the two
+   rows of a repeated key. */
+static inline pe_keys_status hash_stored_keys(const pe_vocabulary *vocabulary, int64_t twins[2]) {
+    const pe_id_hash table = vocabulary->hash;
+    const word_pair secrets = secrets_of(table.seed);
+    uint64_t ids[PE_HASH_BLOCK];
+    for (int64_t at = 0; at < vocabulary->count; at += PE_HASH_BLOCK) {
+        const int count = block_at(at, vocabulary->count);
+        for (int i = 0; i < count; i++) {
+            ids[i] = vocabulary->has_strings
+                         ? hash_string(secrets, stored_string(vocabulary, at + i))
+                         : (uint64_t)vocabulary->words[at + i];
+            prefetch_id(&table, ids[i]);
+        }
+        for (int64_t row = at; row < at + count; row++) {
+            const int64_t entry = add_entry(&table, ids[row - at], (uint32_t)(row + 1));
+            if (entry == row + 1) continue;
+            if (!entry) return PE_KEYS_COLLIDE;
+            twins[0] = entry - 1, twins[1] = row;
+            const bool same =
+                !vocabulary->has_strings ||
+                strings_equal(stored_string(vocabulary, row), stored_string(vocabulary, entry - 1));
+            return same ? PE_KEY_REPEATED : PE_KEYS_COLLIDE;
+        }
+    }
+    return PE_KEYS_DONE;
+}

@@ -1,0 +1,249 @@
+import copy
+import os
+import pickle
+import threading
+import zlib
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from helpers import byte_swapped, read_only, spread, unaligned
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pyembed as pe
+
+WORDS = ["", "a", "ab", "abc", "four", "a\0", "naïve", "日本語", "x" * 16, "x" * 17, "long " * 30]
+SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+def restored(vocabulary):
+    arrays, seed = vocabulary._to_arrays()
+    return pe.Vocabulary._from_arrays({k: read_only(v) for k, v in arrays.items()}, seed)
+
+
+@pytest.mark.parametrize("keys", [[70, -1, 0, 2**63 - 1, -(2**63)], [2**64 - 1, 0, 5], WORDS])
+def test_key_i_is_row_i(keys):
+    built = pe.Vocabulary(keys)
+    for words in built, pickle.loads(pickle.dumps(built)), copy.copy(built), restored(built):
+        assert len(words) == len(keys)
+        assert words.rows(keys[::-1]).tolist() == list(range(len(keys)))[::-1]
+        assert words.keys().tolist() == keys
+        assert words.keys([[2], [0]]).tolist() == [[keys[2]], [keys[0]]]
+        assert all(key in words for key in keys)
+        assert not any(key in words for key in [1, "b", None, 0.0, False, 2**70, b"a", (0,)])
+        assert words.rows(keys[1]) == 1 and words.keys(1) == keys[1]
+
+
+def test_unknown_keys_get_the_default():
+    assert pe.Vocabulary([7, 9]).rows([9, 8, 0]).tolist() == [1, -1, -1]
+    assert pe.Vocabulary(["a"]).rows(["b", "a", "\ud800"], default=5).tolist() == [5, 0, 5]
+    assert pe.Vocabulary([]).rows(["a"]).tolist() == pe.Vocabulary().rows([0]).tolist() == [-1]
+    assert pe.Vocabulary(["a"]).rows([]).shape == (0,)
+
+
+def test_equal_bits_of_unequal_signs_are_different_keys():
+    top = np.uint64([2**64 - 1, 3])
+    assert pe.Vocabulary([-1, 3]).rows(top).tolist() == [-1, 1]
+    assert pe.Vocabulary(top).rows([-1, 3]).tolist() == [-1, 1]
+    words = pe.Vocabulary([3])
+    assert words.extend(top).tolist() == [1, 0]
+    with pytest.raises(ValueError, match=r"keys\[1\] = -1 does not fit"):
+        words.extend([8, -1])
+    assert words.keys().tolist() == [3, 2**64 - 1]
+
+
+@pytest.mark.parametrize("bend", [spread, unaligned, byte_swapped, np.uint8, np.int32, pa.array])
+def test_integers_as_users_hold_them(bend):
+    keys = np.int64([5, 200, 17])
+    assert pe.Vocabulary(bend(keys)).rows(keys).tolist() == [0, 1, 2]
+    assert pe.Vocabulary(keys).extend(bend(keys[::-1].copy())).tolist() == [2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "bend",
+    [
+        tuple,
+        iter,
+        lambda words: dict.fromkeys(words).keys(),
+        lambda words: np.array(words, object),
+        lambda words: [np.str_(word) if "\0" not in word else word for word in words],
+        pa.array,
+        lambda words: pa.array(words, pa.large_string()),
+        lambda words: pa.array(["?", *words], pa.string_view())[1:],
+        lambda words: pa.array([None, *words]).dictionary_encode()[1:],
+        lambda words: pa.chunked_array([words[:3], [], words[3:]], pa.string()),
+    ],
+)
+def test_strings_as_users_hold_them(bend):
+    assert pe.Vocabulary(bend(WORDS)).keys().tolist() == WORDS
+    assert pe.Vocabulary(WORDS).rows(bend(WORDS)).tolist() == list(range(len(WORDS)))
+
+
+def test_results_have_the_shape_of_the_keys():
+    words = pe.Vocabulary(np.array(["a", "bc"]))
+    assert words.rows(np.array([[["bc"], ["z"]]])).tolist() == [[[1], [-1]]]
+    assert words.extend([["z", "a"], ["y", "z"]]).tolist() == [[2, 0], [3, 2]]
+    assert pe.Vocabulary([4, 5]).rows(np.int32([[5, 4], [6, 5]]).T).tolist() == [[1, -1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("keys", "error", "message"),
+    [
+        ([4, 5, 4], ValueError, r"keys\[2\] repeats keys\[0\], which is 4"),
+        (["a", "b", "b"], ValueError, r"keys\[2\] repeats keys\[1\], which is 'b'"),
+        ([1, "a"], TypeError, r"mixes integers and strings, at keys\[1\]"),
+        (["a", "b", 1], TypeError, r"mixes integers and strings, at keys\[2\]"),
+        ([1, 2.0], TypeError, r"not float, which is at keys\[1\]"),
+        ([1, True], TypeError, r"not bool, which is at keys\[1\]"),
+        ([b"a"], TypeError, r"not bytes"),
+        (np.float32([1]), TypeError, "not float32"),
+        (["a", None], ValueError, r"nulls, the first at keys\[1\]"),
+        (pa.array([1, 2, None]), ValueError, r"nulls, the first at keys\[2\]"),
+        ([1, 2**64], ValueError, r"keys\[1\] is a number that no 64-bit type"),
+        ([-1, 2**63], ValueError, r"keys\[1\] is 2\*\*63 or more"),
+        ([[1], [2, 3]], ValueError, r"keys\[1\] has 2 entries"),
+        ([[1], [2]], ValueError, "1 dimension"),
+        ("abc", ValueError, "1 dimension"),
+        ({"b": 1, "a": 0}, TypeError, "in the order of their rows"),
+    ],
+)
+def test_bad_keys(keys, error, message):
+    with pytest.raises(error, match=message):
+        pe.Vocabulary(keys)
+
+
+def test_an_error_changes_nothing():
+    words = pe.Vocabulary(["a"])
+    with pytest.raises(ValueError, match=r"keys\[1\]"):
+        words.extend(["b", None])
+    with pytest.raises(TypeError, match="keys holds integers, but the vocabulary's keys are str"):
+        words.extend([1])
+    with pytest.raises(IndexError, match=r"rows\[1\] = -1 is out of range"):
+        words.keys([0, -1])
+    assert words.extend(["c", "b"]).tolist() == [1, 2]
+
+
+@SEEDED
+@given(
+    st.one_of(
+        st.lists(st.lists(kind, max_size=40), max_size=8)
+        for kind in (
+            st.integers(-9, 60),
+            st.integers(0, 2**64 - 1),
+            st.text("aé\0\udc80", max_size=40),
+        )
+    ),
+    st.booleans(),
+)
+def test_it_agrees_with_a_dict(batches, reopens):
+    words, expected = pe.Vocabulary(), {}
+    for keys in batches:
+        assert words.rows(keys).tolist() == [expected.get(key, -1) for key in keys]
+        assert words.extend(keys).tolist() == [expected.setdefault(k, len(expected)) for k in keys]
+        words = restored(words) if reopens else words
+    assert words.keys().tolist() == list(expected)
+
+
+@pytest.mark.parametrize("shift", [0, 8, 20, 32, 47])
+def test_strided_ids_spread_like_random_ones(shift):
+    keys = np.arange(60_000) << shift
+    arrays, seed = pe.Vocabulary(keys)._to_arrays()
+    overflowed = arrays["buckets"].view(np.uint32)[:, -1] != 0
+    assert seed == 0 and overflowed.mean() < 0.13
+
+
+@pytest.mark.parametrize("spell", [int, "k{}".format, "{:0100}".format])
+def test_a_key_takes_at_most_32_bytes_beyond_its_text(spell):
+    words, text = pe.Vocabulary(), 0
+    for start in range(0, 20_000, 100):
+        keys = [spell(key) for key in range(start, start + 100)]
+        text += 0 if spell is int else sum(map(len, keys))
+        assert words.extend(keys).tolist() == list(range(start, start + 100))
+        assert words.nbytes - text <= 32 * len(words) + 200
+
+
+def unhash(hashes):
+    """The ids that have these hashes under the seed 0."""
+    ids = hashes ^ hashes >> np.uint64(32)
+    for factor in (0xD6E8FEB86659FD93, 0x9E3779B97F4A7C15):
+        ids = ids * np.uint64(pow(factor, -1, 2**64))
+        ids ^= ids >> np.uint64(32)
+    return ids
+
+
+def test_ids_that_collide_bring_another_seed():
+    keys = unhash(np.arange(5000, dtype=np.uint64))
+    grown = pe.Vocabulary()
+    grown.extend(keys)
+    for words in pe.Vocabulary(keys), grown, restored(grown):
+        assert words._to_arrays()[1] != 0
+        assert np.array_equal(words.rows(keys), np.arange(5000))
+
+
+@pytest.mark.parametrize(("keys", "checksum"), [(range(-50, 50), 1678686875), (WORDS, 2420395149)])
+def test_stored_buckets_depend_on_the_keys_alone(keys, checksum):
+    """Table files hold these bytes, so the checksums may never change."""
+    grown = pe.Vocabulary()
+    for key in keys:
+        grown.extend([key])
+    for words in pe.Vocabulary(keys), grown:
+        arrays, seed = words._to_arrays()
+        words.extend(words.keys([1]) * 99)
+        assert (zlib.crc32(arrays["buckets"]), seed) == (checksum, 0)
+
+
+@pytest.mark.parametrize("keys", [list(range(0, 900, 3)), [f"w{n}" * 5 for n in range(300)]])
+def test_damaged_arrays_give_errors_or_rows_in_range(keys, rng):
+    arrays, seed = pe.Vocabulary(keys)._to_arrays()
+    for name in list(arrays) * 10:
+        part = arrays[name].copy()
+        raw = part.reshape(-1).view(np.uint8)
+        raw[rng.random(raw.size) < rng.choice([0.01, 0.5, 1])] = rng.choice([0, 1, 127, 255])
+        words = pe.Vocabulary._from_arrays({**arrays, name: part}, seed)
+        rows = words.rows(keys)
+        assert rows.min() >= -1 and rows.max() < len(keys)
+        try:
+            assert len(words.keys()) == len(keys)
+            assert words.extend([keys[1] * 1000]).tolist() == [len(keys)]
+        except ValueError:
+            assert name != "buckets"
+    for name, part in arrays.items():
+        for wrong in part.astype(np.float32), part[None]:
+            with pytest.raises(ValueError, match="damaged"):
+                pe.Vocabulary._from_arrays({**arrays, name: wrong}, seed)
+    with pytest.raises(ValueError, match="300 keys and 0 buckets"):
+        pe.Vocabulary._from_arrays({**arrays, "buckets": arrays["buckets"][:0]}, seed)
+
+
+@pytest.mark.parametrize("spell", [np.asarray, lambda ids: pa.array(ids).cast(pa.string())])
+def test_readers_see_whole_extensions(spell):
+    keys, words, wrong = spell(np.arange(100_000)), pe.Vocabulary(), []
+
+    def read():
+        while len(words) < len(keys) and not wrong:
+            before, rows = len(words), words.rows(keys)
+            known = int((rows >= 0).sum())
+            if known < before or known % 500 or (rows[:known] != np.arange(known)).any():
+                wrong.append(known)
+
+    def write():
+        for stop in range(500, len(keys) + 1, 500):
+            words.extend(keys[max(stop - 1000, 0) : stop])
+
+    threads = [threading.Thread(target=job) for job in (read, read, write, write)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not wrong and np.array_equal(words.rows(keys), np.arange(len(keys)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_an_extension_can_extend():
+    words = pe.Vocabulary([1])
+    words.extend([2])
+    with words._locks[os.getpid()]:
+        if not (child := os.fork()):
+            os._exit(int(words.extend([3])[0]))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
