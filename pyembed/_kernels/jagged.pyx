@@ -330,8 +330,8 @@ def bucketize(
     if weights is not None and not cnp.PyArray_SAMESHAPE(weights, ids):
         raise ValueError(f"per_sample_weights has shape {shape_of(weights)}, not {shape_of(ids)}")
     job.batch, job.num_owners = (job.offsets.count - 1) // job.num_features, num_owners
-    cdef cnp.ndarray lengths = np.zeros((num_owners, job.num_features, job.batch), np.int64)
-    cdef cnp.ndarray cursors = np.zeros(2 * <object>num_owners, np.int64)
+    cdef cnp.ndarray lengths = allocate((num_owners, job.num_features, job.batch), INT64)
+    cdef cnp.ndarray cursors = allocate((2 * <object>num_owners,), INT64)
     cdef cnp.ndarray local_ids = allocate((job.ids.count,), INT64)
     cdef cnp.ndarray local_weights = allocate((job.weights.count,), FLOAT32)
     job.lengths, job.cursors = <int64_t *>lengths.data, <int64_t *>cursors.data

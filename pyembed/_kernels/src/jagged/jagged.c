@@ -159,6 +159,8 @@ PE_INLINE pe_outcome visit_ids(const pe_bucketize *job, bool moving) {
 pe_outcome PE_VARIANT(bucketize)(const void *untyped, pe_task task) {
     (void)task;
     const pe_bucketize *job = untyped;
+    memset(job->lengths, 0, job->num_owners * job->num_features * job->batch * sizeof(int64_t));
+    memset(job->cursors, 0, 2 * job->num_owners * sizeof(int64_t));
     const pe_outcome counted = visit_ids(job, false);
     if (counted.status) return counted;
     int64_t *next = job->cursors, *limits = job->cursors + job->num_owners;

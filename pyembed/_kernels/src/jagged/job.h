@@ -49,8 +49,8 @@ typedef struct {
     const pe_split *splits;
     int64_t num_features, batch, num_owners;
     pe_vector ids, offsets, weights;
-    int64_t *lengths; /* [owner][feature][sample], zeroed */
-    int64_t *cursors; /* two for each owner, zeroed */
+    int64_t *lengths; /* [owner][feature][sample] */
+    int64_t *cursors; /* two for each owner */
     int64_t *local_ids;
     float *local_weights;
 } pe_bucketize;
