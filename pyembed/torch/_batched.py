@@ -1,100 +1,199 @@
-"""Stand-ins for FBGEMM's table-batched module and TorchRec's EmbeddingBagCollection."""
+"""What the modules of many tables share, and the stand-in for FBGEMM's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from .._args.tensors import Anchor
-from .._batched.batch import TableBatch
-from .._ops.jagged import permute_features
+from .._table.formats import row_format
+from . import _peers
+from ._lookups import BatchedLookup, Plan
 from ._modules import Embedding
-from ._tensors import refuse_gradients, to_tensor
+from ._rows import StoredRows
+from ._tensors import is_eager
+from ._views import View
 
 
-class _ManyTables(torch.nn.Module):
-    """Keeps the tables in submodules, for state_dict, and a TableBatch that views them."""
+def __getattr__(name: str) -> Any:
+    if name != "EmbeddingBagCollection":  # pickles from version 1 look for it here
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import _torchrec
 
-    def __init__(self, tables: Mapping[str, Any], **settings: Any) -> None:
-        super().__init__()
-        self.embedding_bags = torch.nn.ModuleDict({n: Embedding(t) for n, t in tables.items()})
-        self._settings = settings
-        self._cached: tuple[list[Anchor], TableBatch] | None = None
+    return _torchrec.EmbeddingBagCollection
 
-    def _lookup(self) -> TableBatch:
-        holders: Any = self.embedding_bags._modules
-        # load_state_dict, to() and share_memory() all move the rows.
-        buffers = [b for holder in holders.values() for b in holder._buffers.values()]
-        if self._cached is None or not all(map(Anchor.holds, self._cached[0], buffers)):
-            lookup = TableBatch(
-                {name: holder.table for name, holder in holders.items()},
-                index_remapping={n: h._buffers.get("index_remapping") for n, h in holders.items()},
-                **self._settings,
-            )
-            self._cached = [Anchor(buffer, "rows") for buffer in buffers], lookup
-        return self._cached[1]
+
+class ManyTables(torch.nn.Module):
+    """Keeps its tables in submodules, for state_dict, and a lookup that views them all."""
+
+    _TABLES = "embedding_bags"  # the ModuleDict's name
+
+    def __init__(self, tables: dict[str, StoredRows], plan: Plan) -> None:
+        torch.nn.Module.__init__(self)  # not that of a peer's class, which would make tables
+        self.add_module(self._TABLES, torch.nn.ModuleDict(tables))
+        self._plan = plan.to_json()
+        self._cached: BatchedLookup | None = None
+        self._is_remapped = bool(plan.remapped)
+
+    def _holders(self) -> dict[str, StoredRows]:
+        return self._modules[self._TABLES]._modules  # type: ignore[union-attr,return-value]
+
+    def _lookup(self) -> BatchedLookup:
+        holders, lookup = self._holders().values(), self._cached
+        tensors = [holder._rows() for holder in holders]
+        if self._is_remapped:
+            tensors += [h.index_remapping for h in holders if "index_remapping" in h._buffers]
+        if lookup is None or not lookup.shows(tensors):
+            views = [holder._current_view() for holder in holders]
+            views += map(View, tensors[len(views) :])
+            lookup = self.__dict__["_cached"] = BatchedLookup(Plan.from_json(self._plan), views)
+        return lookup
+
+    def _operands(self) -> tuple[list[Tensor], list[int]]:
+        """The tables as the operators take them."""
+        tables: list[Tensor] = []
+        remappings: list[Tensor] = []
+        formats: list[int] = []
+        for holder in self.embedding_bags.values():  # type: ignore[operator,union-attr]
+            rows, format, _ = holder._operands()
+            tables.append(rows)
+            formats += format if len(format) > 0 else [0, 0, 0, 0, 0]
+            if hasattr(holder, "index_remapping"):
+                remappings.append(holder.index_remapping)
+        return tables + remappings, formats
+
+    def _apply(self, *arguments: Any, **named: Any) -> Any:
+        self._cached = None  # it would keep the old rows alive
+        return super()._apply(*arguments, **named)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        """If one table cannot be loaded, none is."""
+        self._cached = None
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        assigns, refusals = metadata.get("assign_to_params_buffers", False), []
+        for name, holder in self._holders().items():
+            start = f"{prefix}{self._TABLES}.{name}."
+            if (
+                holder._row_format
+                and getattr(state.get(start + "weight"), "dtype", 0) == torch.uint8
+            ):
+                state[start + "packed"] = _peers.pop_torchrec_rows(
+                    state, start, holder._rows().shape[1]
+                )
+                state[start + "row_format"] = holder.row_format
+            refusals.append(holder._refusal_of_state(state, start, assigns))
+        if any(refusals):
+            rest[-1].extend(filter(None, refusals))
+            for key in [key for key in state if key.startswith(f"{prefix}{self._TABLES}.")]:
+                del state[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cached": None}
+        return {**super().__getstate__(), "_cached": None}  # type: ignore[no-untyped-call]
 
-    def forward(self, *arguments: Any, **named: Any) -> Any:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-            raise ValueError("torch.jit.trace would record this module's result as a constant")
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run)(*arguments, **named)  # type: ignore[no-untyped-call]
-        return self._run(*arguments, **named)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_settings" in state:
+            self._upgrade(self.__dict__.pop("_settings"))
 
-    def _run(self, *arguments: Any, **named: Any) -> Any:
-        raise NotImplementedError
+    def _upgrade(self, settings: dict[str, Any], keys: Sequence[str] = ()) -> None:
+        """Version 1 saved the arguments of a TableBatch in place of a plan."""
+        holders, features, pooling = (
+            self._holders(),
+            settings["feature_table_map"],
+            settings["pooling"],
+        )
+        names = list(holders)
+        tables = (
+            list(map(names.index, features.values())) if isinstance(features, dict) else features
+        )
+        plan = Plan(
+            names,
+            tables,
+            [pooling] * len(tables) if isinstance(pooling, str) else pooling,
+            settings.get("dtype", "float32"),
+            settings.get("on_bad_index", "raise"),
+            prunes="on_bad_index" in settings,
+            remapped=[n for n, h in enumerate(holders.values()) if "index_remapping" in h._buffers],
+            keys=keys,
+        )
+        self._plan, self._is_remapped = plan.to_json(), bool(plan.remapped)
 
 
-class TableBatchedEmbeddingBags(_ManyTables):
-    """Takes `indices`, `offsets` and `per_sample_weights`, as FBGEMM's module does."""
+class TableBatchedEmbeddingBags(ManyTables):
+    """Stands for FBGEMM's `IntNBitTableBatchedEmbeddingBagsCodegen`. `convert` makes one."""
 
-    def __init__(self, tables: Sequence[Any], remappings: Sequence[Any], **settings: Any) -> None:
-        super().__init__({str(number): table for number, table in enumerate(tables)}, **settings)
-        for holder, remapping in zip(self.embedding_bags.values(), remappings, strict=True):
-            if remapping is not None:
-                holder.register_buffer("index_remapping", remapping)
-
-    def _run(self, indices: Any, offsets: Any, per_sample_weights: Any = None) -> torch.Tensor:
-        refuse_gradients(per_sample_weights)
-        return to_tensor(self._lookup()(indices, offsets, per_sample_weights))
-
-
-class EmbeddingBagCollection(_ManyTables):
-    """Takes a KeyedJaggedTensor and returns a KeyedTensor, as TorchRec's collection does."""
+    # These import FBGEMM when asked, since a saved module runs without it.
+    __jit_unused_properties__ = (
+        "embedding_specs",
+        "feature_table_map",
+        "output_dtype",
+        "pooling_mode",
+    )
+    _names: Sequence[str] = ()
 
     def __init__(
-        self, tables: Mapping[str, Any], inputs: list[str], weighted: bool, **settings: Any
+        self, tables: Sequence[Any], remappings: Sequence[Any], names: Sequence[str], **plan: Any
     ) -> None:
-        """`inputs` holds the key that each feature reads; the features' names are the output's."""
-        super().__init__(tables, **settings)
-        self._inputs, self._weighted = inputs, weighted
-        lookup = self._lookup()
-        self._keys = list(map(str, lookup.features))
-        self._widths = [columns.stop - columns.start for columns in lookup.columns]
+        holders: dict[str, StoredRows] = {str(n): Embedding(t) for n, t in enumerate(tables)}
+        remapped = [number for number, each in enumerate(remappings) if each is not None]
+        for number in remapped:
+            holders[str(number)].register_buffer("index_remapping", remappings[number].detach())
+        super().__init__(holders, Plan(list(holders), remapped=remapped, **plan))
+        self._names = list(names)
 
-    def is_weighted(self) -> bool:
-        return self._weighted
+    def forward(
+        self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
+            if is_eager(indices) or not torch.overrides.is_tensor_like(indices):
+                return self._lookup()(indices, offsets, per_sample_weights)
+        tensors, formats = self._operands()
+        result: Tensor = torch.ops.pyembed.table_batch(
+            tensors, formats, self._plan, indices, offsets, per_sample_weights
+        )
+        return result
 
-    def _run(self, features: Any) -> Any:
-        from torchrec import KeyedTensor
+    @property
+    def feature_table_map(self) -> list[int]:
+        return Plan.from_json(self._plan).feature_tables
 
-        if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
-            raise ValueError(
-                "features has variable strides or inverse_indices, which pyembed lacks"
-            )
-        ids, lengths = features.values(), features.lengths()
-        weights = features.weights() if self._weighted else None
-        refuse_gradients(weights)
-        if (keys := features.keys()) != self._inputs:
-            position = {key: at for at, key in enumerate(keys)}
-            for missing in set(self._inputs) - position.keys():
-                raise ValueError(f"features has no key {missing!r}")
-            order = np.array([position[key] for key in self._inputs])
-            by_feature = lengths.view(len(keys), features.stride())
-            lengths, ids, weights = permute_features(order, by_feature, ids, weights)
-        pooled = self._lookup()(ids, None, weights, lengths=lengths)
-        return KeyedTensor(self._keys, self._widths, to_tensor(pooled))
+    @property
+    def embedding_specs(self) -> list[tuple[str, int, int, Any, Any]]:
+        from fbgemm_gpu.split_embedding_configs import SparseType
+        from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+
+        tables: list[Any] = [holder.table for holder in self._holders().values()]
+        return [
+            (name, *table.shape, SparseType(table.format), EmbeddingLocation.HOST)
+            for name, table in zip(self._names or [""] * len(tables), tables, strict=True)
+        ]
+
+    @property
+    def pooling_mode(self) -> Any:
+        from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
+
+        return PoolingMode[Plan.from_json(self._plan).pooling[0].upper()]
+
+    @property
+    def output_dtype(self) -> int:
+        from fbgemm_gpu.split_embedding_configs import SparseType
+
+        dtype = getattr(torch, Plan.from_json(self._plan).dtype)
+        return int(SparseType.from_dtype(dtype, is_mx=False).as_int())
+
+    def split_embedding_weights(
+        self, split_scale_shifts: bool = True
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        """For each table, views of its codes and of its scales and biases, or of its whole rows."""
+        parts: list[tuple[Tensor, Tensor | None]] = []
+        for holder in self._holders().values():
+            rows, table = holder._rows(), holder.table
+            format = row_format(table.format, "tbe", 4, 7)  # type: ignore[union-attr]
+            start, end = format.params_bytes, format.row_bytes(table.shape[1])
+            if split_scale_shifts:
+                parts.append((rows[:, start:end], rows[:, :start] if start else None))
+            else:
+                parts.append((rows, None))
+        return parts

@@ -1,160 +1,219 @@
 """Swaps a model's embedding modules for pyembed's."""
 
-import sys
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
+from torch import Tensor
+from torch.nn import Module
 
-from .._args.arrays import as_choice
+from .._args.arrays import Array, as_choice
 from .._ops.quantize import METHODS, quantize
 from .._table.formats import FORMATS
-from . import _peers
-from ._batched import EmbeddingBagCollection, TableBatchedEmbeddingBags
-from ._modules import Embedding, EmbeddingBag
+from .._table.table import Table
+from . import _losses, _replace, _transformers
+from ._patterns import Tree
+from ._rows import StoredRows
 
-# Gives what a module should hold in place of a float weight.
-_Store = Callable[[torch.Tensor], Any]
-
-
-def _from_float(module: Any, store: _Store) -> torch.nn.Module:
-    if module.max_norm is not None:
-        raise ValueError("max_norm rewrites the table during lookups; clip the rows beforehand")
-    weight, dtype = store(module.weight), module.weight.dtype
-    if isinstance(module, torch.nn.Embedding):
-        return Embedding(weight, padding_idx=module.padding_idx, dtype=dtype)
-    return EmbeddingBag(
-        weight,
-        mode=module.mode,
-        include_last_offset=module.include_last_offset,
-        padding_idx=module.padding_idx,
-        dtype=dtype,
-    )
+_Formats = str | Mapping[str, str | None] | None
 
 
-def _from_quantized(module: Any, _: _Store) -> torch.nn.Module:
-    table = _peers.table_of_quantized_module(module)
-    if not hasattr(module, "mode"):
-        return Embedding(table)
-    if module.mode != "sum":
-        warnings.warn(
-            f"torch's quantised EmbeddingBag sums although its mode is {module.mode!r}; "
-            "pyembed honours the mode, so results change. Set mode to 'sum' to keep them.",
-            stacklevel=2,
+def _check_model(model: Any) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for tensors on the same values, as two Parameters made from one tensor are."""
+    return _losses.address_of(tensor) or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
+
+
+class _Conversion:
+    """Builds every replacement before the model changes, so that a refusal changes nothing."""
+
+    def __init__(self, model: Module, format: _Formats, method: str, skip: list[str]) -> None:
+        self._tree, self._format, self._method, self._skip = Tree(model), format, method, skip
+        self._tree.check(skip, "skip", self._tree.paths)
+        if isinstance(format, Mapping):
+            self._tree.check(format, "format", self._tree.tables)
+        self._replaced: dict[Module, Module | None] = {}
+        # For the rows that modules share, and each format: the first module to hold them so.
+        self._packed: dict[Any, dict[str, StoredRows]] = {}
+        self._quantized: dict[Module, Tensor] = {}  # with its floats
+        self.swaps: list[tuple[Module, str, Module]] = []
+        self.warnings: list[str] = []
+        self.root = self._visit(model) or model
+        self._warn_of_ties()
+
+    def _name(self, module: Module) -> str:
+        return f"model.{self._tree.paths[module][0]}".rstrip(".")
+
+    def _warn(self, module: Module, message: str) -> None:
+        self.warnings.append(f"{self._name(module)} {message}")
+
+    def _is_skipped(self, module: Module) -> bool:
+        return bool(self._skip) and self._tree.first_match(module, self._skip) is not None
+
+    def _format_of(self, module: Module) -> str | None:
+        if isinstance(self._format, Mapping):
+            pattern = self._tree.first_match(module, self._format)
+            return None if pattern is None else self._format[pattern]
+        is_spared = self._format and _transformers.is_position_table(module, self._tree)
+        return None if is_spared else self._format
+
+    def _visit(self, module: Module) -> Module | None:
+        if module not in self._replaced:
+            new = self._replaced[module] = None if self._is_skipped(module) else self._build(module)
+            if new is not None:
+                new.train(module.training)
+            elif (
+                not self._is_skipped(module)
+                and _replace.kind_of(module)[0] != "quantized collection"
+            ):
+                for name, child in module._modules.items():
+                    if child is not None and (new_child := self._visit(child)) is not None:
+                        self.swaps.append((module, name, new_child))
+        return self._replaced[module]
+
+    def _build(self, module: Any) -> Module | None:
+        """The module's replacement, or None if it stays."""
+        kind, base = _replace.kind_of(module)
+        members = _replace.members_of(module) if kind and kind.endswith("collection") else {}
+        if kind in (None, "converted collection") or any(map(self._is_skipped, members.values())):
+            return None
+        is_packed = kind != "table" or getattr(module, "_row_format", ())
+        if is_packed and kind != "collection":
+            self._warn_of_formats(members.values() or [module])
+        if isinstance(module, StoredRows) and (is_packed or self._format_of(module) is None):
+            return None
+        # Outside the handler below, since each table names itself in its errors.
+        tables = (
+            {n: self._visit(m) or m for n, m in members.items()} if kind == "collection" else {}
         )
-    return EmbeddingBag(table, mode=module.mode, include_last_offset=module.include_last_offset)
+        warn = functools.partial(self._warn, module)
+        try:
+            _replace.check_replaceable(module, base, warn)
+            if kind == "table":
+                return self._from_float(module)
+            if kind == "collection":
+                can_join = _replace.can_join(module, tables)
+                return _replace.from_collection(module, tables) if can_join else None
+            if kind == "torch.ao":
+                return _replace.from_torch_ao(module, warn)
+            if kind == "fbgemm":
+                return _replace.from_fbgemm(module)
+            return _replace.from_quantized_collection(module)
+        except ValueError as error:
+            path = self._tree.paths[module][0]
+            advice = f" (skip=[{path!r}] leaves it as it is)" if path else ""
+            raise ValueError(f"cannot convert {self._name(module)}: {error}{advice}") from None
 
+    def _from_float(self, module: Any) -> StoredRows:
+        weight, format = module.weight, self._format_of(module)
+        if format is None:
+            return _replace.from_float(module, weight)
+        if reader := _losses.reader_of_weight(module, self._tree):
+            self._warn(
+                module,
+                f"has no weight once it is quantised, but {type(reader).__name__} reads that; "
+                "give it the format None",
+            )
+        self._quantized[module] = weight
+        holders = self._packed.setdefault(_identity(weight), {})
+        if format in holders:
+            new = _replace.from_float(module, holders[format].table)
+            new.packed = holders[format].packed
+            return new
+        table = quantize(weight, format, method=self._method)
+        if table.nbytes > weight.nbytes:
+            sizes = table.nbytes // len(table), weight.nbytes // len(table)
+            self._warn(
+                module,
+                f"would grow: a row takes {sizes[0]} bytes as {format}, against {sizes[1]} as "
+                "floats; give it the format None",
+            )
+        if holders:
+            self._warn(
+                module,
+                f"is tied to a table that becomes {next(iter(holders))}, so the tie ends and the "
+                "model would grow by a second copy; give both one format",
+            )
+        holders[format] = _replace.from_float(module, table)
+        return holders[format]
 
-def _from_tbe(module: Any, _: _Store) -> torch.nn.Module:
-    tables, remappings = _peers.tables_of_tbe(module), _peers.remappings_of_tbe(module)
-    return TableBatchedEmbeddingBags(tables, remappings, **_peers.settings_of_tbe(module))
+    def _warn_of_formats(self, quantized: Iterable[Module]) -> None:
+        for table in quantized if isinstance(self._format, Mapping) else ():
+            format = self._format_of(table)
+            if format and not (isinstance(table, StoredRows) and table.table.format == format):  # type: ignore[union-attr]
+                self._warn(table, f"is quantised already and keeps its bytes: {format} is ignored")
 
-
-def _collection(
-    module: Any, configs: list[Any], tables: list[Any], **settings: Any
-) -> torch.nn.Module:
-    """`configs` and `tables` are in the order of the output's columns."""
-    features = [(config, key) for config in configs for key in config.feature_names]
-    return EmbeddingBagCollection(
-        {config.name: table for config, table in zip(configs, tables, strict=True)},
-        [key for _, key in features],
-        module.is_weighted(),
-        feature_table_map={
-            name: config.name
-            for name, (config, _) in zip(module._embedding_names, features, strict=True)
-        },
-        pooling=[config.pooling.name.lower() for config, _ in features],
-        **settings,
-    )
-
-
-def _from_collection(module: Any, store: _Store) -> torch.nn.Module:
-    configs = module.embedding_bag_configs()
-    weights = [store(module.embedding_bags[config.name].weight) for config in configs]
-    return _collection(module, configs, weights)
-
-
-def _from_quantized_collection(module: Any, _: _Store) -> torch.nn.Module:
-    configs = [config for group in module._key_to_tables.values() for config in group]
-    if any(getattr(config, "use_virtual_table", False) for config in configs):
-        raise ValueError("use_virtual_table keeps its rows in a store that pyembed cannot read")
-    tables = [table for tbe in module._emb_modules for table in _peers.tables_of_tbe(tbe)]
-    settings = _peers.settings_of_tbe(module._emb_modules[0])
-    return _collection(
-        module, configs, tables, dtype=settings["dtype"], on_bad_index=settings["on_bad_index"]
-    )
-
-
-# By name, since a model can only hold classes whose packages are imported already.
-_CONVERTERS = [
-    ("torch.nn", "Embedding", _from_float),
-    ("torch.nn", "EmbeddingBag", _from_float),
-    ("torch.ao.nn.quantized", "EmbeddingBag", _from_quantized),
-    ("torch.ao.nn.quantized", "Embedding", _from_quantized),
-    (
-        "fbgemm_gpu.split_table_batched_embeddings_ops_inference",
-        "IntNBitTableBatchedEmbeddingBagsCodegen",
-        _from_tbe,
-    ),
-    ("torchrec.modules.embedding_modules", "EmbeddingBagCollection", _from_collection),
-    ("torchrec.quant.embedding_modules", "EmbeddingBagCollection", _from_quantized_collection),
-]
-
-
-def _replacement(module: torch.nn.Module, store: _Store) -> torch.nn.Module | None:
-    for package, name, converter in _CONVERTERS:
-        kind: Any = getattr(sys.modules.get(package), name, ())
-        if not isinstance(module, kind):
-            continue
-        if type(module).forward is not kind.forward or "forward" in vars(module):
-            raise ValueError(f"{type(module).__name__} has a forward of its own")
-        if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
-            raise ValueError("it has forward hooks, which would be lost")
-        return converter(module, store).train(module.training)
-    return None
+    def _warn_of_ties(self) -> None:
+        staying = (
+            _losses.floats_that_stay(self._tree, set(self._quantized)) if self._quantized else {}
+        )
+        for module, weight in self._quantized.items():
+            if other := staying.pop(_losses.address_of(weight), None):
+                self._warn(
+                    module,
+                    f"is tied to {other}, which stays float, so the tie ends and the model would "
+                    "grow by the packed rows; give it the format None to keep one copy",
+                )
 
 
 def convert(
-    model: torch.nn.Module, format: str | None = None, *, method: str = "minmax"
-) -> torch.nn.Module:
+    model: Module, format: _Formats = None, *, method: str = "minmax", skip: Iterable[str] = ()
+) -> Module:
     """Swap the embedding modules in `model` for pyembed's, in place, and return it.
 
     If `model` is itself such a module, its replacement is returned. If any module is refused,
-    none is swapped.
+    none is swapped. Warnings, given before anything changes, name what would grow or be lost.
 
     Args:
         model: It may hold torch's float or quantised embeddings, FBGEMM's table-batched
-            inference module, and TorchRec's float or quantised `EmbeddingBagCollection`.
-        format: What to quantise float weights to; None shares them as they are. Rows that are
-            quantised already keep their bytes.
+            inference module, TorchRec's float or quantised collections, and converted modules.
+        format: What to quantise float tables to; None keeps their Parameters. A mapping gives
+            formats by pattern, such as `{"*.user": "int8"}`: the first match wins, and other tables
+            stay float. A single format spares the position and token-type tables of transformers
+            models. Rows that are quantised already keep their bytes.
         method: As in `pyembed.quantize`.
+        skip: Patterns for modules to leave as they are, with all that is inside them.
+
+    Patterns are those of `fnmatch`, for module paths and the table names inside a collection.
+    One that matches nothing is an error.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    format = None if format is None else as_choice(format, "format", FORMATS)
+    _check_model(model)
+    if isinstance(format, Mapping):
+        format = {
+            pattern: None if each is None else as_choice(each, f"format[{pattern!r}]", FORMATS)
+            for pattern, each in format.items()
+        }
+    elif format is not None:
+        format = as_choice(format, "format", FORMATS)
     as_choice(method, "method", METHODS)
-    stored: dict[torch.Tensor, Any] = {}  # so that tied weights and shared modules stay shared
-    replaced: dict[torch.nn.Module, torch.nn.Module | None] = {}
-    swaps = []
-
-    def store(weight: Any) -> Any:
-        if weight not in stored:
-            stored[weight] = weight if format is None else quantize(weight, format, method=method)
-        return stored[weight]
-
-    def visit(module: torch.nn.Module, path: str) -> torch.nn.Module | None:
-        if module not in replaced:
-            try:
-                replaced[module] = _replacement(module, store)
-            except ValueError as error:
-                raise ValueError(f"cannot convert {path}: {error}") from None
-            for name, child in () if replaced[module] else module._modules.items():
-                if child is not None and (new := visit(child, f"{path}.{name}")) is not None:
-                    swaps.append((module, name, new))
-        return replaced[module]
-
-    root = visit(model, "model")
-    for parent, name, new in swaps:
+    if not isinstance(skip, Iterable | None):
+        raise TypeError(f"skip must be a list of patterns, not {type(skip).__name__}")
+    conversion = _Conversion(
+        model, format, method, [skip] if isinstance(skip, str) else [*(skip or ())]
+    )
+    for message in conversion.warnings:
+        warnings.warn(message, stacklevel=2)
+    for parent, name, new in conversion.swaps:
         setattr(parent, name, new)
-    return model if root is None else root
+    _transformers.adapt(Tree(conversion.root))
+    return conversion.root
+
+
+def tables(model: Module) -> dict[str, Table | Array]:
+    """Views of the tables of the converted modules in `model`, by path, ready for `pyembed.save`.
+
+    Modules that share a table give one object. If `model` is itself a table, its name is "weight".
+    """
+    _check_model(model)
+    found: dict[str, Table | Array] = {}
+    by_tensor: dict[Any, Table | Array] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, StoredRows):
+            key = _identity(module._rows()), module._row_format
+            found[path or "weight"] = by_tensor.setdefault(key, module.table)
+    return found

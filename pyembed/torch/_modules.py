@@ -1,100 +1,25 @@
-"""Stand-ins for torch.nn.Embedding and torch.nn.EmbeddingBag."""
+"""Stand-ins for torch's Embedding and EmbeddingBag, float and quantised."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._args.arrays import Array, as_array, as_choice, as_flag, as_int
-from .._ops.lookup import MODES, embedding
-from .._table.formats import FORMATS
-from .._table.table import Table
-from ._ops import computed_as, describe, view_rows
-from ._tensors import refuse_gradients, to_tensor
-
-
-def _tensor_of(weight: Any, rows: Table | Array) -> torch.Tensor:
-    """The caller's own storage if it has one: a second one over the same memory would be left
-    dangling when torch moves the first."""
-    if isinstance(weight, torch.Tensor):
-        return weight.detach()
-    if isinstance(weight, Table) and weight._anchor:
-        own: torch.Tensor = weight._anchor.tensor
-        return own
-    return to_tensor(rows.packed if isinstance(rows, Table) else rows)
+from .._args.arrays import as_choice, as_flag
+from .._ops.lookup import MODES
+from . import _ops, _peers  # noqa: F401 (_ops registers the operators)
+from ._lookups import look_up, pool
+from ._rows import StoredRows
+from ._tensors import is_eager, to_tensor
+from ._views import describe
 
 
-class StoredRows(torch.nn.Module):
-    """Holds one table in buffers: floats as `weight`, or a Table as `packed` and `row_format`.
-
-    Bytes never go by the name `weight`, so that code which reads it as floats fails loudly.
-    """
-
-    _result_like: torch.Tensor
-
-    def __init__(self, weight: Any, padding_idx: int | None, dtype: torch.dtype | None) -> None:
-        super().__init__()
-        rows = weight if isinstance(weight, Table) else as_array(weight, "weight")
-        like = embedding([], rows, dtype=computed_as(dtype, rows))  # also checks both arguments
-        self.num_embeddings, self.embedding_dim = rows.shape
-        self._row_format = describe(rows) if isinstance(rows, Table) else ()
-        self._rows_name = "packed" if self._row_format else "weight"
-        self.register_buffer(self._rows_name, _tensor_of(weight, rows))
-        if self._row_format:
-            self.register_buffer("row_format", torch.tensor(self._row_format))
-        # A buffer, so that half() and to() change the result's type as they do in torch.
-        self.register_buffer("_result_like", to_tensor(like).to(dtype), persistent=False)
-        self.padding_idx = None if padding_idx is None else as_int(padding_idx, "padding_idx")
-        if self.padding_idx is not None:
-            if not -len(rows) <= self.padding_idx < len(rows):
-                raise ValueError(f"padding_idx={padding_idx} is out of range for {len(rows)} rows")
-            self.padding_idx %= len(rows)
-
-    def _rows(self) -> torch.Tensor:
-        rows: torch.Tensor = getattr(self, self._rows_name)
-        return rows
-
-    @property
-    def table(self) -> Table | Array:
-        """A view of the rows, for pyembed's own functions."""
-        return view_rows(self._rows(), self._row_format)
-
-    def _refuse_gradients(self) -> NoReturn:
-        raise ValueError("requires_grad=True cannot be honoured: pyembed computes no gradients")
-
-    def requires_grad_(self, requires_grad: bool = True) -> Any:
-        return self._refuse_gradients() if requires_grad else self
-
-    def _checked_weight(self) -> torch.Tensor:
-        rows = self._rows()
-        if rows.requires_grad and torch.is_grad_enabled():
-            self._refuse_gradients()
-        return rows
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-    ) -> None:
-        weight, errors = state_dict.get(prefix + self._rows_name), rest[-1]
-        if isinstance(weight, torch.Tensor):
-            stored = state_dict.get(prefix + "row_format")
-            row_format = () if stored is None else tuple(stored.tolist())
-            if row_format != self._row_format:
-                errors.append(
-                    f"{prefix}{self._rows_name} was saved with row_format {row_format}, but this "
-                    f"module has {self._row_format}; convert the model to the format that was saved"
-                )
-                return
-            if weight.shape == self._rows().shape and not metadata.get("assign_to_params_buffers"):
-                # Loading writes in place, and the old rows are the caller's or a mapped file's.
-                setattr(self, self._rows_name, torch.empty_like(self._rows()))
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-
-    def extra_repr(self) -> str:
-        format = FORMATS[self._row_format[1]] if self._row_format else self._rows().dtype
-        return f"{self.num_embeddings}, {self.embedding_dim}, {format}"
+def _is_nested(input: Any) -> bool:
+    return isinstance(input, Tensor) and input.is_nested
 
 
-class Embedding(StoredRows):
-    """`torch.nn.Embedding` for inference, over a `Table`, a tensor or an array, without a copy.
+class Embedding(StoredRows, torch.nn.Embedding):
+    """`torch.nn.Embedding` over a `Table`, a Parameter, a tensor or an array, without a copy.
 
     `dtype` is that of the result: by default the weight's, or float32 for a `Table`.
     """
@@ -104,15 +29,26 @@ class Embedding(StoredRows):
     ) -> None:
         super().__init__(weight, padding_idx, dtype)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor = torch.ops.pyembed.embedding(
-            input, self._checked_weight(), self._row_format, self._result_like.dtype
-        )
+    def forward(self, input: Tensor) -> Tensor:
+        return self._look_up(input)
+
+    def _look_up(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if is_eager(input):
+                return look_up(input, self._current_view().rows, self._asked_dtype())
+            if _is_nested(input):
+                nested: Any = input
+                values = self._look_up(nested.values())
+                return torch.nested.nested_tensor_from_jagged(
+                    values, nested.offsets(), nested.lengths()
+                )
+        rows, row_format, dtype = self._operands()
+        result: Tensor = torch.ops.pyembed.embedding(input, rows, row_format, dtype)
         return result
 
 
-class EmbeddingBag(StoredRows):
-    """`torch.nn.EmbeddingBag` for inference. `weight` and `dtype` are as in `Embedding`."""
+class EmbeddingBag(StoredRows, torch.nn.EmbeddingBag):
+    """`torch.nn.EmbeddingBag`. `weight` and `dtype` are as in `Embedding`."""
 
     def __init__(
         self,
@@ -128,19 +64,95 @@ class EmbeddingBag(StoredRows):
         self.include_last_offset = as_flag(include_last_offset, "include_last_offset")
 
     def forward(
-        self,
-        input: torch.Tensor,
-        offsets: torch.Tensor | None = None,
-        per_sample_weights: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        if input.is_nested:
-            raise ValueError("input is a nested tensor; pass its values() and offsets()")
-        refuse_gradients(per_sample_weights)
-        result: torch.Tensor = torch.ops.pyembed.embedding_bag(
-            *(input, self._checked_weight(), self._row_format, self._result_like.dtype),
-            *(offsets, per_sample_weights, self.mode, self.include_last_offset, self.padding_idx),
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return self._pool(input, offsets, per_sample_weights, self.include_last_offset)
+
+    def _pool(
+        self, input: Tensor, offsets: Tensor | None, weights: Tensor | None, closed: bool
+    ) -> Tensor:
+        mode, padding = self.mode, self.padding_idx
+        if not torch.jit.is_scripting():
+            if is_eager(input):
+                table, asked = self._current_view().rows, self._asked_dtype()
+                return pool(input, table, asked, offsets, weights, mode, closed, padding)
+            if _is_nested(input):
+                return self._pool(*_flat_bags(input, weights), True)
+        rows, row_format, dtype = self._operands()
+        result: Tensor = torch.ops.pyembed.embedding_bag(
+            input, rows, row_format, dtype, offsets, weights, mode, closed, padding
         )
         return result
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+def _flat_bags(input: Any, weights: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    if input.dim() != 2 or input.lengths() is not None:
+        raise ValueError("a nested input must have 2 dimensions and be contiguous")
+    if weights is not None and not (weights.is_nested and weights.shape == input.shape):
+        raise ValueError("per_sample_weights must be nested as input is")
+    return input.values(), input.offsets(), None if weights is None else weights.values()
+
+
+class _FromTorchAo(StoredRows):
+    """Loads the state dict of the torch.ao module that it replaced, too."""
+
+    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
+        if (weight := state.pop(prefix + "_packed_params._packed_weight", None)) is not None:
+            state.pop(prefix + "_packed_params.dtype", None)
+            table = _peers.table_of_quantized_weight(weight)
+            state[prefix + "packed"] = to_tensor(table.packed)
+            state[prefix + "row_format"] = torch.tensor(describe(table))
+        super()._adapt_state(state, prefix)
+
+
+def _either(indices: Tensor | None, input: Tensor | None) -> Tensor:
+    """torch.ao's name for the ids, or that of the float modules."""
+    if indices is not None:
+        return indices
+    if input is None:
+        raise TypeError("forward() is missing its argument 'indices'")
+    return input
+
+
+class QuantizedEmbedding(_FromTorchAo, Embedding):
+    """`Embedding` with the arguments of `torch.ao.nn.quantized.Embedding`."""
+
+    def forward(self, indices: Tensor | None = None, input: Tensor | None = None) -> Tensor:
+        return self._look_up(_either(indices, input))
+
+
+class QuantizedEmbeddingBag(_FromTorchAo, EmbeddingBag):
+    """`EmbeddingBag` with the arguments of `torch.ao.nn.quantized.EmbeddingBag`.
+
+    As there, `compressed_indices_mapping` counts only if `pruned_weights` is set.
+    """
+
+    pruned_weights = False
+
+    def forward(
+        self,
+        indices: Tensor | None = None,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        compressed_indices_mapping: Tensor | None = None,
+        input: Tensor | None = None,
+    ) -> Tensor:
+        ids, weights = _either(indices, input), per_sample_weights
+        if self.pruned_weights:
+            ids, weights = _remap(ids, weights, compressed_indices_mapping)
+        return self._pool(ids, offsets, weights, self.include_last_offset)
+
+
+@torch.fx.wrap
+def _remap(
+    ids: Tensor, weights: Tensor | None, mapping: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """A pruned entry becomes row 0 with a weight of 0; packed rows are finite."""
+    if mapping is None or mapping.numel() == 1:  # torch's sign for a table that is not pruned
+        return ids, weights
+    rows = mapping.index_select(0, ids.reshape(-1)).view(ids.shape)
+    kept = rows != -1
+    return rows * kept, kept.float() if weights is None else torch.where(kept, weights, 0.0)

@@ -7,12 +7,11 @@ import torch
 
 from .._table.table import Table
 
-_OUTPUT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+OUTPUT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
-def table_of_quantized_module(module: Any) -> Table:
+def table_of_quantized_weight(weight: torch.Tensor) -> Table:
     """torch.ao keeps codes, scales and zero points apart, so they are joined into rows."""
-    weight = module.weight()
     is_4_bit = weight.dtype == torch.quint4x2
     if is_4_bit and weight.shape[1] % 2:
         raise ValueError("its 4-bit rows have an odd width, so they do not start on whole bytes")
@@ -61,16 +60,31 @@ def remappings_of_tbe(module: Any) -> list[torch.Tensor | None]:
 
 
 def settings_of_tbe(module: Any) -> dict[str, Any]:
+    """The fields of a Plan that say how results and bad indices are treated."""
     from fbgemm_gpu.split_embedding_configs import SparseType
-    from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, PoolingMode
+    from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 
     output = SparseType.from_int(module.output_dtype).value
-    if output not in _OUTPUT_DTYPES:
+    if output not in OUTPUT_DTYPES:
         raise ValueError(f"its output_dtype is {output}; TableBatch.take gives undecoded rows")
     repairs = BoundsCheckMode(module.bounds_check_mode_int).name.endswith(("WARNING", "IGNORE"))
-    return {
-        "feature_table_map": list(module.feature_table_map),
-        "pooling": PoolingMode(module.pooling_mode).name.lower(),
-        "dtype": _OUTPUT_DTYPES[output],
-        "on_bad_index": "row0" if repairs else "raise",
-    }
+    policy = "row0" if repairs else "raise"
+    return {"dtype": OUTPUT_DTYPES[output], "on_bad_index": policy, "prunes": True}
+
+
+def pooling_of_tbe(module: Any) -> str:
+    from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
+
+    return str(PoolingMode(module.pooling_mode).name.lower())
+
+
+def pop_torchrec_rows(state: dict[str, Any], prefix: str, row_bytes: int) -> torch.Tensor:
+    """Takes one table's rows out of the state dict of a quantised TorchRec collection."""
+    names = [prefix + name for name in ("weight_qscale", "weight_qbias", "weight")]
+    parts = [state.pop(name, None) for name in names]
+    # Codes of 4 and 2 bits are wrapped in a tensor subclass, which view() takes off.
+    joined = [part.view(torch.uint8) for part in parts if part is not None]
+    if len(joined) == 1:
+        return joined[0]  # type: ignore[no-any-return]
+    rows = torch.hstack(joined)  # split rows are saved without their padding
+    return torch.nn.functional.pad(rows, (0, max(row_bytes - rows.shape[1], 0)))

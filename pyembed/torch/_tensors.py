@@ -1,21 +1,40 @@
 """Crosses between tensors and arrays without copies."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
+from torch.fx import _symbolic_trace
 
 from .._args.arrays import Array
 
 
 def to_tensor(array: Array) -> torch.Tensor:
-    if array.dtype.type.__name__ == "bfloat16":
-        return to_tensor(array.view(np.int16)).view(torch.bfloat16)
-    if array.flags.writeable:
+    try:
         return torch.from_numpy(array)
+    except TypeError:  # bfloat16, which torch does not take from NumPy
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+
+
+def borrow(array: Array) -> torch.Tensor:
+    """`to_tensor` for a caller's array, which may be read-only."""
     with warnings.catch_warnings():  # torch has no read-only tensors; our modules never write
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array)
+        return to_tensor(array)
+
+
+def is_eager(value: Any) -> bool:
+    """Whether `value` holds real numbers and no tracer is watching, so that a call may go around
+    the dispatcher."""
+    return type(value) is torch.Tensor and not (
+        torch.compiler.is_compiling()
+        or _symbolic_trace._is_fx_tracing_flag
+        or torch._C._get_tracing_state()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or value.is_meta
+    )
 
 
 def refuse_gradients(weights: torch.Tensor | None) -> None:

@@ -1,37 +1,26 @@
-import copy
-import io
+"""What `convert` makes of torch's own modules, and how tables are chosen."""
 
+import copy
+import warnings
+
+import numpy as np
 import pandas as pd
 import pytest
 import torch
-import torchrec
-from helpers import W, make_bags, make_table
+from helpers import W, make_table
 from peers import assert_close, make_tbe
 from torch import nn
-from torch.ao import quantization
-from torch.ao.nn import quantized
-from torchrec.inference.modules import quantize_embeddings
-from torchrec.models.dlrm import DLRM
+from torch_models import IDS, OFFSETS, Model, bag_collection, shared_model, tied_model
 
 import pyembed as pe
-from pyembed.torch import Embedding, EmbeddingBag, convert
+from pyembed.torch import Embedding, EmbeddingBag, convert, tables
 
-IDS, OFFSETS = torch.tensor([1, 2, 2, 0, 9, 4]), torch.tensor([0, 3, 3, 6])
+pytestmark = pytest.mark.filterwarnings("error:model")
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-class Model(nn.Module):
-    def __init__(self, mode="mean"):
-        super().__init__()
-        self.bag = nn.EmbeddingBag(10, 8, mode=mode, padding_idx=2, include_last_offset=True)
-        self.more = nn.Sequential(nn.Embedding(10, 8, padding_idx=0), nn.Linear(8, 8))
-
-    def forward(self, ids, offsets):
-        return self.bag(ids, offsets) + self.more(ids).sum(0)
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
@@ -59,42 +48,6 @@ def test_convert_quantises_and_keeps_ties():
     assert_close(pe.quantize(first.weight, "int4").dequantize()[IDS], model[0](IDS))
     assert model.double()[1](IDS[None]).dtype == torch.float64
     assert model.half()[0](IDS).dtype == torch.float16
-
-
-@pytest.mark.parametrize("format", [None, "int4"])
-def test_state_dicts_round_trip(format):
-    source, target, stored = convert(Model(), format), convert(Model(), format), io.BytesIO()
-    torch.save(source.state_dict(), stored)
-    stored.seek(0)
-    target.load_state_dict(torch.load(stored))
-    assert torch.equal(target(IDS, OFFSETS), source(IDS, OFFSETS))
-    assert torch.equal(copy.deepcopy(target)(IDS, OFFSETS), source(IDS, OFFSETS))
-
-
-def test_a_state_dict_of_another_format_is_refused():
-    with pytest.raises(RuntimeError, match="row_format"):
-        Embedding(pe.quantize(W, "fp16")).load_state_dict(
-            Embedding(pe.quantize(W, "bf16")).state_dict()
-        )
-
-
-def test_loading_a_state_dict_spares_a_mapped_file(tmp_path):
-    pe.save(tmp_path / "t", {"w": pe.quantize(W, "int8")})
-    table = pe.load(tmp_path / "t")["w"]
-    module = Embedding(table)
-    module.load_state_dict(Embedding(pe.quantize(-W, "int8")).state_dict())
-    assert (module(torch.tensor(1))[0], table.dequantize()[1, 0]) == (-10, 10)
-
-
-@pytest.mark.parametrize("format", [None, "int4"])
-def test_compiles_as_one_graph_and_traces(format):
-    model = convert(Model(), format)
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)
-    with torch.no_grad():
-        traced = torch.jit.trace(model, (IDS, OFFSETS))
-        for ids, offsets in (IDS, OFFSETS), (IDS[:4], torch.tensor([0, 1, 4])):
-            assert_close(compiled(ids, offsets), model(ids, offsets))
-            assert_close(traced(ids, offsets), model(ids, offsets))
 
 
 def test_memory_that_torch_moves_is_never_read(rng):
@@ -146,6 +99,8 @@ def test_what_cannot_be_honoured_is_refused_and_nothing_changes(module, message)
     with pytest.raises(ValueError, match=rf"model\.1: .*{message}"):
         convert(model)
     assert type(model[0]) is nn.Embedding
+    convert(model, skip=["1"])
+    assert (type(model[0]), model[1]) == (Embedding, module)
 
 
 def test_gradients_are_refused():
@@ -158,103 +113,187 @@ def test_gradients_are_refused():
         assert module(torch.tensor([[0, 1]]), per_sample_weights=weights)[0, 0] == 11
 
 
+def test_a_float_module_keeps_its_parameter_and_gives_no_gradient():
+    model = Model()
+    before = dict(model.named_parameters())
+    convert(model).requires_grad_()
+    assert all(before[name] is each for name, each in model.named_parameters())
+    assert (len(before), list(model.buffers())) == (len(list(model.parameters())), [])
+    assert isinstance(model.bag, nn.EmbeddingBag) and isinstance(model.more[0], nn.Embedding)
+    assert model.bag(IDS, OFFSETS).numpy().shape == (3, 16)
+
+
+CHANGES = {
+    "half": lambda model: model.half(),
+    "double": lambda model: model.double(),
+    "only the head": lambda model: model[1].bfloat16() and model,
+    "share_memory": lambda model: model.share_memory(),
+    "deepcopy": copy.deepcopy,
+    "in place": lambda model: nn.init.eye_(model[1].weight) is None or model,
+    "new data": lambda model: setattr(model[1].weight, "data", torch.eye(12, 16)) or model,
+    "same address": lambda m: setattr(m[1].weight, "data", m[1].weight.data.view(20, 8)) or m,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_tie_follows_every_change(change):
+    theirs = tied_model()
+    ours = convert(copy.deepcopy(theirs))
+    ours(IDS)
+    ours, theirs = CHANGES[change](ours), CHANGES[change](theirs)
+    assert ours[0].weight is ours[1].weight
+    torch.testing.assert_close(ours(IDS), theirs(IDS))
+
+
+def test_other_weights_can_be_swapped_in():
+    module, other = convert(nn.Embedding(10, 4)), torch.randn(10, 4)
+    own = module(IDS)
+    assert torch.equal(torch.func.functional_call(module, {"weight": other}, IDS), other[IDS])
+    assert torch.equal(module(IDS), own)
+    module.weight = nn.Parameter(other)
+    assert torch.equal(module(IDS), other[IDS])
+
+
+def test_nested_tensors():
+    ids = torch.nested.nested_tensor_from_jagged(IDS, OFFSETS)
+    weights = torch.nested.nested_tensor_from_jagged(torch.rand(6), ids.offsets())
+    bag, rows = nn.EmbeddingBag(10, 8, mode="sum"), nn.Embedding(10, 8)
+    assert_close(convert(bag)(ids, None, weights), bag(ids, None, weights))
+    torch.testing.assert_close(convert(rows)(ids).unbind(), rows(ids).unbind())
+
+
+def test_what_was_attached_to_a_module_comes_along():
+    module = nn.Embedding(10, 8, sparse=True).eval()
+    module.scale, module.bias, module.norm = 3, nn.Parameter(torch.ones(8)), nn.LayerNorm(8)
+    module.register_buffer("counts", torch.zeros(10), persistent=False)
+    new = convert(module)
+    assert list(new.state_dict()) == list(module.state_dict())
+    assert (new.scale, new.sparse, new.training) == (3, True, False)
+    assert new.counts is module.counts and new.bias is module.bias and new.norm is module.norm
+
+
+class Nearest(nn.Embedding):
+    def nearest(self, query):
+        return (self.weight @ query).argmax()
+
+
+class ReadsWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(10, 16)
+
+    def logits(self, rows):
+        return rows @ self.words.weight.T
+
+    def forward(self, ids):
+        return self.logits(self.words(ids))
+
+
+def with_state_hook():
+    module = nn.Embedding(4, 16)
+    module.register_state_dict_post_hook(lambda *_: None)
+    return module
+
+
 @pytest.mark.parametrize(
-    "qconfig",
+    ("build", "format", "message"),
     [
-        quantization.float_qparams_weight_only_qconfig,
-        quantization.float_qparams_weight_only_qconfig_4bit,
+        (tied_model, "int8", r"model\.0 is tied to 1\.weight.*grow"),
+        (shared_model, {"0": "int8"}, r"model\.0 is tied to 1\.weight.*grow"),
+        (shared_model, {"0": "int8", "1": "int4"}, r"model\.1 is tied to a table.*grow"),
+        (lambda: nn.Embedding(10, 1), "int8", "grow: a row takes 9 bytes as int8, against 4"),
+        (lambda: nn.Embedding(10, 16).half(), "fp32", "grow: a row takes 64 bytes"),
+        (ReadsWeight, "int8", r"model\.words has no weight .* ReadsWeight reads"),
+        (lambda: Nearest(4, 16), None, "loses what Nearest adds to its class: nearest"),
+        (with_state_hook, None, "loses its state-dict"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(4, 4)), None, "parametriz"),
     ],
 )
-def test_torchs_quantised_modules(qconfig):
-    bag, rows = nn.EmbeddingBag(10, 12, mode="sum", include_last_offset=True), nn.Embedding(10, 12)
-    bag.qconfig = rows.qconfig = qconfig
-    bag, rows = quantized.EmbeddingBag.from_float(bag), quantized.Embedding.from_float(rows)
-    assert_close(convert(bag)(IDS, OFFSETS), bag(IDS, OFFSETS))
-    # torch's own Embedding reads 4-bit rows as 8-bit ones, so ask its bag for single rows.
-    bag.set_weight(rows.weight())
-    assert_close(convert(rows)(IDS), bag(IDS, torch.arange(7)))
-    bag.mode = "mean"
-    with pytest.warns(UserWarning, match="sums although"):
-        assert_close(convert(bag)(IDS, OFFSETS) * 3, bag(IDS, OFFSETS))
+def test_a_loss_is_announced_before_anything_changes(build, format, message):
+    model = build()
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match=message):
+        warnings.simplefilter("error")
+        convert(model, format)
+    assert not tables(model)
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert tables(convert(model, format))
+    assert [warning.filename for warning in caught] == [__file__]
 
 
-@pytest.mark.parametrize("pooling", ["mean", "none"])
-@pytest.mark.parametrize("remapping", [None, "array", "hash"])
-def test_fbgemms_module(rng, pooling, remapping):
-    tables = [make_table(rng, fmt, 20, "tbe") for fmt in ["int4", "int8", "fp16"]]
-    options = {"row_alignment": 16, "use_array_for_index_remapping": remapping != "hash"}
-    options["index_remapping"] = remapping and [
-        torch.randint(-1, 50, (50,), dtype=torch.int32) for _ in tables
-    ]
-    theirs = make_tbe(tables, pooling, "fp16", **options)
-    ids, offsets = (torch.from_numpy(x).int() for x in make_bags(rng, 52, rng.integers(0, 9, 30)))
-    ours = convert(theirs)
-    assert_close(ours(ids, offsets), theirs(ids.clone(), offsets))
-    assert_close(
-        copy.deepcopy(ours).share_memory()(indices=ids, offsets=offsets), theirs(ids, offsets)
-    )
+def towers():
+    def tower():
+        return nn.ModuleDict({"user": nn.Embedding(10, 16), "bias": nn.Embedding(10, 1)})
+
+    parts = {"left": tower(), "right": tower(), "item": nn.EmbeddingBag(10, 16)}
+    return nn.ModuleDict({**parts, "sparse": bag_collection(), "head": nn.Linear(2, 2)})
 
 
-def make_collection(weighted=False):
-    mean = torchrec.PoolingType.SUM if weighted else torchrec.PoolingType.MEAN
-    tables = [
-        ("t0", ["a", "b"], torchrec.PoolingType.SUM),
-        ("t1", ["b", "c"], mean),
-        ("t2", ["d"], torchrec.PoolingType.SUM),
-    ]
-    configs = [
-        torchrec.EmbeddingBagConfig(
-            num_embeddings=50, embedding_dim=24, name=name, feature_names=keys, pooling=pooling
-        )
-        for name, keys, pooling in tables
-    ]
-    return torchrec.EmbeddingBagCollection(configs, is_weighted=weighted)
+def formats(model):
+    short = {name.replace("sparse.embedding_bags.", ""): t for name, t in tables(model).items()}
+    return {name: table.format for name, table in short.items() if isinstance(table, pe.Table)}
 
 
-def make_features(keys, batch=6):
-    lengths = torch.randint(0, 5, (len(keys) * batch,))
-    count = int(lengths.sum())
-    return torchrec.KeyedJaggedTensor(
-        keys, torch.randint(0, 50, (count,)), torch.rand(count), lengths
-    )
-
-
-@pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(
-    "dtype", [None, torch.qint8, torch.quint4x2, torch.quint2x4, torch.float16], ids=str
+    ("format", "expected"),
+    [
+        ({}, {}),
+        ({"*.item": "int4", "*.bias": None}, {"item": "int4"}),
+        ({"left.u*": "int2", "*.user": "int8"}, {"left.user": "int2", "right.user": "int8"}),
+        ({"*.user": "int8", "left.user": "int2"}, {"left.user": "int8", "right.user": "int8"}),
+        ({"left": "int4", "*.bias": None}, {"left.user": "int4"}),
+        ({"t0": "int4", "*.t1": "int8"}, {"t0": "int4", "t1": "int8"}),
+        ({"sparse.t0": "fp16", "sparse.embedding_bags.t1": "fp8"}, {"t0": "fp16", "t1": "fp8"}),
+        ({"t1": None, "sparse": "int4"}, {"t0": "int4", "t2": "int4"}),
+    ],
+    ids=str,
 )
-def test_torchrec_collections(weighted, dtype):
-    model = nn.Sequential(make_collection(weighted))
-    theirs = quantize_embeddings(model, dtype, inplace=True)[0] if dtype else model[0]
-    features = make_features(["d", "unused", "c", "b", "a"])
-    expected, ours = theirs(features), convert(theirs)
-    result = ours(features)
-    assert (result.keys(), result.length_per_key()) == (expected.keys(), expected.length_per_key())
-    assert_close(result.values(), expected.values())
-    assert_close(torch.compile(ours, backend="eager")(features).values(), expected.values())
-    with pytest.raises(ValueError, match="no key 'd'"):
-        ours(make_features(["a", "b", "c"]))
+def test_formats_by_pattern(format, expected):
+    model = convert(towers(), format)
+    assert (formats(model), len(tables(model))) == (expected, 8)
 
 
-def test_a_collection_follows_its_state_dict():
-    theirs, ours, features = (
-        make_collection(),
-        convert(make_collection()),
-        make_features(list("abcd")),
-    )
-    ours(features)
-    ours.load_state_dict(theirs.state_dict())
-    assert_close(ours(features).values(), theirs(features).values())
+def test_skip_leaves_modules_and_what_is_in_them():
+    model = towers()
+    kept = [model.left.user, model.left.bias, model.right.bias, model.sparse.embedding_bags.t1]
+    convert(model, "int4", skip=["left", "*.bias", "t1"])
+    assert set(kept) <= set(model.modules())
+    assert formats(model) == dict.fromkeys(["right.user", "item", "t0", "t2"], "int4")
 
 
-@pytest.mark.parametrize("dtype", [None, torch.quint4x2], ids=str)
-def test_dlrm_scores_are_the_same(dtype):
-    keys = [f"f{number}" for number in range(5)]
-    configs = [torchrec.EmbeddingBagConfig(50, 16, name=key, feature_names=[key]) for key in keys]
-    model = DLRM(torchrec.EmbeddingBagCollection(configs), 4, [16], [8, 1])
-    model = quantize_embeddings(model, dtype, inplace=True) if dtype else model
-    inputs = torch.rand(6, 4), make_features(keys)
-    with torch.no_grad():
-        expected = model(*inputs)
-        assert_close(convert(model)(*inputs), expected)
-    assert type(model.sparse_arch.embedding_bag_collection).__module__.startswith("pyembed")
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"format": {"*.usr": "int8"}}, ValueError, r"'\*\.usr' in format .* 'left\.user'"),
+        ({"format": {"head": "int8"}}, ValueError, "'head' in format matches nothing"),
+        ({"skip": ["item", "nothing"]}, ValueError, "'nothing' in skip matches nothing"),
+        ({"format": {"item": "int3"}}, ValueError, r"format\['item'\] must be one of"),
+        ({"format": {0: "int8"}}, TypeError, "must be strings"),
+        ({"skip": 3}, TypeError, "skip must be a list"),
+    ],
+)
+def test_bad_patterns_change_nothing(arguments, error, message):
+    model = towers()
+    with pytest.raises(error, match=message):
+        convert(model, **arguments)
+    assert not tables(model)
+
+
+def test_converting_again_quantises_the_float_tables():
+    model = towers()
+    at_once = convert(copy.deepcopy(model), {"*.bias": None, "item": "int8", "*": "int4"})
+    convert(convert(model, {"item": "int8"}), "int4", skip="*.bias")
+    torch.testing.assert_close(model.state_dict(), at_once.state_dict())
+    with pytest.warns(UserWarning, match=r"model\.item is quantised already"):
+        convert(model, {"item": "int2"})
+    assert formats(model)["item"] == "int8"
+
+
+def test_tables_are_ready_to_save(tmp_path):
+    model = convert(nn.ModuleDict({"a": shared_model(), "b": Model()}), {"a": "int4"})
+    found = tables(model)
+    assert list(found) == ["a.0", "a.1", "b.bag", "b.more.0"] and found["a.0"] is found["a.1"]
+    assert np.shares_memory(found["b.bag"], model.b.bag.weight.detach().numpy())
+    pe.save(tmp_path / "t", found | tables(model.b.bag))
+    loaded = pe.load(tmp_path / "t")
+    assert torch.equal(Embedding(loaded["a.1"])(IDS), model.a[0](IDS))
+    assert torch.equal(Embedding(loaded["weight"])(IDS), model.b.bag.weight[IDS])

@@ -4,14 +4,13 @@ Run as a script, this file writes its fixture. That was done with version 1, and
 """
 
 import gzip
-import io
+import re
 
 import pytest
 import torch
 import torchrec
 import transformers
 from helpers import ROOT
-from torch import nn
 from torch_models import (
     IDS,
     OFFSETS,
@@ -19,6 +18,9 @@ from torch_models import (
     bag_collection,
     fbgemm_module,
     quantized_module,
+    opened,
+    saved,
+    shared_model,
     tied_model,
 )
 
@@ -35,12 +37,6 @@ def bert():
         vocab_size=10, num_hidden_layers=1, num_attention_heads=1, **sizes
     )
     return transformers.BertModel(config, add_pooling_layer=False).eval()
-
-
-def shared():
-    first, second = nn.Embedding(10, 16), nn.EmbeddingBag(10, 16)
-    second.weight = first.weight
-    return nn.ModuleList([first, second])
 
 
 def on_bags(module):
@@ -67,7 +63,7 @@ KINDS = {
     "int8 in half": (lambda: convert(Model().half(), "int8"), on_bags),
     "tied": (lambda: convert(tied_model()), on_ids),
     "tied int8": (lambda: convert(tied_model(), "int8"), on_ids),
-    "shared int2": (lambda: convert(shared(), "int2"), lambda m: on_ids(m[0]) + on_ids(m[1])),
+    "shared int2": (lambda: convert(shared_model(), "int2"), lambda m: on_ids(m[0]) + on_ids(m[1])),
     "array": (lambda: Embedding(torch.randn(10, 5).numpy(), dtype=torch.float16), on_ids),
     "fp8": (lambda: EmbeddingBag(packed("fp8", exponent_bits=5, exponent_bias=15)), on_ids),
     "tbe layout": (lambda: Embedding(packed("int4", layout="tbe"), padding_idx=-1), on_ids),
@@ -84,16 +80,6 @@ KINDS = {
 }
 
 
-def saved(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    return file.getvalue()
-
-
-def opened(data):
-    return torch.load(io.BytesIO(data), weights_only=False)
-
-
 @pytest.fixture(scope="module")
 def stored():
     return opened(gzip.decompress(FIXTURE.read_bytes()))
@@ -104,7 +90,9 @@ def test_a_whole_module_opens_and_can_be_saved_again(stored, kind):
     module, run = opened(stored[kind]["module"]), KINDS[kind][1]
     torch.testing.assert_close(run(module), stored[kind]["output"])
     module.load_state_dict(opened(stored[kind]["state"]))
-    torch.testing.assert_close(run(opened(saved(module))), stored[kind]["output"])
+    again = saved(module)
+    torch.testing.assert_close(run(opened(again)), stored[kind]["output"])
+    assert not re.search(rb"pyembed(\.torch)?\._", again)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -113,6 +101,15 @@ def test_a_state_dict_loads(stored, kind):
     module = build()
     module.load_state_dict(opened(stored[kind]["state"]))
     torch.testing.assert_close(run(module), stored[kind]["output"])
+
+
+def test_an_old_collection_has_the_whole_interface(stored):
+    ours, theirs = opened(stored["torchrec"]["module"]), bag_collection()
+    for config, expected in zip(*(m.embedding_bag_configs() for m in (ours, theirs)), strict=True):
+        for field in "name", "num_embeddings", "embedding_dim", "feature_names", "pooling":
+            assert getattr(config, field) == getattr(expected, field)
+    quantized = convert(ours, "int8")
+    torch.testing.assert_close(on_features(quantized), stored["torchrec"]["output"], atol=0.01, rtol=0)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Small models of every kind that `convert` takes, and inputs for them."""
 
+import io
+
 import numpy as np
 import torch
 import torchrec
@@ -21,6 +23,14 @@ class Model(nn.Module):
 
     def forward(self, ids, offsets):
         return self.bag(ids, offsets) + self.more(ids).sum(0)
+
+
+def shared_model(same_parameter=True):
+    weight = torch.randn(10, 16)
+    first, second = nn.Embedding.from_pretrained(weight), nn.EmbeddingBag.from_pretrained(weight)
+    if same_parameter:
+        second.weight = first.weight
+    return nn.ModuleList([first, second])
 
 
 def tied_model():
@@ -87,3 +97,29 @@ def make_features(keys="dxcba", batch=6):
     return torchrec.KeyedJaggedTensor(
         list(keys), torch.randint(0, 10, (count,)), torch.rand(count), lengths
     )
+
+
+def outputs_of(result):
+    """A module's result as something that torch.testing can compare."""
+    if isinstance(result, torchrec.KeyedTensor):
+        return {(at, key): part for at, (key, part) in enumerate(result.to_dict().items())}
+    if isinstance(result, dict):
+        return {
+            (at, key): (rows.values(), rows.lengths(), rows.weights_or_none())
+            for at, (key, rows) in enumerate(result.items())
+        }
+    return result
+
+
+def assert_same(ours, theirs, **options):
+    torch.testing.assert_close(outputs_of(ours), outputs_of(theirs), **options)
+
+
+def saved(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def opened(data):
+    return torch.load(io.BytesIO(data), weights_only=False)

@@ -1,0 +1,149 @@
+"""The lookups from tensors to a tensor. Eager calls and the registered operators share them."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .._args.arrays import Array, as_array, as_integers
+from .._batched.batch import TableBatch
+from .._ops.jagged import permute_features
+from .._ops.lookup import embedding, embedding_bag
+from .._table.table import Table
+from ._tensors import refuse_gradients, to_tensor
+from ._views import View
+
+
+def computed_as(dtype: torch.dtype | None, rows: Table | Array) -> torch.dtype | None:
+    """What to ask a kernel for; None is the rows' own. Only float64 tables are read as float64, so
+    for a double model others are widened afterwards."""
+    if isinstance(rows, Table):
+        return None if dtype is torch.float32 or dtype is torch.float64 else dtype
+    return torch.float32 if dtype is torch.float64 and rows.itemsize < 8 else dtype
+
+
+def look_up(input: Any, rows: Table | Array, dtype: torch.dtype | None) -> torch.Tensor:
+    result = to_tensor(embedding(input, rows, dtype=computed_as(dtype, rows)))
+    return result.double() if dtype is torch.float64 else result
+
+
+def pool(
+    input: Any,
+    rows: Table | Array,
+    dtype: torch.dtype | None,
+    offsets: Any,
+    weights: Any,
+    mode: str,
+    include_last_offset: bool,
+    padding_idx: int | None,
+) -> torch.Tensor:
+    refuse_gradients(weights)
+    pooled = embedding_bag(
+        input,
+        rows,
+        offsets,
+        mode=mode,
+        per_sample_weights=weights,
+        include_last_offset=include_last_offset,
+        padding_idx=padding_idx,
+        dtype=computed_as(dtype, rows),
+    )
+    result = to_tensor(pooled)
+    return result.double() if dtype is torch.float64 else result
+
+
+class Plan(NamedTuple):
+    """All of a lookup in many tables but the tables. Saved modules and exported programs hold it
+    as JSON, so a new field needs a default."""
+
+    tables: list[str]  # their names
+    feature_tables: list[int]
+    pooling: list[str]  # for each feature
+    dtype: str = "float32"
+    on_bad_index: str = "raise"
+    prunes: bool = False  # whether -1 is a pruned entry, as to FBGEMM, or an error, as to torch
+    remapped: Sequence[int] = ()  # the tables that have an index remapping
+    keys: Sequence[str] = ()  # of a KeyedJaggedTensor: the one that each feature reads
+
+    def to_json(self) -> str:
+        return json.dumps(self._asdict())
+
+    @staticmethod
+    def from_json(text: str) -> "Plan":
+        return Plan(**json.loads(text))
+
+
+class BatchedLookup:
+    """A TableBatch over tensors: the tables, and after them the index remappings."""
+
+    def __init__(self, plan: Plan, views: list[View]) -> None:
+        self._views, self._keys, self._prunes = views, list(plan.keys), plan.prunes
+        rows = [view.rows for view in views]
+        remapped = [plan.tables[number] for number in plan.remapped]
+        is_named = len(set(plan.keys)) == len(plan.feature_tables)
+        features = dict(zip(plan.keys, plan.feature_tables, strict=True)) if is_named else None
+        self.batch = TableBatch(
+            dict(zip(plan.tables, rows, strict=False)),
+            feature_table_map=features or plan.feature_tables,
+            pooling=plan.pooling,
+            dtype=plan.dtype,
+            index_remapping=dict(zip(remapped, rows[len(plan.tables) :], strict=True)),
+            on_bad_index=plan.on_bad_index,
+        )
+
+    def shows(self, tensors: list[torch.Tensor]) -> bool:
+        return len(tensors) == len(self._views) and all(map(View.shows, self._views, tensors))
+
+    def __call__(
+        self, indices: Any, offsets: Any, weights: Any, lengths: Any = None
+    ) -> torch.Tensor:
+        refuse_gradients(weights if isinstance(weights, torch.Tensor) else None)
+        if not self._prunes:
+            indices = as_integers(indices, "indices", IndexError)
+            if indices.size and indices.flat[position := indices.argmin()] < 0:
+                raise IndexError(
+                    f"indices[{position}] = {indices.flat[position]} is out of range: only a "
+                    "module that FBGEMM quantised takes -1 for a pruned entry"
+                )
+        return to_tensor(self.batch(indices, offsets, weights, lengths=lengths))
+
+    def select(self, keys: list[str], ids: Any, lengths: Any, weights: Any) -> tuple[Any, Any, Any]:
+        """The lengths, ids and weights of our features, out of a KeyedJaggedTensor's."""
+        if keys == self._keys:
+            return lengths, ids, weights
+        refuse_gradients(weights)
+        position = {key: at for at, key in enumerate(keys)}
+        try:
+            order = np.array([position[key] for key in self._keys])
+        except KeyError as missing:
+            raise ValueError(f"features has no key {missing}") from None
+        by_key = as_array(lengths, "lengths").reshape(len(keys), -1)
+        return permute_features(order, by_key, ids, weights)
+
+    def pool_features(self, keys: list[str], ids: Any, lengths: Any, weights: Any) -> torch.Tensor:
+        lengths, ids, weights = self.select(keys, ids, lengths, weights)
+        return self(ids, None, weights, lengths)
+
+    def pool_uneven_features(
+        self,
+        keys: list[str],
+        ids: Any,
+        lengths: torch.Tensor,
+        weights: Any,
+        strides: list[int],
+        inverse_indices: torch.Tensor,
+    ) -> torch.Tensor:
+        """Each key has its own number of bags, and `inverse_indices`, unless it is empty, picks
+        one of them for each feature and sample."""
+        if len(set(strides)) > 1:
+            lengths = torch.nn.utils.rnn.pad_sequence(list(lengths.split(strides)), True)
+        pooled = self.pool_features(keys, ids, lengths.reshape(-1), weights)
+        counts = [strides[keys.index(key)] for key in self._keys]
+        if inverse_indices.dim() == 2:
+            parts = zip(counts, self.batch.columns, inverse_indices, strict=True)
+            return torch.hstack([pooled[:n, part].index_select(0, at) for n, part, at in parts])
+        if len(set(counts)) > 1:
+            raise ValueError(f"features has the strides {counts}, but no inverse_indices")
+        return pooled[: counts[0]]

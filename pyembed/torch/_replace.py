@@ -1,0 +1,193 @@
+"""Builds the stand-in for each kind of module, and says what it cannot take over."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _peers
+from ._batched import ManyTables, TableBatchedEmbeddingBags
+from ._lookups import Plan
+from ._modules import Embedding, EmbeddingBag, QuantizedEmbedding, QuantizedEmbeddingBag
+from ._rows import StoredRows
+
+# By name, since a model can only hold classes whose packages are imported already. Subclasses
+# come before their bases.
+_KINDS = [
+    (__package__, "QuantizedEmbeddingBag", "table"),
+    (__package__, "QuantizedEmbedding", "table"),
+    (__package__, "EmbeddingBag", "table"),
+    (__package__, "Embedding", "table"),
+    ("torch.nn", "EmbeddingBag", "table"),
+    ("torch.nn", "Embedding", "table"),
+    ("torch.ao.nn.quantized", "EmbeddingBag", "torch.ao"),
+    ("torch.ao.nn.quantized", "Embedding", "torch.ao"),
+    (
+        "fbgemm_gpu.split_table_batched_embeddings_ops_inference",
+        "IntNBitTableBatchedEmbeddingBagsCodegen",
+        "fbgemm",
+    ),
+    ("torchrec.modules.embedding_modules", "EmbeddingBagCollection", "collection"),
+    ("torchrec.modules.embedding_modules", "EmbeddingCollection", "collection"),
+    ("torchrec.quant.embedding_modules", "EmbeddingBagCollection", "quantized collection"),
+    ("torchrec.quant.embedding_modules", "EmbeddingCollection", "quantized collection"),
+]
+_OTHER_HOOKS = (
+    *("_state_dict_hooks", "_state_dict_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
+Warn = Callable[[str], None]
+
+
+def kind_of(module: torch.nn.Module) -> tuple[str | None, Any]:
+    """Which kind of embedding module this is, if any, and the class that makes it so."""
+    if isinstance(module, ManyTables):
+        return "converted collection", type(module)
+    for package, name, kind in _KINDS:
+        if isinstance(module, base := getattr(sys.modules.get(package), name, ())):
+            return kind, base
+    return None, None
+
+
+def members_of(collection: Any) -> Any:
+    """The ModuleDict of a collection's tables."""
+    return collection.embedding_bags if _pools(collection) else collection.embeddings
+
+
+def _pools(collection: Any) -> bool:
+    return hasattr(collection, "embedding_bags")
+
+
+def check_replaceable(module: Any, base: Any, warn: Warn) -> None:
+    if type(module).forward is not base.forward or "forward" in vars(module):
+        raise ValueError(f"{type(module).__name__} has a forward of its own")
+    if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
+        raise ValueError("it has forward hooks, which would be lost")
+    if getattr(module, "max_norm", None) is not None:
+        raise ValueError("max_norm rewrites the table during lookups; clip the rows beforehand")
+    if any(getattr(module, hooks) for hooks in _OTHER_HOOKS):
+        warn("loses its state-dict and backward hooks; register them again")
+    added = {name for cls in type(module).__mro__ if cls not in base.__mro__ for name in vars(cls)}
+    if torch.nn.utils.parametrize.is_parametrized(module):
+        warn("loses its parametrizations, and keeps the weight that they give at present")
+    elif lost := sorted(name for name in added if not name.startswith("__")):
+        warn(f"loses what {type(module).__name__} adds to its class: {', '.join(lost)}")
+
+
+def _take_over(new: Any, old: Any) -> Any:
+    """Gives `new` whatever a user or a library has attached to `old`."""
+    for name, value in vars(old).items():
+        # A qconfig has served its purpose, and often cannot be pickled.
+        if name not in vars(new) and name not in ("weight", "qconfig", "_compiled_call_impl"):
+            vars(new)[name] = value
+    for store in "_parameters", "_buffers", "_modules":
+        for name, value in getattr(old, store).items():
+            if name not in ("weight", "parametrizations"):
+                getattr(new, store).setdefault(name, value)
+    new._non_persistent_buffers_set |= old._non_persistent_buffers_set - {"weight"}
+    return new
+
+
+def from_float(module: Any, rows: Any) -> StoredRows:
+    """`rows` is the module's own weight, or a Table made from it."""
+    asked = module._asked_dtype() if isinstance(module, StoredRows) else None
+    dtype = asked or (None if isinstance(rows, torch.Tensor) else module.weight.dtype)
+    options = {"padding_idx": module.padding_idx, "dtype": dtype}
+    if isinstance(module, torch.nn.Embedding):
+        new: Any = Embedding(rows, **options)
+    else:
+        closed = module.include_last_offset
+        new = EmbeddingBag(rows, mode=module.mode, include_last_offset=closed, **options)
+    for name in "norm_type", "scale_grad_by_freq", "sparse":
+        setattr(new, name, getattr(module, name))
+    return _take_over(new, module)  # type: ignore[no-any-return]
+
+
+def from_torch_ao(module: Any, warn: Warn) -> StoredRows:
+    table = _peers.table_of_quantized_weight(module.weight())
+    if not hasattr(module, "mode"):
+        return QuantizedEmbedding(table)
+    if module.mode != "sum":
+        warn(
+            f"gives other results: torch's quantised EmbeddingBag sums although its mode is "
+            f"{module.mode!r}, and pyembed honours the mode. Set mode to 'sum' to keep them"
+        )
+    closed = module.include_last_offset
+    new = QuantizedEmbeddingBag(table, mode=module.mode, include_last_offset=closed)
+    new.pruned_weights = module.pruned_weights
+    return new
+
+
+def from_fbgemm(module: Any) -> TableBatchedEmbeddingBags:
+    features = list(module.feature_table_map)
+    return TableBatchedEmbeddingBags(
+        _peers.tables_of_tbe(module),
+        _peers.remappings_of_tbe(module),
+        [spec[0] for spec in module.embedding_specs],
+        feature_tables=features,
+        pooling=[_peers.pooling_of_tbe(module)] * len(features),
+        **_peers.settings_of_tbe(module),
+    )
+
+
+def _collection(
+    module: Any, tables: dict[str, Any], configs: list[Any], names: list[str], **settings: Any
+) -> torch.nn.Module:
+    """`configs` and `names` are in the order of the result."""
+    from ._torchrec import EmbeddingBagCollection, EmbeddingCollection
+
+    order = list(tables)
+    features = [(config.name, key) for config in configs for key in config.feature_names]
+    plan = Plan(
+        order,
+        [order.index(table) for table, _ in features],
+        [getattr(tables[table], "mode", "none") for table, _ in features],
+        keys=[key for _, key in features],
+        **settings,
+    )
+    if _pools(module):
+        configs, weighted = module.embedding_bag_configs(), module.is_weighted()
+        return EmbeddingBagCollection(tables, plan, configs, names, weighted)
+    return EmbeddingCollection(
+        tables, plan, module.embedding_configs(), names, module.need_indices()
+    )
+
+
+def can_join(collection: Any, tables: dict[str, Any]) -> bool:
+    """Whether one lookup in `tables` gives what the float collection gets from each in turn."""
+    if not _pools(collection):
+        return bool(tables) and all(type(table) is Embedding for table in tables.values())
+    return bool(tables) and all(
+        type(table) is EmbeddingBag and table.padding_idx is None and table.include_last_offset
+        for table in tables.values()
+    )
+
+
+def from_collection(module: Any, tables: dict[str, Any]) -> torch.nn.Module:
+    if _pools(module):
+        configs, names = module.embedding_bag_configs(), module._embedding_names
+    else:
+        configs = module.embedding_configs()
+        names = [name for group in module.embedding_names_by_table() for name in group]
+    return _take_over(_collection(module, tables, configs, names), module)  # type: ignore[no-any-return]
+
+
+def from_quantized_collection(module: Any) -> torch.nn.Module:
+    configs = [config for group in module._key_to_tables.values() for config in group]
+    if any(getattr(config, "use_virtual_table", False) for config in configs):
+        raise ValueError("use_virtual_table keeps its rows in a store that pyembed cannot read")
+    stored = [table for tbe in module._emb_modules for table in _peers.tables_of_tbe(tbe)]
+    tables: dict[str, Any] = {}
+    for config, table in zip(configs, stored, strict=True):
+        if _pools(module):
+            mode = config.pooling.name.lower()
+            tables[config.name] = EmbeddingBag(table, mode=mode, include_last_offset=True)
+        else:
+            tables[config.name] = Embedding(table)
+    if _pools(module):
+        names = module._embedding_names
+    else:
+        names = [n for group in module._embedding_names_by_batched_tables.values() for n in group]
+    settings = _peers.settings_of_tbe(module._emb_modules[0])
+    return _collection(module, tables, configs, names, **settings)

@@ -1,0 +1,176 @@
+"""Stand-ins for TorchRec's collections. Only a model that has one imports this, and TorchRec."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torchrec
+from torch import Tensor
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.modules.embedding_modules import get_embedding_names_by_table, reorder_inverse_indices
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+from .. import _public
+from ._batched import ManyTables
+from ._lookups import Plan
+from ._rows import StoredRows
+from ._tensors import is_eager
+
+torch.fx.wrap("reorder_inverse_indices")
+
+
+def _is_plain(features: Any) -> bool:
+    """Whether `features` can take the eager path, which wants one stride for all keys."""
+    return (
+        is_eager(features.values())
+        and not features.variable_stride_per_key()
+        and features.inverse_indices_or_none() is None
+    )
+
+
+def _picklable(config: Any) -> Any:
+    is_local = "<" in getattr(config.init_fn, "__qualname__", "")
+    return dataclasses.replace(config, init_fn=None) if is_local else config
+
+
+class _Collection(ManyTables):
+    _CONFIGS: str  # the attribute that TorchRec keeps them in
+
+    def __init__(self, tables: dict[str, StoredRows], plan: Plan, configs: list[Any]) -> None:
+        super().__init__(tables, plan)
+        self._inputs = list(plan.keys)
+        self._set_configs(configs)
+
+    def _set_configs(self, configs: list[Any]) -> None:
+        setattr(self, self._CONFIGS, configs)
+        self._feature_names = [config.feature_names for config in configs]
+
+    __jit_unused_properties__ = ("device",)
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self._holders().values()))._rows().device
+
+    def output_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, Plan.from_json(self._plan).dtype)
+        return dtype
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state | {self._CONFIGS: list(map(_picklable, state[self._CONFIGS]))}
+
+
+class EmbeddingBagCollection(_Collection, torchrec.EmbeddingBagCollection):  # type: ignore[misc]
+    """Pools a KeyedJaggedTensor into a KeyedTensor in one call. `convert` makes one."""
+
+    _CONFIGS = "_embedding_bag_configs"
+
+    def __init__(
+        self,
+        tables: dict[str, StoredRows],
+        plan: Plan,
+        configs: list[Any],
+        names: Sequence[str],
+        weighted: bool,
+    ) -> None:
+        """`names` are the keys of the result."""
+        super().__init__(tables, plan, configs)
+        self._keys, self._weighted = list(names), weighted
+        self._widths = [tables[plan.tables[table]].embedding_dim for table in plan.feature_tables]
+
+    def is_weighted(self) -> bool:
+        return self._weighted
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        features = maybe_td_to_kjt(features, None)
+        keys, ids, lengths = features.keys(), features.values(), features.lengths()
+        weights = features.weights() if self._weighted else None
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
+            if _is_plain(features):
+                pooled = self._lookup().pool_features(keys, ids, lengths, weights)
+                return KeyedTensor(self._keys, self._widths, pooled)
+        tensors, formats = self._operands()
+        strides = features.stride_per_key()
+        inverse = reorder_inverse_indices(features.inverse_indices_or_none(), self._inputs)
+        pooled = torch.ops.pyembed.pool_features(
+            tensors, formats, self._plan, keys, ids, lengths, weights, strides, inverse
+        )
+        return KeyedTensor(self._keys, self._widths, pooled)
+
+    def _upgrade(self, settings: dict[str, Any], keys: Sequence[str] = ()) -> None:
+        super()._upgrade(settings, self._inputs)
+        plan, configs = Plan.from_json(self._plan), []
+        for number, (name, holder) in enumerate(self._holders().items()):
+            features = [at for at, table in enumerate(plan.feature_tables) if table == number]
+            config = torchrec.EmbeddingBagConfig(holder.num_embeddings, holder.embedding_dim, name)
+            config.feature_names = [plan.keys[at] for at in features]
+            config.pooling = torchrec.PoolingType[plan.pooling[features[0]].upper()]
+            configs.append(config)
+        self._set_configs(configs)
+
+
+class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: ignore[misc]
+    """Gives a JaggedTensor of rows for each feature, in one call. `convert` makes one."""
+
+    _TABLES, _CONFIGS = "embeddings", "_embedding_configs"
+
+    def __init__(
+        self,
+        tables: dict[str, StoredRows],
+        plan: Plan,
+        configs: list[Any],
+        names: Sequence[str],
+        need_indices: bool,
+    ) -> None:
+        """`names` are the keys of the result."""
+        super().__init__(tables, plan, configs)
+        self._keys, self._need_indices = list(names), need_indices
+        self._embedding_dim = configs[0].embedding_dim
+        self._embedding_names_by_table = get_embedding_names_by_table(configs)
+        self._use_gather_select, self._use_gather_select_per_sharding = False, None
+        # A graph cannot know where one call's result splits, so it makes a call for each feature.
+        self._feature_tables = plan.feature_tables
+        self._feature_plans = [
+            plan._replace(
+                tables=[plan.tables[table]], feature_tables=[0], pooling=["none"], keys=[key]
+            ).to_json()
+            for key, table in zip(plan.keys, plan.feature_tables, strict=True)
+        ]
+
+    def _jagged(self, rows: Tensor, lengths: Tensor, ids: Tensor) -> JaggedTensor:
+        return JaggedTensor(rows, ids if self._need_indices else None, lengths)
+
+    def _look_up_at_once(self, features: Any) -> dict[str, Any]:
+        lookup, keys = self._lookup(), features.keys()
+        lengths, ids, _ = lookup.select(keys, features.values(), features.lengths(), None)
+        rows = lookup(ids, None, None, lengths)
+        lengths = torch.as_tensor(lengths).view(len(self._keys), -1)
+        sizes = lengths.sum(1).tolist()
+        all_ids = torch.as_tensor(ids).split(sizes) if self._need_indices else [ids] * len(sizes)
+        parts = map(self._jagged, rows.split(sizes), lengths.unbind(), all_ids)
+        return dict(zip(self._keys, parts, strict=True))
+
+    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        features = maybe_td_to_kjt(features, None)
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
+            if _is_plain(features):
+                return self._look_up_at_once(features)
+        by_key = features.to_dict()
+        tables: list[Tensor] = []
+        formats: list[list[int]] = []
+        for holder in self.embeddings.values():
+            stored, format, _ = holder._operands()
+            tables.append(stored)
+            formats.append(format)
+        result: dict[str, JaggedTensor] = {}
+        for at, table in enumerate(self._feature_tables):
+            feature, plan = by_key[self._inputs[at]], self._feature_plans[at]
+            rows = torch.ops.pyembed.table_batch(
+                [tables[table]], formats[table], plan, feature.values(), feature.offsets(), None
+            )
+            result[self._keys[at]] = self._jagged(rows, feature.lengths(), feature.values())
+        return result
+
+
+_public.publish(__package__, EmbeddingBagCollection, EmbeddingCollection)
