@@ -1,7 +1,7 @@
 """What the modules of many tables share, and the stand-in for FBGEMM's."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -27,6 +27,9 @@ class ManyTables(torch.nn.Module):
     """Keeps its tables in submodules, for state_dict, and a lookup that views them all."""
 
     _TABLES = "embedding_bags"  # the ModuleDict's name
+    if TYPE_CHECKING:  # TorchScript would read an annotation, and a comment that ignores a type
+        embedding_bags: Any
+        _names: Sequence[str]
 
     def __init__(self, tables: dict[str, StoredRows], plan: Plan) -> None:
         torch.nn.Module.__init__(self)  # not that of a peer's class, which would make tables
@@ -54,7 +57,7 @@ class ManyTables(torch.nn.Module):
         tables: list[Tensor] = []
         remappings: list[Tensor] = []
         formats: list[int] = []
-        for holder in self.embedding_bags.values():  # type: ignore[operator,union-attr]
+        for holder in self.embedding_bags.values():
             rows, format, _ = holder._operands()
             tables.append(rows)
             formats += format if len(format) > 0 else [0, 0, 0, 0, 0]
@@ -131,7 +134,7 @@ class TableBatchedEmbeddingBags(ManyTables):
         "output_dtype",
         "pooling_mode",
     )
-    _names: Sequence[str] = ()
+    _names = ()  # of the tables; version 1 did not save them
 
     def __init__(
         self, tables: Sequence[Any], remappings: Sequence[Any], names: Sequence[str], **plan: Any
@@ -141,7 +144,7 @@ class TableBatchedEmbeddingBags(ManyTables):
         for number in remapped:
             holders[str(number)].register_buffer("index_remapping", remappings[number].detach())
         super().__init__(holders, Plan(list(holders), remapped=remapped, **plan))
-        self._names = list(names)
+        self._names = tuple(names)
 
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None

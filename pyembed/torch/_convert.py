@@ -45,6 +45,7 @@ class _Conversion:
         self.warnings: list[str] = []
         self.root = self._visit(model) or model
         self._warn_of_ties()
+        self.ties = _transformers.ties_of(self._tree) if self._quantized else {}
 
     def _name(self, module: Module) -> str:
         return f"model.{self._tree.paths[module][0]}".rstrip(".")
@@ -200,7 +201,7 @@ def convert(
         warnings.warn(message, stacklevel=2)
     for parent, name, new in conversion.swaps:
         setattr(parent, name, new)
-    _transformers.adapt(Tree(conversion.root))
+    _transformers.adapt(Tree(conversion.root), conversion.ties)
     return conversion.root
 
 

@@ -146,12 +146,13 @@ class QuantizedEmbeddingBag(_FromTorchAo, EmbeddingBag):
         return self._pool(ids, offsets, weights, self.include_last_offset)
 
 
-@torch.fx.wrap
 def _remap(
     ids: Tensor, weights: Tensor | None, mapping: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """A pruned entry becomes row 0 with a weight of 0; packed rows are finite."""
-    if mapping is None or mapping.numel() == 1:  # torch's sign for a table that is not pruned
+    if mapping is None:
+        return ids, weights
+    if isinstance(mapping, Tensor) and mapping.numel() == 1:  # torch's sign for "not pruned"
         return ids, weights
     rows = mapping.index_select(0, ids.reshape(-1)).view(ids.shape)
     kept = rows != -1

@@ -18,6 +18,7 @@ _BORROWED = frozenset(("weight", "packed", "row_format", "index_remapping"))
 _TORCH_SETTINGS = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
 
 
+@torch.inference_mode(False)  # so that it can be loaded into in any mode
 def _tensor_of(weight: Any, rows: Table | Array) -> torch.Tensor:
     """The caller's own storage if it has one: a second one over the same memory would be left
     dangling when torch moves the first."""
@@ -144,7 +145,8 @@ class StoredRows(torch.nn.Module):
     def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
         """Rewrites this table's entries in `state` to the form that it saves them in."""
         weight, packed, row_format = (prefix + key for key in ("weight", "packed", "row_format"))
-        if getattr(state.get(weight), "shape", None) == _PLACEHOLDER_SHAPE and row_format in state:
+        is_placeholder = getattr(state.get(weight), "shape", None) == _PLACEHOLDER_SHAPE
+        if is_placeholder and (self._row_format or self._loads_packed) and row_format in state:
             del state[weight]
         if self._loads_packed and packed in state and row_format in state:
             table: Any = view_rows(state.pop(packed).cpu(), state.pop(row_format).tolist())
@@ -153,8 +155,8 @@ class StoredRows(torch.nn.Module):
     def _check_state(self, state: dict[str, Any], prefix: str) -> None:
         key, own = prefix + self._rows_name, self._rows()
         rows, row_format = state.get(key), state.get(prefix + "row_format")
-        if isinstance(rows, torch.Tensor) or (row_format is not None and self._row_format):
-            saved = () if row_format is None else tuple(row_format.tolist())
+        if rows is not None or (row_format is not None and self._row_format):
+            saved = () if row_format is None else tuple(torch.as_tensor(row_format).tolist())
             if saved != self._row_format:
                 raise ValueError(
                     f"it was saved with row_format {saved}, but this module has "
@@ -163,8 +165,8 @@ class StoredRows(torch.nn.Module):
         if isinstance(rows, torch.Tensor):
             if rows.shape != own.shape:
                 raise ValueError(f"size mismatch: it has shape {rows.shape}, not {own.shape}")
-            if self._row_format and rows.dtype != torch.uint8:
-                raise ValueError(f"packed rows are uint8, not {rows.dtype}")
+            if self._row_format and (rows.dtype, rows.layout) != (torch.uint8, torch.strided):
+                raise ValueError(f"packed rows are dense uint8, not {rows.layout} {rows.dtype}")
 
     def _refusal_of_state(self, state: dict[str, Any], prefix: str, assigns: bool) -> str | None:
         """Adapts `state`, and says why it cannot be loaded, if it cannot."""

@@ -28,11 +28,17 @@ def is_position_table(module: Module, tree: Tree) -> bool:
     return any(map(_POSITIONS.search, names)) and _is_theirs(module, tree)
 
 
-def _retie(model: Any) -> None:
+def ties_of(tree: Tree) -> dict[Any, dict[str, str]]:
+    """For each transformers model, the names of its tied tensors and their sources."""
+    models: list[Any] = [m for m in tree.paths if hasattr(m, "get_expanded_tied_weights_keys")]
+    return {model: model.get_expanded_tied_weights_keys() for model in models}
+
+
+def _retie(model: Any, former: dict[str, str]) -> None:
     """transformers ties tensors, and saves them once, by a map of their names. Packed rows have
     another name, and are tied only to each other."""
     groups = defaultdict(list)
-    for target, source in model.get_expanded_tied_weights_keys().items():
+    for target, source in former.items():
         groups[source].append(target)
     ties, is_changed = {}, False
     for source, targets in groups.items():
@@ -48,17 +54,16 @@ def _retie(model: Any) -> None:
         model._tied_weights_keys = ties
 
 
-def adapt(tree: Tree) -> None:
-    """Called on the converted model."""
+def adapt(tree: Tree, ties: dict[Any, dict[str, str]]) -> None:
+    """`tree` is the converted model's, and `ties` are from before."""
     for module in tree.paths:
         if isinstance(module, StoredRows) and _is_theirs(module, tree):
             # from_pretrained fills a table that it does not find with random numbers.
             module._saves_placeholder = bool(module._row_format)
             # Version 1 packed these, and its state dicts must load.
             module._loads_packed = not module._row_format and is_position_table(module, tree)
-    models: list[Any] = [m for m in tree.paths if hasattr(m, "get_expanded_tied_weights_keys")]
-    for model in models:
-        _retie(model)
-    for model in models:
+    for model, former in ties.items():
+        _retie(model, former)
+    for model in ties:
         if any("_tied_weights_keys" in vars(part) for part in model.modules()):
             model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)

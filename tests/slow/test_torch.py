@@ -189,6 +189,10 @@ class ReadsWeight(nn.Module):
         return self.logits(self.words(ids))
 
 
+def parametrized():
+    return nn.utils.parametrize.register_parametrization(nn.Embedding(4, 4), "weight", nn.Tanh())
+
+
 def with_state_hook():
     module = nn.Embedding(4, 16)
     module.register_state_dict_post_hook(lambda *_: None)
@@ -206,7 +210,7 @@ def with_state_hook():
         (ReadsWeight, "int8", r"model\.words has no weight .* ReadsWeight reads"),
         (lambda: Nearest(4, 16), None, "loses what Nearest adds to its class: nearest"),
         (with_state_hook, None, "loses its state-dict"),
-        (lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(4, 4)), None, "parametriz"),
+        (parametrized, None, "loses its parametrizations"),
     ],
 )
 def test_a_loss_is_announced_before_anything_changes(build, format, message):

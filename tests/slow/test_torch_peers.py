@@ -148,7 +148,9 @@ def test_a_float_collection_keeps_its_parameters(build):
 
 def test_a_table_of_a_collection_can_be_called():
     theirs = bag_collection()
-    assert_same(convert(theirs).embedding_bags.t1(IDS, OFFSETS), theirs.embedding_bags.t1(IDS, OFFSETS))
+    assert_same(
+        convert(theirs).embedding_bags.t1(IDS, OFFSETS), theirs.embedding_bags.t1(IDS, OFFSETS)
+    )
 
 
 @pytest.mark.parametrize("build", COLLECTIONS)
@@ -161,7 +163,9 @@ def test_other_forms_of_features(build):
     }
     assert_same(ours(TensorDict(nested)), expected)
     offsets = features.offsets().int()
-    by_offsets = torchrec.KeyedJaggedTensor(features.keys(), features.values().int(), offsets=offsets)
+    by_offsets = torchrec.KeyedJaggedTensor(
+        features.keys(), features.values().int(), offsets=offsets
+    )
     assert_same(ours(by_offsets), theirs(by_offsets))
 
 
@@ -181,7 +185,9 @@ def test_variable_strides(build):
 @pytest.mark.parametrize("format", [None, "int8"])
 def test_minus_one_is_an_error_unless_fbgemm_took_it(build, format):
     def features(*ids):
-        return torchrec.KeyedJaggedTensor(list("abcdx"), torch.tensor(ids), None, torch.ones(5).int())
+        return torchrec.KeyedJaggedTensor(
+            list("abcdx"), torch.tensor(ids), None, torch.ones(5).int()
+        )
 
     ours = convert(build(), format)
     ours(features(0, 1, 2, 3, -1))
@@ -241,7 +247,9 @@ def dlrm(dtype=None):
     return DLRM(collection, 4, [16], [8, 1])
 
 
-@pytest.mark.parametrize(("dtype", "format"), [(None, None), (None, "int8"), (torch.quint4x2, None)])
+@pytest.mark.parametrize(
+    ("dtype", "format"), [(None, None), (None, "int8"), (torch.quint4x2, None)]
+)
 def test_dlrm_is_converted_saved_and_loaded(dtype, format):
     model, inputs = dlrm(dtype), (torch.rand(6, 4), make_features())
     expected = copy.deepcopy(model)

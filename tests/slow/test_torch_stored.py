@@ -17,8 +17,8 @@ from torch_models import (
     Model,
     bag_collection,
     fbgemm_module,
-    quantized_module,
     opened,
+    quantized_module,
     saved,
     shared_model,
     tied_model,
@@ -109,7 +109,9 @@ def test_an_old_collection_has_the_whole_interface(stored):
         for field in "name", "num_embeddings", "embedding_dim", "feature_names", "pooling":
             assert getattr(config, field) == getattr(expected, field)
     quantized = convert(ours, "int8")
-    torch.testing.assert_close(on_features(quantized), stored["torchrec"]["output"], atol=0.01, rtol=0)
+    torch.testing.assert_close(
+        on_features(quantized), stored["torchrec"]["output"], atol=0.01, rtol=0
+    )
 
 
 if __name__ == "__main__":

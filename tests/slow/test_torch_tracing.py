@@ -25,6 +25,7 @@ from torch_models import (
 from pyembed.torch import EmbeddingBag, convert
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
+INT8 = torch.qint8
 
 
 @pytest.fixture(autouse=True)
@@ -37,25 +38,36 @@ class OnTensors(nn.Module):
 
     def __init__(self, collection):
         super().__init__()
-        self.collection, self.pools = collection, hasattr(collection, "embedding_bags")
+        self.collection = collection
 
     def forward(self, ids, lengths, weights):
-        result = self.collection(torchrec.KeyedJaggedTensor(["d", "x", "c", "b", "a"], ids, weights, lengths))
-        return result.values() if self.pools else torch.cat([result["b@t1"].values(), result["d"].values()])
+        features = torchrec.KeyedJaggedTensor(["d", "x", "c", "b", "a"], ids, weights, lengths)
+        result = self.collection(features)
+        if hasattr(self.collection, "embedding_bags"):
+            return result.values()
+        else:  # TorchScript compiles only the branch that applies
+            return torch.cat([result["b@t1"].values(), result["d"].values()])
+
+
+class Pruned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag = convert(quantized_module())
+        self.bag.pruned_weights = True
+
+    def forward(self, ids, offsets, weights, mapping):
+        return self.bag(ids, offsets, weights, mapping)
 
 
 def bags():
-    return [(IDS, OFFSETS), (IDS.repeat(2)[:9], torch.tensor([0, 1, 1, 4, 5, 7, 9]))]
+    return [(IDS.repeat(n), torch.arange(0, 6 * n + 1, 2)) for n in (2, 3)]
 
 
 def features():
-    return [(each.values(), each.lengths(), each.weights()) for each in (make_features(batch=n) for n in (6, 9))]
-
-
-def pruned_bag():
-    module = quantized_module()
-    module.pruned_weights = True
-    return convert(module)
+    return [
+        (each.values(), each.lengths(), each.weights())
+        for each in (make_features(batch=n) for n in (6, 9))
+    ]
 
 
 def mapped_bags():
@@ -66,11 +78,15 @@ KINDS = {
     "float": (lambda: convert(Model()), bags),
     "int4": (lambda: convert(Model(), "int4"), bags),
     "bare bag": (lambda: convert(Model().bfloat16().bag, "int8"), bags),
-    "torch.ao": (pruned_bag, mapped_bags),
+    "torch.ao": (Pruned, mapped_bags),
     "fbgemm": (lambda: convert(fbgemm_module("mean", "array")), bags),
     "fbgemm unpooled": (lambda: convert(fbgemm_module("none")), bags),
     "pooled": (lambda: OnTensors(convert(bag_collection(True), {"t1": "int4"})), features),
-    "pooled int8": (lambda: OnTensors(convert(bag_collection(dtype=torch.qint8))), features),
+    "pooled int8": (lambda: OnTensors(convert(bag_collection(dtype=INT8))), features),
+    "quantised rows": (
+        lambda: OnTensors(convert(sequence_collection(dtype=INT8))),
+        features,
+    ),
     "sequences": (lambda: OnTensors(convert(sequence_collection(), {"t1": "int4"})), features),
 }
 

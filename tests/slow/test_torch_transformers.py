@@ -119,7 +119,9 @@ def test_a_pattern_can_pack_a_position_table():
 
 def test_a_position_table_of_another_model_is_packed():
     model = convert(nn.ModuleDict({"position_embeddings": nn.Embedding(4, 16)}), "int8")
-    assert list(model.state_dict()) == [f"position_embeddings.{k}" for k in ("packed", "row_format")]
+    assert list(model.state_dict()) == [
+        f"position_embeddings.{k}" for k in ("packed", "row_format")
+    ]
 
 
 def test_no_way_of_loading_leaves_random_rows(tmp_path):

@@ -63,10 +63,12 @@ def fbgemm_module(pooling="sum", remapping=None, output="fp16"):
     )
 
 
-def quantized_collection(collection, dtype, **options):
+def quantized_collection(collection, dtype):
     if dtype is None:
         return collection
-    return quantize_embeddings(nn.Sequential(collection), dtype, inplace=True, **options)[0]
+    kind = type(collection)
+    mapping = {kind: getattr(torchrec.quant.embedding_modules, kind.__name__)}
+    return quantize_embeddings(nn.Sequential(collection), dtype, True, [kind], mapping)[0]
 
 
 _TABLES = {"t0": ["a", "b"], "t1": ["b", "c"], "t2": ["d"]}
