@@ -9,10 +9,22 @@ from pyembed._kernels import runtime
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run tests/slow")
+    parser.addoption("--isa", help="of the tests that run on each ISA, keep only this one's")
 
 
 def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "slow" and not config.getoption("--slow")) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if chosen := config.getoption("--isa"):
+        if chosen not in pe.available_isas():
+            raise pytest.UsageError(f"--isa must be one of {', '.join(pe.available_isas())}")
+        items[:] = [
+            item
+            for item in items
+            if not hasattr(item, "callspec") or item.callspec.params.get("isa", chosen) == chosen
+        ]
 
 
 @pytest.fixture(params=["avx512", "avx2", "sse4", "scalar"])
