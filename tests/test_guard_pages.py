@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import reference
 from guard import Guarded
-from helpers import make_table, pool
+from helpers import BLOCK_ROWS, make_bags, make_table, pool
 from numpy.testing import assert_array_equal
 from reference import BF16, KINDS, offsets_of
 
@@ -69,6 +69,23 @@ def test_lookups(isa, rng, fmt, layout):
             assert pool(i, table, o, "max", out=out).tobytes() == maxima.tobytes()
             assert pe.embedding(i, table, out=sequence).tobytes() == rows.tobytes()
             assert pool(i, table, np.arange(10), out=sequence).tobytes() == singles.tobytes()
+
+
+@pytest.mark.parametrize(("fmt", "layout"), KINDS)
+def test_bags_that_fold_prefetch_and_span_blocks(isa, rng, tuning, fmt, layout):
+    tuning(l2_bytes=0, warm_bytes=0, l3_bytes=0)
+    ids, offsets = make_bags(rng, 3, [9, 17, 0, 97, BLOCK_ROWS, 2 * BLOCK_ROWS + 1, 33])
+    weights = rng.standard_normal(len(ids), "f4")
+    for dim, mode in [(3, "sum"), (37, "max"), (64, "sum"), (TWO_TILES[isa] + 3, "mean")]:
+        clean = make_table(rng, fmt, dim, layout, rows=3)
+        weighted = mode != "max" and dim % 2
+        expected = pool(ids, clean, offsets, mode, weights if weighted else None)
+        reference.assert_pooled(expected, clean, ids, offsets, mode, weights if weighted else None)
+        arrays = clean.packed, ids, offsets, weights, dirty(expected.shape, "f4")
+        for packed, i, o, w, out in guarded(*arrays):
+            table = pe.Table.from_packed(packed, fmt, dim=dim, layout=layout)
+            result = pool(i, table, o, mode, w if weighted else None, out=out)
+            assert result.tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("index", ["i4", "i8"])

@@ -18,6 +18,7 @@ from .._args.arrays import (
     is_float,
 )
 from .._args.errors import Indices, Lengths, Offsets, Segments, explain
+from .._args.nulls import refuse_nulls
 from .._kernels import jagged
 from .._kernels.runtime import KernelFault
 
@@ -55,6 +56,7 @@ def as_item_weights(weights: Any, values: Array) -> Array | None:
     if weights is None:
         return None
     array = as_items(weights, "weights")
+    refuse_nulls(weights, array, "weights", pandas_nan=True)
     if len(array) != len(values):
         raise ValueError(f"weights has {len(array)} entries, but values has {len(values)}")
     return array

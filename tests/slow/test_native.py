@@ -1,4 +1,4 @@
-"""The kernels without Python: on this machine, on Arm under emulation, and under ThreadSanitizer."""
+"""The kernels without Python: here, on Arm under emulation, and under ThreadSanitizer."""
 
 import platform
 import sys
