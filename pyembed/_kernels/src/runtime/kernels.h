@@ -12,7 +12,11 @@
     apply(reorder)                                                                                 \
     apply(pad)                                                                                     \
     apply(bucketize)                                                                               \
-    apply(gather)
+    apply(gather)                                                                                  \
+    apply(route)                                                                                   \
+    apply(sort)                                                                                    \
+    apply(fold)                                                                                    \
+    apply(update)
 /* clang-format on */
 
 #define PE_KERNEL_SLOT(name) pe_kernel *name;

@@ -1,0 +1,33 @@
+/* Stochastic rounding: a value goes to either neighbour, with chances that keep its mean. */
+#pragma once
+
+#include "update/columns.h"
+
+/* The noise is a hash of the step, the table, the row and the column, so it does not depend on
+   which thread has the row, nor on how many lanes it has. */
+PE_INLINE uint32_t noise_of_row(uint64_t seed, uint64_t row) {
+    uint64_t mixed = (seed ^ row) * 0x9e3779b97f4a7c15u;
+    mixed = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93u;
+    return (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9u >> 32;
+}
+
+/* The high bits are the good ones. */
+PE_INLINE uvec noise_of_columns(uint32_t row_noise, int64_t first) {
+    const uint32_t step = 0x9e3779b9;
+    const uvec counter = (uvec)lane_numbers() * step + (row_noise + (uint32_t)first * step);
+    return (counter ^ counter >> 15) * 0x2c1b3c6du;
+}
+
+PE_INLINE vec drop_bits(vec values, uvec noise, int bits) {
+    return (vec)(((uvec)values + (noise >> (32 - bits))) & ~0u << bits);
+}
+
+/* To a float32 that fp16 or bf16 holds exactly, unless it is past their range. */
+PE_INLINE vec round_stochastically(pe_format format, vec values, uvec noise) {
+    if (format == PE_ROW_BF16) return drop_bits(values, noise, 16);
+    /* Subnormal halves are spaced like the smallest normal ones, so they are rounded there. */
+    const vec smallest = vec_splat(0x1p-14f);
+    const uvec sign = (uvec)values & 0x80000000;
+    const vec lift = (vec)((uvec)(vec_abs(values) < smallest) & (sign | (uvec)smallest));
+    return drop_bits(values + lift, noise, 13) - lift;
+}

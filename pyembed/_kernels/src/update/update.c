@@ -1,0 +1,181 @@
+/* Takes each distinct row of the sorted keys through the optimiser. Tasks own disjoint rows. */
+#include "update/methods.h"
+#include "update/sums.h"
+
+enum { WINDOW_KEYS = 1024, MOST_KEYS = WINDOW_KEYS + PE_PIECE_KEYS };
+
+typedef struct {
+    float sum[PE_SUM_COLUMNS];
+    int64_t rows[MOST_KEYS + PE_MAX_DISTANCE];
+    int32_t firsts[MOST_KEYS + 1];
+} update_scratch;
+
+_Static_assert(sizeof(update_scratch) <= PE_SCRATCH_BYTES, "scratch is too small");
+
+/* Some distinct rows of one target. */
+typedef struct {
+    const pe_backward *job;
+    const pe_target *target;
+    summer summer;
+    const uint64_t *keys;
+    const int32_t *firsts; /* each row's first key, and the end of the last */
+    const int64_t *rows;   /* with PE_MAX_DISTANCE more, to prefetch */
+    int64_t count;
+    float *sum;
+    bool is_first; /* nothing has prefetched its first rows */
+} window;
+
+PE_INLINE void prefetch_update(pe_method method, cache_level to, const pe_target *target,
+                               uint64_t row) {
+    const uint64_t state_bytes = 4 * target->rows.dim;
+    prefetch_row(to, (uintptr_t)target->rows.data + row * target->rows.stride,
+                 target->rows.row_bytes);
+    if (method == PE_ROWWISE_ADAGRAD) prefetch(to, (uintptr_t)target->state[0] + 4 * row);
+    PE_UNROLL for (int m = 0; m < matrices_of(method); m++)
+        prefetch_row(to, (uintptr_t)target->state[m] + row * state_bytes, state_bytes);
+}
+
+PE_INLINE void update_window(update_kind kind, const window *shared) {
+    /* Copies, which the stores to rows cannot be taken to change. */
+    const window w = *shared;
+    const pe_target target = *w.target;
+    const pe_rule rule = w.job->rule;
+    const pe_tuning *tuning = w.job->tuning;
+    const int64_t bytes = target.rows.row_bytes + matrices_of(kind.method) * 4 * target.rows.dim;
+    const int direct = bytes > 2 * LINE ? tuning->wide_direct_distance : tuning->direct_distance;
+    const int distance = distance_for(direct ? direct : tuning->memory_distance, bytes);
+    const bool always_sums = target.has_max || rule.l2 != 0;
+    for (int64_t i = w.is_first ? -distance : 0; i < w.count; i++) {
+        if (direct)
+            prefetch_update(kind.method, TO_L1, &target, w.rows[i + distance]);
+        else
+            prefetch_update(kind.method, TO_L2, &target, w.rows[i + distance]);
+        if (i < 0) continue;
+        const uint64_t *keys = w.keys + w.firsts[i];
+        const int64_t num_keys = w.firsts[i + 1] - w.firsts[i];
+        pe_source source = *source_of(&w.summer, keys);
+        if (num_keys > 1 || always_sums) {
+            sum_sources(&shared->summer, keys, num_keys, w.sum);
+            if (rule.l2 != 0) add_scaled_row(kind.format, &target.rows, w.rows[i], rule.l2, w.sum);
+            source = (pe_source){w.sum, 1, 0};
+        } else {
+            prefetch_row(TO_L1, later_gradient(&w.summer, keys), 4 * target.rows.dim);
+        }
+        update_row(kind, &rule, &target, w.rows[i], source.gradient, source.factor);
+    }
+}
+
+/* clang-format off */
+#define EACH_STORAGE(apply, method)                                                                \
+    apply(method, PE_ROW_F32, 0)                                                                   \
+    apply(method, PE_ROW_F16, 0)  apply(method, PE_ROW_F16, 1)                                     \
+    apply(method, PE_ROW_BF16, 0) apply(method, PE_ROW_BF16, 1)
+#define EACH_KIND(apply)                                                                           \
+    EACH_STORAGE(apply, PE_SGD) EACH_STORAGE(apply, PE_ADAGRAD)                                    \
+    EACH_STORAGE(apply, PE_ROWWISE_ADAGRAD) EACH_STORAGE(apply, PE_ADAM)
+/* clang-format on */
+#define DEFINE_LOOP(method, format, stochastic)                                                    \
+    static void method##_##format##_##stochastic(const window *w) {                                \
+        update_window((update_kind){method, format, stochastic}, w);                               \
+    }
+#define LIST_LOOP(method, format, stochastic)                                                      \
+    [method][format][stochastic] = method##_##format##_##stochastic,
+
+EACH_KIND(DEFINE_LOOP)
+
+static void (*const loops[PE_EMIT][PE_ROW_BF16 + 1][2])(const window *) = {EACH_KIND(LIST_LOOP)};
+
+static void emit_window(const window *w) {
+    const pe_target *target = w->target;
+    const int64_t bytes = target->rows.dim * size_of(w->job->type);
+    const int64_t first = target->spare[w->keys - target->keys];
+    memcpy(target->numbers + first, w->rows, w->count * sizeof *w->rows);
+    for (int64_t i = 0; i < w->count; i++)
+        sum_sources(&w->summer, w->keys + w->firsts[i], w->firsts[i + 1] - w->firsts[i],
+                    target->sums + (first + i) * bytes);
+}
+
+static pe_outcome check_window(const window *w) {
+    for (int64_t i = 0; i < w->count; i++) {
+        sum_sources(&w->summer, w->keys + w->firsts[i], w->firsts[i + 1] - w->firsts[i], w->sum);
+        const uint32_t largest = largest_lane(largest_bits(w->sum, w->summer.dim, (uvec){0}));
+        if (largest > LOAD_AS(uint32_t, &w->job->limit))
+            return (pe_outcome){PE_BAD_ROW, w->rows[i]};
+    }
+    return PE_DONE;
+}
+
+/* The first key from `at` on that starts a row, or the end. */
+PE_INLINE int64_t next_row_start(const pe_target *target, int bits, int64_t at) {
+    while (at > 0 && at < target->num_keys && !((target->keys[at] ^ target->keys[at - 1]) >> bits))
+        at++;
+    return at;
+}
+
+/* Returns how many distinct rows the keys in `range` have. Those up to `end` come next. */
+PE_INLINE int64_t list_rows(const uint64_t *keys, int bits, span range, int64_t end,
+                            update_scratch *scratch) {
+    int64_t count = 0, previous = -1;
+    for (int64_t at = range.begin; at < range.end; at++) {
+        const int64_t row = keys[at] >> bits;
+        scratch->rows[count] = row;
+        scratch->firsts[count] = at - range.begin;
+        count += row != previous;
+        previous = row;
+    }
+    scratch->firsts[count] = range.end - range.begin;
+    for (int64_t i = 0; i < PE_MAX_DISTANCE; i++)
+        scratch->rows[count + i] = keys[min64(range.end + i, end - 1)] >> bits;
+    return count;
+}
+
+static pe_outcome update_range(const pe_backward *job, const pe_target *target, span range,
+                               pe_task task) {
+    update_scratch *scratch = task.scratch;
+    const int bits = job->source_bits;
+    const pe_format format = target->rows.format;
+    const int64_t end = next_row_start(target, bits, range.end);
+    window w = {.job = job, .target = target, .summer = summer_for(job, target), .is_first = true};
+    w.firsts = scratch->firsts;
+    w.rows = scratch->rows;
+    w.sum = job->wide_columns ? job->wide_sums + task.index * job->wide_columns : scratch->sum;
+    for (int64_t at = next_row_start(target, bits, range.begin); at < end; w.is_first = false) {
+        const int64_t stop = next_row_start(target, bits, min64(at + WINDOW_KEYS, end));
+        w.keys = target->keys + at;
+        w.count = list_rows(target->keys, bits, (span){at, stop}, end, scratch);
+        at = stop;
+        if (job->rule.method == PE_EMIT) {
+            emit_window(&w);
+        } else if (job->rule.method == PE_CHECK) {
+            const pe_outcome outcome = check_window(&w);
+            if (outcome.status) return outcome;
+        } else {
+            loops[job->rule.method][format][job->rule.stochastic && format != PE_ROW_F32](&w);
+        }
+    }
+    return PE_DONE;
+}
+
+PE_INLINE int64_t weight_of_key(const pe_target *target) { return (int64_t)update_cost(target); }
+
+pe_outcome PE_VARIANT(update)(const void *untyped, pe_task task) {
+    const pe_backward *job = untyped;
+    if (job->wide_columns) task.count = min64(task.count, job->num_threads);
+    if (task.index >= task.count) return PE_DONE;
+    int64_t total = 0, before = 0;
+    for (int64_t t = 0; t < job->num_targets; t++)
+        total += job->targets[t].num_keys * weight_of_key(job->targets + t);
+    const span mine = share_of(total, task);
+    /* The last tables first: their rows may still be in cache from the lookup. */
+    for (int64_t t = job->num_targets - 1; t >= 0 && before < mine.end; t--) {
+        const pe_target *target = job->targets + t;
+        const int64_t weight = weight_of_key(target), all = target->num_keys * weight;
+        const span range = {max64(mine.begin - before, 0) / weight,
+                            min64(mine.end - before, all) / weight};
+        before += all;
+        if (range.begin >= range.end) continue;
+        const pe_outcome outcome = update_range(job, target, range, task);
+        if (outcome.status) return outcome;
+    }
+    return PE_DONE;
+}
