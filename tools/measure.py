@@ -1,5 +1,6 @@
 """The measurements in the docs that are not races between single calls."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -101,8 +102,9 @@ def threads() -> None:
 
 
 @main.command()
-def dlrm() -> None:
-    """TorchRec's DLRM, 26 int4 tables of 100,000 x 64 and bags of 20, before and after convert."""
+@click.option("--length", default=20, help="Ids in each bag.")
+def dlrm(length: int) -> None:
+    """TorchRec's DLRM on 26 tables of 100,000 x 64, float and int4, before and after convert."""
     import copy
 
     import torch
@@ -115,26 +117,29 @@ def dlrm() -> None:
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     keys = [f"f{number}" for number in range(26)]
-    configs = [
-        torchrec.EmbeddingBagConfig(100_000, 64, name=key, feature_names=[key]) for key in keys
-    ]
+
+    def features(batch: int) -> Any:
+        ids = torch.randint(100_000, (26 * batch * length,))
+        return torchrec.KeyedJaggedTensor(keys, ids, lengths=torch.full((26 * batch,), length))
+
+    def compare(theirs: Any, format: str) -> None:
+        # The copy shares the floats, so that both sides read the same memory.
+        ours = convert(copy.deepcopy(theirs, {id(p): p for p in theirs.parameters()}))
+        models: dict[str, Any] = {"TorchRec": theirs, "converted": ours}
+        stages = {name: m.sparse_arch.embedding_bag_collection for name, m in models.items()}
+        for batch, rounds in (1, 501), (512, 15):
+            dense, sample = torch.rand(batch, 13), features(batch)
+            difference = (ours(dense, sample) - theirs(dense, sample)).abs().max()
+            print(f"{format}, batch {batch}: scores differ by at most {difference:.1e}")
+            draw = functools.partial(features, batch)
+            report({f"{name}, embeddings": stage for name, stage in stages.items()}, draw, rounds)
+            wholes = {f"{name}, model": functools.partial(m, dense) for name, m in models.items()}
+            report(wholes, draw, rounds)
+
+    configs = [torchrec.EmbeddingBagConfig(100_000, 64, name=key) for key in keys]
     model = DLRM(torchrec.EmbeddingBagCollection(configs), 13, [128, 64], [128, 1])
-    theirs = quantize_embeddings(model, torch.quint4x2, inplace=True)
-    ours = convert(copy.deepcopy(theirs))
-    for batch in 1, 512:
-
-        def draw(batch: int = batch) -> tuple[Any, Any]:
-            ids, lengths = torch.randint(100_000, (26 * batch * 20,)), torch.full((26 * batch,), 20)
-            return torch.rand(batch, 13), torchrec.KeyedJaggedTensor(keys, ids, lengths=lengths)
-
-        sample = draw()
-        difference = (ours(*sample) - theirs(*sample)).abs().max()
-        print(f"batch {batch}: scores differ by at most {difference:.1e}")
-        report(
-            {"TorchRec": lambda given: theirs(*given), "converted": lambda given: ours(*given)},
-            draw,
-            51,
-        )
+    compare(model, "fp32")
+    compare(quantize_embeddings(model, torch.quint4x2, inplace=True), "int4")
 
 
 @main.command()

@@ -1,10 +1,12 @@
 """What the modules of many tables share, and the stand-in for FBGEMM's."""
 
 from collections.abc import Sequence
+from operator import getitem
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch._jit_internal import is_scripting
 
 from .._table.formats import row_format
 from . import _peers
@@ -23,34 +25,48 @@ def __getattr__(name: str) -> Any:
     return _torchrec.EmbeddingBagCollection
 
 
+class _Cached:
+    """A lookup, and where to find the tensors that it must still be a view of."""
+
+    def __init__(self, holders: list[StoredRows], plan: Plan) -> None:
+        remapped = [holders[number]._buffers for number in plan.remapped]
+        views = [holder._current_view() for holder in holders]
+        views += [View(buffers["index_remapping"]) for buffers in remapped]  # type: ignore[arg-type]
+        self.lookup, self._holders = BatchedLookup(plan, views), holders
+        stores = [h._parameters if "weight" in h._parameters else h._buffers for h in holders]
+        self._stores: list[Any] = stores + remapped
+        self._names = [h._rows_name for h in holders] + ["index_remapping"] * len(remapped)
+
+    def is_current(self, holders: list[StoredRows]) -> bool:
+        try:
+            tensors = list(map(getitem, self._stores, self._names))
+        except KeyError:  # a weight has changed its kind, as under a parametrization
+            return False
+        return holders == self._holders and self.lookup.views.show(tensors)
+
+
 class ManyTables(torch.nn.Module):
     """Keeps its tables in submodules, for state_dict, and a lookup that views them all."""
 
     _TABLES = "embedding_bags"  # the ModuleDict's name
     if TYPE_CHECKING:  # TorchScript would read an annotation, and a comment that ignores a type
         embedding_bags: Any
-        _names: Sequence[str]
+        embeddings: Any
 
     def __init__(self, tables: dict[str, StoredRows], plan: Plan) -> None:
         torch.nn.Module.__init__(self)  # not that of a peer's class, which would make tables
         self.add_module(self._TABLES, torch.nn.ModuleDict(tables))
         self._plan = plan.to_json()
-        self._cached: BatchedLookup | None = None
-        self._is_remapped = bool(plan.remapped)
+        self._cached: _Cached | None = None
 
     def _holders(self) -> dict[str, StoredRows]:
         return self._modules[self._TABLES]._modules  # type: ignore[union-attr,return-value]
 
     def _lookup(self) -> BatchedLookup:
-        holders, lookup = self._holders().values(), self._cached
-        tensors = [holder._rows() for holder in holders]
-        if self._is_remapped:
-            tensors += [h.index_remapping for h in holders if "index_remapping" in h._buffers]
-        if lookup is None or not lookup.shows(tensors):
-            views = [holder._current_view() for holder in holders]
-            views += map(View, tensors[len(views) :])
-            lookup = self.__dict__["_cached"] = BatchedLookup(Plan.from_json(self._plan), views)
-        return lookup
+        holders, cached = list(self._holders().values()), self._cached
+        if cached is None or not cached.is_current(holders):
+            cached = self.__dict__["_cached"] = _Cached(holders, Plan.from_json(self._plan))
+        return cached.lookup
 
     def _operands(self) -> tuple[list[Tensor], list[int]]:
         """The tables as the operators take them."""
@@ -121,7 +137,7 @@ class ManyTables(torch.nn.Module):
             remapped=[n for n, h in enumerate(holders.values()) if "index_remapping" in h._buffers],
             keys=keys,
         )
-        self._plan, self._is_remapped = plan.to_json(), bool(plan.remapped)
+        self._plan = plan.to_json()
 
 
 class TableBatchedEmbeddingBags(ManyTables):
@@ -134,7 +150,6 @@ class TableBatchedEmbeddingBags(ManyTables):
         "output_dtype",
         "pooling_mode",
     )
-    _names = ()  # of the tables; version 1 did not save them
 
     def __init__(
         self, tables: Sequence[Any], remappings: Sequence[Any], names: Sequence[str], **plan: Any
@@ -149,8 +164,8 @@ class TableBatchedEmbeddingBags(ManyTables):
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
-            if is_eager(indices) or not torch.overrides.is_tensor_like(indices):
+        if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
+            if is_eager(indices) or not isinstance(indices, Tensor | torch.fx.Proxy):
                 return self._lookup()(indices, offsets, per_sample_weights)
         tensors, formats = self._operands()
         result: Tensor = torch.ops.pyembed.table_batch(
@@ -168,9 +183,10 @@ class TableBatchedEmbeddingBags(ManyTables):
         from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
 
         tables: list[Any] = [holder.table for holder in self._holders().values()]
+        names = vars(self).get("_names", [""] * len(tables))  # version 1 did not save them
         return [
-            (name, *table.shape, SparseType(table.format), EmbeddingLocation.HOST)
-            for name, table in zip(self._names or [""] * len(tables), tables, strict=True)
+            (name, len(table), table.shape[1], SparseType(table.format), EmbeddingLocation.HOST)
+            for name, table in zip(names, tables, strict=True)
         ]
 
     @property

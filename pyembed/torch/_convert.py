@@ -83,7 +83,7 @@ class _Conversion:
         members = _replace.members_of(module) if kind and kind.endswith("collection") else {}
         if kind in (None, "converted collection") or any(map(self._is_skipped, members.values())):
             return None
-        is_packed = kind != "table" or getattr(module, "_row_format", ())
+        is_packed = kind != "table" or hasattr(module, "packed")
         if is_packed and kind != "collection":
             self._warn_of_formats(members.values() or [module])
         if isinstance(module, StoredRows) and (is_packed or self._format_of(module) is None):

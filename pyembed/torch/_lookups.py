@@ -13,7 +13,7 @@ from .._ops.jagged import permute_features
 from .._ops.lookup import embedding, embedding_bag
 from .._table.table import Table
 from ._tensors import refuse_gradients, to_tensor
-from ._views import View
+from ._views import View, Views
 
 
 def computed_as(dtype: torch.dtype | None, rows: Table | Array) -> torch.dtype | None:
@@ -79,8 +79,8 @@ class BatchedLookup:
     """A TableBatch over tensors: the tables, and after them the index remappings."""
 
     def __init__(self, plan: Plan, views: list[View]) -> None:
-        self._views, self._keys, self._prunes = views, list(plan.keys), plan.prunes
-        rows = [view.rows for view in views]
+        self.views, self._keys, self._prunes = Views(views), list(plan.keys), plan.prunes
+        rows = self.views.rows
         remapped = [plan.tables[number] for number in plan.remapped]
         is_named = len(set(plan.keys)) == len(plan.feature_tables)
         features = dict(zip(plan.keys, plan.feature_tables, strict=True)) if is_named else None
@@ -93,13 +93,11 @@ class BatchedLookup:
             on_bad_index=plan.on_bad_index,
         )
 
-    def shows(self, tensors: list[torch.Tensor]) -> bool:
-        return len(tensors) == len(self._views) and all(map(View.shows, self._views, tensors))
-
     def __call__(
         self, indices: Any, offsets: Any, weights: Any, lengths: Any = None
     ) -> torch.Tensor:
-        refuse_gradients(weights if isinstance(weights, torch.Tensor) else None)
+        if weights is not None and isinstance(weights, torch.Tensor):
+            refuse_gradients(weights)
         if not self._prunes:
             indices = as_integers(indices, "indices", IndexError)
             if indices.size and indices.flat[position := indices.argmin()] < 0:
@@ -138,7 +136,7 @@ class BatchedLookup:
         """Each key has its own number of bags, and `inverse_indices`, unless it is empty, picks
         one of them for each feature and sample."""
         if len(set(strides)) > 1:
-            lengths = torch.nn.utils.rnn.pad_sequence(list(lengths.split(strides)), True)
+            lengths = torch.nn.utils.rnn.pad_sequence(list(torch.split(lengths, strides)), True)
         pooled = self.pool_features(keys, ids, lengths.reshape(-1), weights)
         counts = [strides[keys.index(key)] for key in self._keys]
         if inverse_indices.dim() == 2:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._jit_internal import is_scripting
 
 from .._args.arrays import as_choice, as_flag
 from .._ops.lookup import MODES
@@ -33,7 +34,7 @@ class Embedding(StoredRows, torch.nn.Embedding):
         return self._look_up(input)
 
     def _look_up(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             if is_eager(input):
                 return look_up(input, self._current_view().rows, self._asked_dtype())
             if _is_nested(input):
@@ -72,7 +73,7 @@ class EmbeddingBag(StoredRows, torch.nn.EmbeddingBag):
         self, input: Tensor, offsets: Tensor | None, weights: Tensor | None, closed: bool
     ) -> Tensor:
         mode, padding = self.mode, self.padding_idx
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             if is_eager(input):
                 table, asked = self._current_view().rows, self._asked_dtype()
                 return pool(input, table, asked, offsets, weights, mode, closed, padding)
@@ -120,7 +121,7 @@ def _either(indices: Tensor | None, input: Tensor | None) -> Tensor:
 class QuantizedEmbedding(_FromTorchAo, Embedding):
     """`Embedding` with the arguments of `torch.ao.nn.quantized.Embedding`."""
 
-    def forward(self, indices: Tensor | None = None, input: Tensor | None = None) -> Tensor:
+    def forward(self, indices: Tensor | None = None, input: Tensor | None = None) -> Tensor:  # type: ignore[override]
         return self._look_up(_either(indices, input))
 
 
@@ -132,7 +133,7 @@ class QuantizedEmbeddingBag(_FromTorchAo, EmbeddingBag):
 
     pruned_weights = False
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         indices: Tensor | None = None,
         offsets: Tensor | None = None,

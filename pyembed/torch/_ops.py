@@ -15,7 +15,7 @@ from ._tensors import refuse_gradients
 from ._views import View
 
 # For a graph's table, or the first of its tables: what has been built over it, by its settings.
-_BUILT: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_BUILT: Any = WeakIdKeyDictionary()
 _FORMAT_LENGTH = 5
 
 
@@ -36,7 +36,7 @@ def _split_formats(row_formats: Sequence[int], count: int) -> list[Sequence[int]
 def _batched(tensors: list[Tensor], row_formats: Sequence[int], plan: str) -> BatchedLookup:
     built, key = _BUILT.setdefault(tensors[0], {}), (plan, *row_formats)
     lookup: BatchedLookup | None = built.get(key)
-    if lookup is None or not lookup.shows(tensors):
+    if lookup is None or not lookup.views.show(tensors):
         views = list(map(View, tensors, _split_formats(row_formats, len(tensors))))
         lookup = built[key] = BatchedLookup(Plan.from_json(plan), views)
     return lookup

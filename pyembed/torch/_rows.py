@@ -1,7 +1,7 @@
 """How a module holds, saves and loads one table."""
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -46,6 +46,8 @@ class StoredRows(torch.nn.Module):
     """
 
     __jit_unused_properties__ = ("table",)
+    if TYPE_CHECKING:  # TorchScript would read the annotation
+        weight: Any
     # Defaults for modules that were saved without these.
     _saves_placeholder = False  # a `weight` that fits no float table, so that loading one fails
     _loads_packed = False  # whether a float table takes packed rows from a state dict
@@ -101,13 +103,13 @@ class StoredRows(torch.nn.Module):
         else:
             rows = self.weight
         like = self._result_like
-        return rows, row_format, rows.dtype if like is None else like.dtype  # type: ignore[return-value]
+        return rows, row_format, rows.dtype if like is None else like.dtype
 
     @property
     def table(self) -> Table | Array:
         """A view of the rows, for pyembed's own functions."""
-        rows = self._current_view().rows
-        return rows if isinstance(rows, Table) else rows.view()
+        view = self._current_view()
+        return view.rows if view.is_given else view_rows(self._rows(), self._row_format)
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and self.__dict__.get("_row_format"):
@@ -138,7 +140,7 @@ class StoredRows(torch.nn.Module):
         super().__setstate__({**_TORCH_SETTINGS, "_view": None, **state})  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._saves_placeholder:
             destination[prefix + "weight"] = torch.zeros(_PLACEHOLDER_SHAPE)
 

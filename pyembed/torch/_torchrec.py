@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torchrec
 from torch import Tensor
+from torch._jit_internal import is_scripting
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.embedding_modules import get_embedding_names_by_table, reorder_inverse_indices
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
@@ -86,7 +87,7 @@ class EmbeddingBagCollection(_Collection, torchrec.EmbeddingBagCollection):  # t
         features = maybe_td_to_kjt(features, None)
         keys, ids, lengths = features.keys(), features.values(), features.lengths()
         weights = features.weights() if self._weighted else None
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
+        if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
             if _is_plain(features):
                 pooled = self._lookup().pool_features(keys, ids, lengths, weights)
                 return KeyedTensor(self._keys, self._widths, pooled)
@@ -147,13 +148,13 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
         rows = lookup(ids, None, None, lengths)
         lengths = torch.as_tensor(lengths).view(len(self._keys), -1)
         sizes = lengths.sum(1).tolist()
-        all_ids = torch.as_tensor(ids).split(sizes) if self._need_indices else [ids] * len(sizes)
-        parts = map(self._jagged, rows.split(sizes), lengths.unbind(), all_ids)
+        all_ids = torch.split(torch.as_tensor(ids), sizes) if self._need_indices else [ids] * len(sizes)
+        parts = map(self._jagged, torch.split(rows, sizes), lengths.unbind(), all_ids)
         return dict(zip(self._keys, parts, strict=True))
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         features = maybe_td_to_kjt(features, None)
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
+        if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
             if _is_plain(features):
                 return self._look_up_at_once(features)
         by_key = features.to_dict()

@@ -4,6 +4,8 @@ A `row_format` is empty for a float matrix. For packed rows it holds what `descr
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -19,7 +21,7 @@ def describe(table: Table) -> tuple[int, ...]:
     return table.shape[1], format, layout, table.exponent_bits, table.exponent_bias
 
 
-def view_rows(stored: torch.Tensor, row_format: Sequence[int]) -> Table | Array:
+def view_rows(stored: torch.Tensor | Array, row_format: Sequence[int]) -> Table | Array:
     if not row_format:
         return as_array(stored, "weight")
     dim, format, layout, bits, bias = row_format
@@ -36,7 +38,7 @@ def view_rows(stored: torch.Tensor, row_format: Sequence[int]) -> Table | Array:
 class View:
     """A tensor as `rows` for the kernels. It keeps that memory alive, but not the tensor."""
 
-    __slots__ = ("_anchor", "_layout", "rows")
+    __slots__ = ("_anchor", "_layout", "is_given", "rows")
 
     def __init__(
         self, tensor: torch.Tensor, row_format: Sequence[int] = (), rows: Table | None = None
@@ -45,9 +47,31 @@ class View:
         alias = tensor.data  # holds the GIL, unlike detach(), so no load can swap it meanwhile
         self._anchor = Anchor(alias, "weight")
         self._layout = alias.shape, alias.stride(), alias.dtype
-        self.rows = view_rows(alias, row_format) if rows is None else rows
+        self.is_given = rows is not None
+        # Over an array, since callers ask `shows`; a Table over a tensor would check once more.
+        self.rows = view_rows(as_array(alias, "weight"), row_format) if rows is None else rows
 
     def shows(self, tensor: torch.Tensor) -> bool:
         """False once to(), share_memory(), a load or a resize has given `tensor` other memory."""
         layout = tensor.shape, tensor.stride(), tensor.dtype
         return self._anchor.holds(tensor) and layout == self._layout
+
+
+_ADDRESS, _SIZE, _STRIDES = torch.Tensor.data_ptr, attrgetter("nbytes"), torch.Tensor.stride
+
+
+def _places(tensors: Sequence[Any]) -> list[Any]:
+    return [*map(_ADDRESS, tensors), *map(_SIZE, tensors), *map(_STRIDES, tensors)]
+
+
+class Views:
+    """Many views, checked together: a Python call for each would cost more than a small lookup."""
+
+    __slots__ = ("_places", "_views", "rows")
+
+    def __init__(self, views: list[View]) -> None:
+        self._views, self.rows = views, [view.rows for view in views]
+        self._places = _places([view._anchor.tensor for view in views])
+
+    def show(self, tensors: Sequence[Any]) -> bool:
+        return _places(tensors) == self._places
