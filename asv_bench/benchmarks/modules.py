@@ -1,10 +1,10 @@
-"""Converted torch modules, against the float modules that they replace."""
+"""Converted torch modules, against the modules that they replace."""
 
 from typing import Any
 
 import numpy as np
 
-from ._cases import Job, grid, suite, tensor
+from ._cases import Call, Job, grid, suite, tensor
 from ._data import make_table
 
 
@@ -30,7 +30,39 @@ def converted_bag(rng: Any, format: str, bags: int, length: int) -> Job:
     )
 
 
+def converted_collection(rng: Any, format: str, batch: int, length: int = 20) -> Job:
+    """The embedding stage of a DLRM, from a KeyedJaggedTensor to a KeyedTensor."""
+    import torch
+    import torchrec
+    from torchrec.inference.modules import quantize_embeddings
+
+    from pyembed.torch import convert
+
+    rows, dim, keys = 10_000, 64, [f"f{number}" for number in range(26)]
+    configs = [torchrec.EmbeddingBagConfig(rows, dim, name=key) for key in keys]
+    model = torch.nn.Sequential(torchrec.EmbeddingBagCollection(configs)).requires_grad_(False)
+    theirs = (quantize_embeddings(model, torch.quint4x2, True) if format == "int4" else model)[0]
+    lengths, count = torch.full((len(keys) * batch,), length), len(keys) * batch * length
+
+    def stage(collection: Any) -> Call:
+        # A KeyedJaggedTensor remembers its offsets, so each call needs a new one.
+        return lambda ids: collection(torchrec.KeyedJaggedTensor(keys, ids, None, lengths)).values()
+
+    return Job(
+        stage(convert(theirs)),
+        list(rng.integers(0, rows, (max(4, 64 // batch), count), np.int64)),
+        items=count,
+        bytes_moved=count * (dim // 2 + 4 if format == "int4" else 4 * dim) + 4 * dim * len(lengths),
+        peer=lambda: stage(theirs),
+        our_input=tensor,
+    )
+
+
+_COLLECTION = "A converted TorchRec collection of 26 tables"
 _ONE_BAG = "A converted `nn.EmbeddingBag`, one bag"
 
-CASES = grid(converted_bag, "short", _ONE_BAG, format=["fp32", "int4"], bags=1, length=8)
-Short = suite("Short", CASES, "short")
+CASES = [
+    *grid(converted_bag, "short", _ONE_BAG, format=["fp32", "int4"], bags=1, length=8),
+    *grid(converted_collection, "long", _COLLECTION, format=["fp32", "int4"], batch=[1, 512]),
+]
+Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -38,11 +38,11 @@ class _Cached:
         self._names = [h._rows_name for h in holders] + ["index_remapping"] * len(remapped)
 
     def is_current(self, holders: list[StoredRows]) -> bool:
+        tensors = map(getitem, self._stores, self._names)
         try:
-            tensors = list(map(getitem, self._stores, self._names))
+            return holders == self._holders and self.lookup.views.show(tensors)
         except KeyError:  # a weight has changed its kind, as under a parametrization
             return False
-        return holders == self._holders and self.lookup.views.show(tensors)
 
 
 class ManyTables(torch.nn.Module):
@@ -85,27 +85,27 @@ class ManyTables(torch.nn.Module):
         self._cached = None  # it would keep the old rows alive
         return super()._apply(*arguments, **named)  # type: ignore[no-untyped-call]
 
+    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Rewrites the entries of the quantised module that this one replaced."""
+        raise NotImplementedError
+
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         """If one table cannot be loaded, none is."""
-        self._cached = None
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        self._cached, start = None, f"{prefix}{self._TABLES}."
         assigns, refusals = metadata.get("assign_to_params_buffers", False), []
+        try:
+            self._adapt_state(state, prefix)
+        except (KeyError, ValueError, RuntimeError) as error:
+            refusals.append(f"cannot load the original module's state at {prefix!r}: {error!r}")
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
         for name, holder in self._holders().items():
-            start = f"{prefix}{self._TABLES}.{name}."
-            if (
-                holder._row_format
-                and getattr(state.get(start + "weight"), "dtype", 0) == torch.uint8
-            ):
-                state[start + "packed"] = _peers.pop_torchrec_rows(
-                    state, start, holder._rows().shape[1]
-                )
-                state[start + "row_format"] = holder.row_format
-            refusals.append(holder._refusal_of_state(state, start, assigns))
-        if any(refusals):
-            rest[-1].extend(filter(None, refusals))
-            for key in [key for key in state if key.startswith(f"{prefix}{self._TABLES}.")]:
+            if refusal := holder._refusal_of_state(state, f"{start}{name}.", assigns):
+                refusals.append(refusal)
+        if refusals:
+            rest[-1].extend(refusals)
+            for key in [key for key in state if key.startswith(start)]:
                 del state[key]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -172,6 +172,16 @@ class TableBatchedEmbeddingBags(ManyTables):
             tensors, formats, self._plan, indices, offsets, per_sample_weights
         )
         return result
+
+    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
+        if prefix + "weights_host" in state:
+            holders = self._holders()
+            tables = [holder.table for holder in holders.values()]
+            parts = _peers.pop_tbe_state(state, prefix, self.feature_table_map, tables)
+            for (name, holder), part in zip(holders.items(), parts, strict=True):
+                # A hashed remapping is no part of FBGEMM's state, so ours stays.
+                for key, value in (holder.state_dict() | part).items():
+                    state[f"{prefix}{self._TABLES}.{name}.{key}"] = value
 
     @property
     def feature_table_map(self) -> list[int]:

@@ -13,6 +13,7 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table, reo
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from .. import _public
+from . import _peers
 from ._batched import ManyTables
 from ._lookups import Plan
 from ._rows import StoredRows
@@ -24,7 +25,8 @@ torch.fx.wrap("reorder_inverse_indices")
 def _is_plain(features: Any) -> bool:
     """Whether `features` can take the eager path, which wants one stride for all keys."""
     return (
-        is_eager(features.values())
+        type(features) is KeyedJaggedTensor
+        and is_eager(features.values())
         and not features.variable_stride_per_key()
         and features.inverse_indices_or_none() is None
     )
@@ -57,6 +59,15 @@ class _Collection(ManyTables):
         dtype: torch.dtype = getattr(torch, Plan.from_json(self._plan).dtype)
         return dtype
 
+    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
+        for name, holder in self._holders().items():
+            start = f"{prefix}{self._TABLES}.{name}."
+            is_bytes = getattr(state.get(start + "weight"), "dtype", None) == torch.uint8
+            if is_bytes and holder._row_format and holder.table.layout == "tbe":  # type: ignore[union-attr]
+                row_bytes = holder._rows().shape[1]
+                state[start + "packed"] = _peers.pop_torchrec_rows(state, start, row_bytes)
+                state[start + "row_format"] = holder.row_format
+
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         return state | {self._CONFIGS: list(map(_picklable, state[self._CONFIGS]))}
@@ -83,14 +94,19 @@ class EmbeddingBagCollection(_Collection, torchrec.EmbeddingBagCollection):  # t
     def is_weighted(self) -> bool:
         return self._weighted
 
+    def _pool_at_once(self, features: Any) -> Any:
+        keys, ids, lengths = features.keys(), features.values(), features.lengths()
+        weights = features.weights() if self._weighted else None
+        pooled = self._lookup().pool_features(keys, ids, lengths, weights)
+        return KeyedTensor(self._keys, self._widths, pooled)
+
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
+            if _is_plain(features):
+                return self._pool_at_once(features)
         features = maybe_td_to_kjt(features, None)
         keys, ids, lengths = features.keys(), features.values(), features.lengths()
         weights = features.weights() if self._weighted else None
-        if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
-            if _is_plain(features):
-                pooled = self._lookup().pool_features(keys, ids, lengths, weights)
-                return KeyedTensor(self._keys, self._widths, pooled)
         tensors, formats = self._operands()
         strides = features.stride_per_key()
         inverse = reorder_inverse_indices(features.inverse_indices_or_none(), self._inputs)

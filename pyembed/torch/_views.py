@@ -3,7 +3,7 @@
 A `row_format` is empty for a float matrix. For packed rows it holds what `describe` gives.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -60,18 +60,21 @@ class View:
 _ADDRESS, _SIZE, _STRIDES = torch.Tensor.data_ptr, attrgetter("nbytes"), torch.Tensor.stride
 
 
-def _places(tensors: Sequence[Any]) -> list[Any]:
-    return [*map(_ADDRESS, tensors), *map(_SIZE, tensors), *map(_STRIDES, tensors)]
-
-
 class Views:
     """Many views, checked together: a Python call for each would cost more than a small lookup."""
 
-    __slots__ = ("_places", "_views", "rows")
+    __slots__ = ("_are_packed", "_places", "_views", "rows")
 
     def __init__(self, views: list[View]) -> None:
         self._views, self.rows = views, [view.rows for view in views]
-        self._places = _places([view._anchor.tensor for view in views])
+        self._are_packed = all(isinstance(rows, Table) for rows in self.rows)
+        self._places = self._places_of([view._anchor.tensor for view in views])
 
-    def show(self, tensors: Sequence[Any]) -> bool:
-        return _places(tensors) == self._places
+    def _places_of(self, tensors: Iterable[Any]) -> list[Any]:
+        if self._are_packed:  # these move, but never change their shape
+            return list(map(_ADDRESS, tensors))
+        tensors = list(tensors)
+        return [*map(_ADDRESS, tensors), *map(_SIZE, tensors), *map(_STRIDES, tensors)]
+
+    def show(self, tensors: Iterable[Any]) -> bool:
+        return self._places_of(tensors) == self._places

@@ -58,7 +58,7 @@ def check_round_trip(model, format, folder):
     assert not any(type(module) is nn.Embedding for module in model.modules())
     torch.testing.assert_close(run(model), expected)
 
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_original_format=False)
     kind = type(model)
     loaded = convert(kind(hf.AutoConfig.from_pretrained(folder)).eval(), format)
     load_model(loaded, folder / "model.safetensors")
