@@ -52,7 +52,8 @@ def converted_collection(rng: Any, format: str, batch: int, length: int = 20) ->
         stage(convert(theirs)),
         list(rng.integers(0, rows, (max(4, 64 // batch), count), np.int64)),
         items=count,
-        bytes_moved=count * (dim // 2 + 4 if format == "int4" else 4 * dim) + 4 * dim * len(lengths),
+        bytes_moved=count * (dim // 2 + 4 if format == "int4" else 4 * dim)
+        + 4 * dim * len(lengths),
         peer=lambda: stage(theirs),
         our_input=tensor,
     )

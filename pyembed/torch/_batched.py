@@ -9,7 +9,6 @@ from torch import Tensor
 from torch._jit_internal import is_scripting
 
 from .._table.formats import row_format
-from . import _peers
 from ._lookups import BatchedLookup, Plan
 from ._modules import Embedding
 from ._rows import StoredRows
@@ -86,8 +85,7 @@ class ManyTables(torch.nn.Module):
         return super()._apply(*arguments, **named)  # type: ignore[no-untyped-call]
 
     def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
-        """Rewrites the entries of the quantised module that this one replaced."""
-        raise NotImplementedError
+        """Rewrites the entries of the quantised module that this one replaced, if it has any."""
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -95,10 +93,7 @@ class ManyTables(torch.nn.Module):
         """If one table cannot be loaded, none is."""
         self._cached, start = None, f"{prefix}{self._TABLES}."
         assigns, refusals = metadata.get("assign_to_params_buffers", False), []
-        try:
-            self._adapt_state(state, prefix)
-        except (KeyError, ValueError, RuntimeError) as error:
-            refusals.append(f"cannot load the original module's state at {prefix!r}: {error!r}")
+        self._adapt_state(state, prefix)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
         for name, holder in self._holders().items():
             if refusal := holder._refusal_of_state(state, f"{start}{name}.", assigns):
@@ -172,16 +167,6 @@ class TableBatchedEmbeddingBags(ManyTables):
             tensors, formats, self._plan, indices, offsets, per_sample_weights
         )
         return result
-
-    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
-        if prefix + "weights_host" in state:
-            holders = self._holders()
-            tables = [holder.table for holder in holders.values()]
-            parts = _peers.pop_tbe_state(state, prefix, self.feature_table_map, tables)
-            for (name, holder), part in zip(holders.items(), parts, strict=True):
-                # A hashed remapping is no part of FBGEMM's state, so ours stays.
-                for key, value in (holder.state_dict() | part).items():
-                    state[f"{prefix}{self._TABLES}.{name}.{key}"] = value
 
     @property
     def feature_table_map(self) -> list[int]:

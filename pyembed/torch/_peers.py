@@ -88,28 +88,3 @@ def pop_torchrec_rows(state: dict[str, Any], prefix: str, row_bytes: int) -> tor
         return joined[0]  # type: ignore[no-any-return]
     rows = torch.hstack(joined)  # split rows are saved without their padding
     return torch.nn.functional.pad(rows, (0, max(row_bytes - rows.shape[1], 0)))
-
-
-def pop_tbe_state(
-    state: dict[str, Any], prefix: str, feature_tables: list[int], tables: list[Any]
-) -> list[dict[str, torch.Tensor]]:
-    """Takes the state dict of FBGEMM's module apart, for `tables` like those that it had."""
-    from fbgemm_gpu.split_embedding_configs import SparseType
-
-    own = [key for key in state if key.startswith(prefix) and "." not in key[len(prefix) :]]
-    saved = {key[len(prefix) :]: state.pop(key) for key in own}
-    used = [tables[number] for number in feature_tables]
-    formats = [SparseType.from_int(kind).value for kind in saved["weights_tys"].tolist()]
-    shapes = zip(saved["rows_per_table"].tolist(), saved["D_offsets"].diff().tolist(), strict=True)
-    if (formats, list(shapes)) != ([t.format for t in used], [t.shape for t in used]):
-        raise ValueError("its tables have other formats or shapes")
-    sizes = saved["index_remappings_array_offsets"].diff().tolist()
-    remappings = saved["index_remappings_array"].split(sizes) if any(sizes) else ()
-    parts = []
-    for number, table in enumerate(tables):
-        start = int(saved["weights_offsets"][feature_tables.index(number)])
-        rows = saved["weights_host"][start : start + table.nbytes]
-        parts.append({"packed": rows.view(table.packed.shape)})
-        if remappings and len(remappings[number]):
-            parts[-1]["index_remapping"] = remappings[number]
-    return parts

@@ -164,7 +164,9 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
         rows = lookup(ids, None, None, lengths)
         lengths = torch.as_tensor(lengths).view(len(self._keys), -1)
         sizes = lengths.sum(1).tolist()
-        all_ids = torch.split(torch.as_tensor(ids), sizes) if self._need_indices else [ids] * len(sizes)
+        all_ids = (
+            torch.split(torch.as_tensor(ids), sizes) if self._need_indices else [ids] * len(sizes)
+        )
         parts = map(self._jagged, torch.split(rows, sizes), lengths.unbind(), all_ids)
         return dict(zip(self._keys, parts, strict=True))
 

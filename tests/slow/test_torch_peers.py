@@ -95,15 +95,6 @@ def test_fbgemms_module(rng, pooling, remapping):
     )
 
 
-@pytest.mark.parametrize("remapping", [None, "array"])
-def test_fbgemms_module_loads_the_originals_state(rng, remapping):
-    ours, theirs = convert(fbgemm_module(remapping=remapping)), fbgemm_module(remapping=remapping)
-    ours.load_state_dict(theirs.state_dict())
-    with pytest.raises(RuntimeError, match="other formats or shapes"):
-        ours.load_state_dict(make_tbe([make_table(rng, "int8", 20, "tbe", 10)] * 3).state_dict())
-    assert_close(ours(IDS, OFFSETS), theirs(IDS, OFFSETS))
-
-
 def test_the_interface_of_fbgemms_module():
     theirs = fbgemm_module("mean")
     ours = opened(saved(convert(theirs)))

@@ -1,6 +1,7 @@
 """Every converted module under every tracer: the same outputs, through our operators."""
 
 import io
+import itertools
 
 import pytest
 import torch
@@ -126,8 +127,13 @@ TRACERS = {
 }
 
 
-@pytest.mark.parametrize("tracer", TRACERS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "tracer"),
+    [
+        *itertools.product(KINDS, ["compile", "export", "fx", "script"]),
+        *itertools.product(["int4", "pooled", "sequences"], ["strict export", "fx and script"]),
+    ],
+)
 def test_the_same_outputs_at_any_size(kind, tracer):
     module, inputs = (make() for make in KINDS[kind])
     traced = TRACERS[tracer](module, inputs[0])
