@@ -13,7 +13,7 @@ import reference
 import pyembed as pe
 
 ROOT = Path(__file__).parent.parent
-BLOCK_ROWS = PIECE = 1024  # longer bags are pooled a block at a time
+BLOCK_ROWS = 1024  # longer bags are pooled a block at a time
 W = np.repeat(np.float32([[1], [10], [100], [1000]]), 8, axis=1)
 
 

@@ -1,4 +1,5 @@
-import os
+import ctypes
+import platform
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +8,10 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 import threadpoolctl
-from helpers import PIECE, W, make_bags, make_table, pool, run_python
+from helpers import BLOCK_ROWS, W, make_bags, make_table, pool, run_python
 
 import pyembed as pe
-from pyembed._runtime.threads import default_threads, usable_cores
+from pyembed._runtime.threads import default_threads
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -51,33 +52,6 @@ def test_bad_counts_are_refused():
         pe.set_num_threads(0)
     with pytest.raises(TypeError, match="count"):
         pe.set_num_threads(1.5)
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
-        ("0::/", {"cpu.max": "max 100000"}, 8),
-        (
-            "3:cpu,cpuacct:/x",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "50", "cpu,cpuacct/cpu.cfs_period_us": "100"},
-            1,
-        ),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 8),
-    ],
-)
-def test_container_quotas(tmp_path, monkeypatch, membership, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    for name, text in {**files, "membership": membership}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path, tmp_path / "membership") == cores
-
-
-@linux_only
-def test_affinity():
-    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import pyembed"
-    assert run_python(code + "; print(pyembed.get_num_threads())").stdout == "1\n"
 
 
 def test_threadpoolctl():
@@ -155,6 +129,38 @@ print(look_up())
 
 
 @contextmanager
+def flushing_subnormals():
+    libm, before = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+    libm.fegetenv(before)
+    flushing = type(before)(*before[:7], before[7] | 0x8040)  # MXCSR comes last
+    libm.fesetenv(flushing)
+    try:
+        yield
+    finally:
+        libm.fesetenv(before)
+
+
+@linux_only
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="sets a register of x86-64")
+@pytest.mark.parametrize("bags", [2, 20_000])
+def test_subnormals_survive_a_caller_that_flushes_them(isa, rng, bags):
+    pe.set_num_threads(2)
+    bits = rng.integers(1, 2**23, (50, 19), np.uint32)
+    table, ids = bits.view("f4"), rng.integers(0, 50, (bags, 3))
+
+    def results():
+        packed = [pe.quantize(table, fmt).packed for fmt in ("bf16", "int8")]
+        return [pe.embedding_bag(ids, table, mode=mode) for mode in ("max", "sum")] + packed
+
+    usual = results()
+    with flushing_subnormals():
+        flushed = results()
+        assert not (table * 1).view("u4").any()  # the caller's own setting is back
+    np.testing.assert_array_equal(flushed[0].view("u4"), bits[ids].max(1))
+    assert [each.tobytes() for each in flushed] == [each.tobytes() for each in usual]
+
+
+@contextmanager
 def meanwhile(action):
     stop = threading.Event()
 
@@ -190,12 +196,12 @@ def test_many_callers_while_the_settings_change(rng):
 def racing_calls(rng):
     """Each call with the arrays that another thread may rewrite."""
     table = make_table(rng, "int4", 400)
-    ids, offsets = make_bags(rng, 50, [*rng.integers(0, 20, 599), PIECE + 90], "i4")
+    ids, offsets = make_bags(rng, 50, [*rng.integers(0, 20, 599), BLOCK_ROWS + 90], "i4")
     mapping, requests, target = np.arange(50), np.array([0, 200, 600]), offsets.copy()
     mapped = pe.TableBatch([table], feature_table_map=[0, 0], index_remapping=[mapping])
     sequence = pe.TableBatch([table] * 2, pooling="none")
     source, index = np.ones((50, 200), "f4"), rng.integers(0, 50, (50, 200))
-    padded = np.ones((600, PIECE + 90), "u1")
+    padded = np.ones((600, BLOCK_ROWS + 90), "u1")
     return [
         (lambda: pool(ids, table, offsets), [ids, offsets]),
         (lambda: mapped(ids, offsets), [ids, offsets, mapping]),

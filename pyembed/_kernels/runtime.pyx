@@ -22,6 +22,8 @@ cdef extern from "runtime/thread_pool.h" nogil:
         PE_MAX_THREADS
     void pe_set_num_threads(int count)
     int pe_get_num_threads()
+    bint pe_openmp_may_bind()
+    void pe_add_process_core(int core)
     pe_outcome pe_run(pe_kernel *kernel, const void *job, double cost)
 
 cdef extern from *:
@@ -98,6 +100,14 @@ def set_num_threads(int count):
 
 def get_num_threads():
     return pe_get_num_threads()
+
+
+def openmp_may_bind():
+    return pe_openmp_may_bind()
+
+
+def add_process_core(int core):
+    pe_add_process_core(core)
 
 
 cdef const pe_kernels *active_kernels() noexcept nogil:

@@ -1,42 +1,14 @@
 """Decides how many threads a large call may use."""
 
-import math
+import operator
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Mapping
 
 import threadpoolctl
 
-from .._args.arrays import as_int
 from .._kernels import runtime
 from .._version import __version__
-
-
-def _cpu_quotas(root: Path, memberships: Path) -> Iterator[float]:
-    """The CPU limits on this process's control groups and on their parents, v1 or v2."""
-    for line in memberships.read_text(errors="surrogateescape").splitlines():
-        _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        group = Path(name.lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # no such level, or "max"
-                text = " ".join((root / controllers / folder / file).read_text() for file in files)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    yield quota / period
-
-
-def usable_cores(
-    root: Path = Path("/sys/fs/cgroup"), memberships: Path = Path("/proc/self/cgroup")
-) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1]
-    with suppress(OSError):
-        limits.extend(map(math.ceil, _cpu_quotas(root, memberships)))
-    return min(limits)
+from .cores import allowed_cores, usable_cores
 
 
 def default_threads(environment: Mapping[str, str], cores: int) -> int:
@@ -58,7 +30,12 @@ def get_num_threads() -> int:
 
 def set_num_threads(count: int) -> None:
     """Set the most threads that one call uses, for the whole process. Results do not change."""
-    count = as_int(count, "count")
+    try:
+        if type(count).__name__ in ("bool", "bool_"):  # NumPy's too
+            raise TypeError
+        count = operator.index(count)
+    except TypeError:
+        raise TypeError(f"count must be an integer, not {type(count).__name__}") from None
     if not 1 <= count <= runtime.MAX_THREADS:
         raise ValueError(f"count must be from 1 to {runtime.MAX_THREADS}, not {count}")
     runtime.set_num_threads(count)
@@ -80,4 +57,7 @@ class _PoolController(threadpoolctl.LibController):  # type: ignore[misc]
 
 
 threadpoolctl.register(_PoolController)
-runtime.set_num_threads(default_threads(os.environ, usable_cores()))
+_cores = allowed_cores()
+for _core in _cores:
+    runtime.add_process_core(_core)
+runtime.set_num_threads(default_threads(os.environ, usable_cores(len(_cores))))

@@ -1,11 +1,14 @@
-/* Keeps a thread that is being woken off its waker's core.
-
-   In a virtual machine, Linux often takes an idle core for a busy one and queues the thread behind
-   its waker, where it stays for milliseconds. The thread gets its own cores back once it runs. */
+/* Which cores the workers run on. */
 #pragma once
 
 #include <pthread.h>
 #include <stdbool.h>
+#include <stdlib.h>
+
+static inline bool openmp_may_bind(void) {
+    return getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY") ||
+           getenv("KMP_AFFINITY");
+}
 
 #ifdef __linux__
 #include <sched.h>
@@ -15,7 +18,18 @@ typedef struct {
     cpu_set_t own_cores;
 } affinity;
 
-/* The kernel refuses an empty set, so a thread with no other core stays as it is. */
+static cpu_set_t process_cores;
+
+static inline void add_process_core(int core) { CPU_SET(core, &process_cores); }
+
+/* A new thread inherits its starter's cores, and OpenMP may have left that thread only one. */
+static inline void undo_openmp_binding(pthread_t thread) {
+    if (openmp_may_bind()) pthread_setaffinity_np(thread, sizeof process_cores, &process_cores);
+}
+
+/* In a virtual machine, Linux often takes an idle core for a busy one and queues a woken thread
+   behind its waker, where it stays for milliseconds. It regains its own cores once it runs.
+   The kernel refuses an empty set, so a thread with no other core stays as it is. */
 static inline void keep_off_this_core(pthread_t thread, affinity *a) {
     const int core = sched_getcpu();
     if (core < 0) return;
@@ -34,6 +48,8 @@ typedef struct {
     bool narrowed;
 } affinity;
 
+static inline void add_process_core(int core) { (void)core; }
+static inline void undo_openmp_binding(pthread_t thread) { (void)thread; }
 static inline void keep_off_this_core(pthread_t thread, affinity *a) { (void)thread, (void)a; }
 static inline void regain_cores(affinity *a) { (void)a; }
 #endif

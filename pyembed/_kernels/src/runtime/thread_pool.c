@@ -11,6 +11,7 @@
 #include <time.h>
 
 #include "runtime/affinity.h"
+#include "runtime/subnormals.h"
 
 enum {
     COST_PER_THREAD = 40000, /* less work than this does not repay waking a worker */
@@ -54,6 +55,8 @@ static bool has_scratch_key;
 
 void pe_set_num_threads(int count) { num_threads = count; }
 int pe_get_num_threads(void) { return num_threads; }
+bool pe_openmp_may_bind(void) { return openmp_may_bind(); }
+void pe_add_process_core(int core) { add_process_core(core); }
 
 /* Also runs in a forked child, which has none of the workers and may have inherited a held lock. */
 static void reset_pool(void) {
@@ -119,7 +122,7 @@ static void run_tasks(int helper, void *scratch) {
     uint64_t ticket = pool.ticket;
     while (has_task_for(ticket, helper)) {
         if (!atomic_compare_exchange_weak(&pool.ticket, &ticket, ticket + 1)) continue;
-        /* The owner may flush subnormals to zero; the result must not show who did the work. */
+        /* The owner may have set a rounding mode; the result must not show who did the work. */
         if (helper != OWNER) fesetenv(&pool.rounding);
         run_task((pe_task){(uint16_t)ticket, (uint16_t)(ticket >> 16), scratch});
         if (--pool.unfinished == 0 && helper != OWNER) {
@@ -162,8 +165,10 @@ static bool start_worker(worker *self) {
     pthread_sigmask(SIG_SETMASK, &all, &before);
     const bool started = pthread_create(&self->thread, NULL, work, self) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (started) pthread_detach(self->thread);
-    return started;
+    if (!started) return false;
+    undo_openmp_binding(self->thread);
+    pthread_detach(self->thread);
+    return true;
 }
 
 static void wake_helpers(int helpers) {
@@ -190,7 +195,7 @@ static void wait_for_helpers(void) {
 
 static int at_most(double wanted, int limit) { return wanted < limit ? (int)wanted : limit; }
 
-pe_outcome pe_run(pe_kernel *kernel, const void *job, double cost) {
+static pe_outcome run_on_threads(pe_kernel *kernel, const void *job, double cost) {
     void *scratch = callers_scratch();
     if (!scratch) return (pe_outcome){PE_NO_MEMORY, 0};
     const int threads = at_most(cost / COST_PER_THREAD, num_threads);
@@ -214,5 +219,12 @@ pe_outcome pe_run(pe_kernel *kernel, const void *job, double cost) {
     wait_for_helpers();
     const pe_outcome outcome = pool.outcome;
     pool.busy = false;
+    return outcome;
+}
+
+pe_outcome pe_run(pe_kernel *kernel, const void *job, double cost) {
+    const uint64_t flushing = stop_flushing();
+    const pe_outcome outcome = run_on_threads(kernel, job, cost);
+    flush_again(flushing);
     return outcome;
 }
