@@ -1,30 +1,26 @@
 import json
 import os
+import signal
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from commands import MATRIX, refusal, run, write, write_shards
+from helpers import run_python
 from numpy.testing import assert_array_equal
 from reference import BF16, FORMATS
 from safetensors.numpy import save_file
 
 import pyembed as pe
-from pyembed.cli import _quantize, main
+from pyembed.cli import _spool
 
+IMPORTED_FROM = os.path.dirname(pe.__path__[0])
 SMALL = "bench --num-tables 3 --num-embeddings 50 --batch-size 4 --iters 3"
-MATRIX = np.random.default_rng(0).standard_normal((300, 64), "f4")
 
 
 @pytest.fixture(autouse=True)
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_quantize, "_VALUES_PER_STEP", 64 * 70)
-
-
-def run(command, fails=False):
-    result = CliRunner().invoke(main, command, catch_exceptions=False)
-    assert bool(result.exit_code) == fails, result.output
-    return result.output
+    monkeypatch.setattr(_spool, "_VALUES_PER_STEP", 64 * 70)
 
 
 def test_info():
@@ -92,17 +88,16 @@ def test_which_tables_are_obvious():
     assert set(pe.load("out")) == set(tables)
 
 
-def write_shards():
-    os.mkdir("model")
-    save_file({"model.embed_tokens.weight": MATRIX.astype(BF16)}, "model/a.safetensors")
-    save_file({"pos_embed.weight": MATRIX, "head.weight": MATRIX}, "model/b.safetensors")
-    shards = {"model.embed_tokens.weight": "a", "pos_embed.weight": "b", "head.weight": "b"}
-    with open("model/model.safetensors.index.json", "w") as index:
-        json.dump({"weight_map": {n: f"{s}.safetensors" for n, s in shards.items()}}, index)
+def write_model():
+    write_shards(
+        "model",
+        a={"model.embed_tokens.weight": MATRIX.astype(BF16)},
+        b={"pos_embed.weight": MATRIX, "head.weight": MATRIX},
+    )
 
 
 def test_quantize_takes_the_obvious_table_from_shards():
-    write_shards()
+    write_model()
     report = run("quantize model out --format int2")
     assert "Taking model.embed_tokens.weight;" in report
     assert "--method mse would cut" in report
@@ -114,7 +109,7 @@ def test_quantize_takes_the_obvious_table_from_shards():
     "names", ["head.weight pos_embed.weight", "head.weight --tensor pos_embed.weight"]
 )
 def test_quantize_takes_named_tables(names):
-    write_shards()
+    write_model()
     report = run(f"quantize model out --format int4 --method mse --tensor {names}")
     expected = pe.quantize(MATRIX, "int4", method="mse")
     assert (
@@ -147,7 +142,7 @@ def test_quantize_npy(stored):
     ],
 )
 def test_quantize_errors_leave_nothing_behind(arguments, message):
-    write_shards()
+    write_model()
     np.save("nan.npy", np.where(np.arange(300)[:, None] == 250, np.nan, MATRIX))
     assert message in run(f"quantize {arguments} --format int4", fails=True)
     assert sorted(os.listdir()) == ["model", "nan.npy"]
@@ -161,3 +156,117 @@ def test_an_interrupt_leaves_no_partial_file(monkeypatch):
     monkeypatch.setattr(os, "fsync", interrupt)
     assert "Aborted" in run("quantize w.npy out --format int4", fails=True)
     assert os.listdir() == ["w.npy"]
+
+
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_half_way_leaves_nothing(name, has_unnamed_files):
+    np.save("w.npy", MATRIX)
+    code = f"""
+        import os, signal
+        from pyembed._files import replacing
+        from pyembed.cli import main
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        if not {has_unnamed_files}:
+            replacing._open_unnamed = lambda *_: None
+        os.fsync = lambda _: signal.raise_signal(signal.{name})
+        main("quantize w.npy out --format int4".split())
+    """
+    done = run_python(code, check=False, PYTHONPATH=IMPORTED_FROM)
+    assert done.returncode == (1 if name == "SIGINT" else 128 + getattr(signal, name))
+    assert "Traceback" not in done.stderr
+    assert os.listdir() == ["w.npy"]
+
+
+def test_a_hang_up_does_not_stop_a_command_under_nohup(monkeypatch):
+    np.save("w.npy", MATRIX)
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGHUP))
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        run("quantize w.npy out --format int4")
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert list(pe.load("out")) == ["w"]
+
+
+@pytest.mark.parametrize(
+    "dest", ["results/", "results/.", "folder", "loop", "loop/out", "w.npy/out", "pipe", "x" * 300]
+)
+def test_odd_destinations_are_refused_by_name(dest):
+    np.save("w.npy", MATRIX)
+    os.mkdir("folder")
+    os.symlink("loop", "loop")
+    os.mkfifo("pipe")
+    line = refusal(f"quantize w.npy {dest} --format int4")
+    assert dest in line
+    assert "partial" not in line
+
+
+def test_a_full_disk_is_reported_by_the_destination():
+    np.save("w.npy", MATRIX)
+    code = """
+        import resource
+        from pyembed.cli import main
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        main("quantize w.npy out --format int4".split())
+    """
+    done = run_python(code, check=False, PYTHONPATH=IMPORTED_FROM)
+    assert done.stderr == "Error: cannot save out: File too large\n"
+    assert os.listdir() == ["w.npy"]
+
+
+HOSTILE = "\x1b]2;x\x07\n\x9b\u202e"
+
+
+def with_header(tensors):
+    header = json.dumps(tensors).encode()
+    return len(header).to_bytes(8, "little") + header + bytes(4)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"m/model.safetensors": with_header({"w": {"dtype": HOSTILE}})},
+        {
+            "m/model.safetensors": with_header(
+                {HOSTILE: {"dtype": "F32", "shape": [1], "data_offsets": [1, 5]}}
+            )
+        },
+        {"m/model.safetensors": {f"emb{HOSTILE}": MATRIX * np.nan}},
+        {"m/model.safetensors.index.json": {"weight_map": {"emb": HOSTILE}}},
+        {f"m/a{HOSTILE}.safetensors": {"w": MATRIX}, "m/b.safetensors": {"w": MATRIX}},
+    ],
+    ids=["dtype", "name in the header", "name of a table", "shard", "file"],
+)
+def test_text_from_a_file_is_escaped(files):
+    write(files)
+    assert r"\x1b]2;x" in refusal("quantize m out --format int4").replace("\\\\", "\\")
+    refusal("inspect m/model.safetensors")
+
+
+def test_choices_are_escaped():
+    write({"m": {HOSTILE: MATRIX, "b": MATRIX}})
+    assert "\x1b" not in run("quantize m out --format int4", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_warned"),
+    [("int2", True), ("int2 --method mse", False), ("int4", False), ("fp16", False)],
+)
+def test_a_warning_when_mse_would_cut_the_error_by_a_quarter(options, is_warned):
+    np.save("w.npy", MATRIX)
+    report = run(f"quantize w.npy out --format {options}")
+    assert ("Warning: --method mse would cut the error of w" in report) == is_warned
+
+
+def test_a_format_for_each_tensor():
+    write({"m": dict.fromkeys(["user_emb", "item_emb", "item_tag_emb", "head", "other"], MATRIX)})
+    run("quantize m out --format item*=INT4 --format fp16 --format item_emb=int2 --format head=fp8")
+    formats = {"item_emb": "int2", "item_tag_emb": "int4", "user_emb": "fp16", "head": "fp8"}
+    assert {name: table.format for name, table in pe.load("out").items()} == formats
+    for name, table in pe.load("out").items():
+        assert_array_equal(table.packed, pe.quantize(MATRIX, formats[name]).packed)
+    assert "matches no table" in refusal("quantize m out --format int8 --format usr*=int4")
+    assert "'user_emb' in m has no format" in refusal("quantize m out --format item*=int4")
+    assert "'int3' is not one of" in run("quantize m out --format head=int3", fails=True)

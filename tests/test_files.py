@@ -134,7 +134,7 @@ def test_every_truncation_is_refused(path):
 @pytest.mark.parametrize(
     ("metadata", "fields", "message"),
     [
-        ({"pyembed.version": "2"}, {}, "upgrade pyembed"),
+        ({"pyembed.version": "3"}, {}, "upgrade pyembed"),
         ({"pyembed.tables": "{"}, {}, "unreadable"),
         ({"pyembed.tables": "{}"}, {}, r"lists \[\] but holds \['w'\]"),
         ({}, {"dim": 100}, "table 'w', rows are 8 bytes long"),

@@ -1,39 +1,67 @@
-"""Saves tables to safetensors files, and maps or reads them."""
+"""Opens a table file, and maps or reads its tables and arrays."""
 
-import mmap
 import os
-import shutil
-from collections.abc import Iterator, Mapping
+import weakref
+from collections import deque
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from .._args.arrays import UINT8, Array
+from .._kernels.arrays import allocate
+from .._table.mapping import labelled, map_file
+from .._table.table import Table
+from .container import Header, dtype_name, dtype_named, open_container, open_regular
+from .format import CHECKSUM_KEY, ArrayEntry, Entry, checksum, read_contents, users_metadata
+from .paths import AnyPath, as_path
 
-from .._args.arrays import UINT8, Array, as_flag
-from .._kernels.arrays import allocate, contiguous
-from .._table.table import Table, as_table
-from .format import Entry, checksum, read_metadata, write_metadata
+__all__ = ["AnyPath", "Origin", "TableFile", "map_again", "open_tables"]
 
-AnyPath: TypeAlias = str | os.PathLike[str]
+_IDENTIFYING_BYTES = 512
 
 
-def as_path(path: Any) -> Path:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise TypeError(f"path must be a string or a path, not {type(path).__name__}")
-    return Path(os.fsdecode(path))
+class Origin(NamedTuple):
+    """The label on bytes that came from a file, so that `save` can tell if they are damaged."""
+
+    path: str
+    name: str
+    sha256: str
+
+
+class _Catalog:
+    """A file's header, checked."""
+
+    def __init__(self, path: str, header: Header) -> None:
+        self.header = header
+        try:
+            self.contents = read_contents(header)
+        except ValueError as error:
+            raise ValueError(f"{path} {error}") from None
+
+
+# Unpickling opens a file once for each table, and must not read a long header each time.
+_catalogs: "weakref.WeakValueDictionary[object, _Catalog]" = weakref.WeakValueDictionary()
+_recent_catalogs: deque[_Catalog] = deque(maxlen=4)  # for tables that are dropped one by one
+
+
+def _identity(file: BinaryIO) -> object:
+    """Times are coarse and inodes are used again, but a header starts with its own checksum."""
+    status = os.fstat(file.fileno())
+    start = os.pread(file.fileno(), _IDENTIFYING_BYTES, 0)
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns, start
 
 
 class _MappedTable(Table):
     """Pickles as a reference to its file."""
 
-    __slots__ = ("_reference",)
-    _reference: tuple[str, str, str]
+    __slots__ = ("_catalog", "_reference")
+    _catalog: _Catalog  # to keep it among _catalogs
+    _reference: tuple[str, str]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _map_again, self._reference
+        entry = self._catalog.contents.tensors[self._reference[1]]
+        assert isinstance(entry, Entry)
+        return map_again, (*self._reference, entry.fingerprint)
 
     def __copy__(self) -> Table:
         return self  # it cannot change, and its file may be gone
@@ -42,136 +70,113 @@ class _MappedTable(Table):
         return self
 
 
-def _fingerprint(entry: Entry) -> str:
-    return checksum([" ".join(map(str, [*entry.format, *entry[1:]])).encode()])
-
-
-def _map_again(path: str, name: str, fingerprint: str) -> Table:
-    # Stored pickles name this function and give these arguments.
-    with open_tables(path) as file:
-        if name not in file.entries or _fingerprint(file.entries[name]) != fingerprint:
-            raise ValueError(f"{path} has been replaced since table {name!r} was loaded from it")
-        return file.map(name)
-
-
 class TableFile:
-    """An open file whose header has been checked."""
+    """An open file. Its methods take the names that `load` gives, and those of stored parts."""
 
-    def __init__(self, path: Path, handle: BinaryIO) -> None:
-        self.path, self._handle = path, handle
+    def __init__(self, path: str, file: BinaryIO, catalog: _Catalog) -> None:
+        self.path, self.contents = path, catalog.contents
+        self._file, self._catalog, self._data = file, catalog, map_file(file)
+        self._absolute_path = os.path.abspath(path)
+        self._entries: dict[str, Entry] | None = None
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        """The tables that have names of their own."""
+        if self._entries is None:
+            tensors = {n: self.contents.tensors.get(at) for n, at in self.contents.names.items()}
+            self._entries = {n: entry for n, entry in tensors.items() if isinstance(entry, Entry)}
+        return self._entries
+
+    @property
+    def sha256(self) -> str:
+        """Of the description, which holds every other checksum."""
+        return self._catalog.header.metadata[CHECKSUM_KEY]
+
+    def metadata(self) -> dict[str, str]:
         try:
-            # By descriptor, so that a save in another process cannot swap the file meanwhile.
-            with safe_open(f"/dev/fd/{handle.fileno()}", "numpy") as opened:
-                slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
-                tensors = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
-                self.entries = read_metadata(opened.metadata() or {}, tensors)
-        except SafetensorError as error:
-            raise ValueError(f"{path} is truncated, damaged or not safetensors: {error}") from None
+            return users_metadata(self._catalog.header)
         except ValueError as error:
-            raise ValueError(f"{path} {error}") from None
-        self._mapping = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
-        # safetensors has checked that the tensors fill the end of the file, without gaps.
-        self._starts, end = {}, len(self._mapping)
-        for name in reversed(tensors):
-            self._starts[name] = end = end - self.entries[name].nbytes
+            raise ValueError(f"{self.path} {error}") from None
 
-    def _mapped_bytes(self, name: str) -> Array:
-        return np.frombuffer(self._mapping, UINT8, self.entries[name].nbytes, self._starts[name])
+    def _stored_name(self, name: str) -> str:
+        return self.contents.names.get(name, name)
+
+    def _mapped_bytes(self, stored: str) -> Array:
+        span = self._catalog.header.spans[stored]
+        if span.stop > len(self._data):
+            raise ValueError(f"{self.path} was truncated while it was being opened")
+        return self._data[span.start : span.stop]
+
+    def _copied_bytes(self, stored: str, skipped: int, count: int) -> Array:
+        data = allocate((count,), UINT8)
+        self._file.seek(self._catalog.header.spans[stored].start + skipped)
+        if self._file.readinto(data) != count:  # type: ignore[attr-defined]
+            raise ValueError(f"{self.path} was truncated while {stored!r} was being read")
+        return data
+
+    def _tensor(self, stored: str, in_memory: bool) -> Array:
+        data, entry = self._mapped_bytes(stored), self.contents.tensors[stored]
+        if in_memory:
+            data = self._copied_bytes(stored, 0, len(data))
+        data = labelled(data, Origin(self._absolute_path, stored, entry.sha256))
+        dtype, shape = entry.tensor
+        try:
+            return data.view(dtype_named(dtype_name(dtype))).reshape(shape)
+        except ValueError as error:
+            raise ValueError(f"{self.path} is inconsistent: in {stored!r}, {error}") from None
+
+    def _table_entry(self, stored: str) -> Entry:
+        entry = self.contents.tensors[stored]
+        assert isinstance(entry, Entry)
+        return entry
 
     def map(self, name: str) -> Table:
-        entry = self.entries[name]
-        packed = self._mapped_bytes(name).reshape(entry.rows, entry.stored_row_bytes)
-        table = _MappedTable._wrap(packed, entry.format, entry.dim)
-        table._reference = os.path.abspath(self.path), name, _fingerprint(entry)
+        entry = self._table_entry(stored := self._stored_name(name))
+        table = _MappedTable._wrap(self._tensor(stored, False), entry.format, entry.dim)
+        table._catalog, table._reference = self._catalog, (self._absolute_path, stored)
         return table
 
     def read(self, name: str, rows: range | None = None) -> Table:
         """Copies the table, or these of its rows, into memory."""
-        entry = self.entries[name]
-        rows = range(entry.rows) if rows is None else rows
-        packed = allocate((len(rows), entry.stored_row_bytes), UINT8)
-        self._handle.seek(self._starts[name] + rows.start * entry.stored_row_bytes)
-        if self._handle.readinto(packed.reshape(-1)) != packed.nbytes:  # type: ignore[attr-defined]
-            raise ValueError(f"{self.path} was truncated while table {name!r} was being read")
+        entry = self._table_entry(stored := self._stored_name(name))
+        if rows is None:
+            packed = self._tensor(stored, True)
+        else:
+            width = entry.stored_row_bytes
+            packed = self._copied_bytes(stored, rows.start * width, len(rows) * width)
+            packed = packed.reshape(len(rows), width)
         return Table._wrap(packed, entry.format, entry.dim)
 
+    def table_or_array(self, stored: str, in_memory: bool) -> Table | Array:
+        if isinstance(self.contents.tensors[stored], ArrayEntry):
+            return self._tensor(stored, in_memory)
+        return self.read(stored) if in_memory else self.map(stored)
+
     def is_intact(self, name: str) -> bool:
-        return checksum([self._mapped_bytes(name)]) == self.entries[name].sha256
+        stored = self._stored_name(name)
+        return checksum([self._mapped_bytes(stored)]) == self.contents.tensors[stored].sha256
 
 
 @contextmanager
 def open_tables(path: AnyPath) -> Iterator[TableFile]:
     where = as_path(path)
-    with where.open("rb") as handle:
-        yield TableFile(where, handle)
+    with open_container(where) as (file, header):
+        _catalogs[_identity(file)] = catalog = _Catalog(where, header)
+        _recent_catalogs.append(catalog)
+        yield TableFile(where, file, catalog)
 
 
-def load(path: AnyPath, *, huge_pages: bool = False) -> dict[str, Table]:
-    """Open the tables that `save` or `pyembed quantize` wrote.
+def _map_if_unchanged(file: TableFile, name: str, fingerprint: str) -> Table:
+    entry = file.contents.tensors.get(file.contents.names.get(name, name))
+    if not isinstance(entry, Entry) or entry.fingerprint != fingerprint:
+        raise ValueError(f"{file.path} has been replaced since table {name!r} was loaded from it")
+    return file.map(name)
 
-    The file is mapped: it opens at once, and processes share its pages. `huge_pages=True` reads
-    it into private memory instead, where lookups in large tables are faster.
-    """
-    in_memory = as_flag(huge_pages, "huge_pages")
+
+def map_again(path: str, name: str, fingerprint: str) -> Table:
+    """Stored pickles name this function and give these arguments."""
+    with open_regular(path) as handle:
+        if catalog := _catalogs.get(_identity(handle)):
+            return _map_if_unchanged(TableFile(path, handle, catalog), name, fingerprint)
     with open_tables(path) as file:
-        return {name: file.read(name) if in_memory else file.map(name) for name in file.entries}
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path` in one step."""
-    import tempfile  # slow to import
-
-    target = path.resolve()  # a link stays a link
-    if target.exists() and not target.is_file():
-        raise ValueError(f"path {path} is not a regular file")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
-    with tempfile.TemporaryDirectory(".partial", ".pyembed-", target.parent) as folder:
-        draft, blank = Path(folder, "tables"), Path(folder, "blank")
-        blank.touch()
-        yield draft
-        shutil.copymode(target if target.exists() else blank, draft)
-        _sync(draft)
-        draft.replace(target)
-    _sync(target.parent)
-
-
-def _check_name(name: Any) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"the names in tables must be strings, not {name!r}")
-    if name == "__metadata__" or any("\ud800" <= character <= "\udfff" for character in name):
-        raise ValueError(f"safetensors cannot store the name {name!r} in tables")
-
-
-def save(path: AnyPath, tables: Mapping[str, Any]) -> None:
-    """Write named `Table`s, or float matrices, as one safetensors file.
-
-    The old file stays whole until the new one is complete, and processes that have it mapped go
-    on reading it afterwards.
-    """
-    where = as_path(path)
-    if not isinstance(tables, Mapping):
-        raise TypeError(
-            f"tables must be a mapping from names to tables, not {type(tables).__name__}"
-        )
-    tensors, entries = {}, {}
-    for name, given in tables.items():
-        _check_name(name)
-        table = as_table(given, f"tables[{name!r}]")
-        tensors[name] = packed = contiguous(table.packed, UINT8)
-        digest = checksum([packed.reshape(-1)])
-        entries[name] = Entry(table._format, *table.shape, packed.shape[1], digest)
-    with _replacing(where) as draft:
-        try:
-            save_file(tensors, draft, write_metadata(entries))
-        except SafetensorError as error:
-            raise OSError(f"cannot save {where}: {error}") from None
+        return _map_if_unchanged(file, name, fingerprint)

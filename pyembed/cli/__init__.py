@@ -1,24 +1,24 @@
 """The `pyembed` command."""
 
+import io
+import sys
 from typing import Any
 
 import click
 
 from .. import __version__, show_runtime
 from ._bench import bench
+from ._failures import failing_in_one_line
 from ._inspect import inspect
 from ._quantize import quantize
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        """Bad input gets a line, not a traceback."""
-        try:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not exist in its encoding
+            sys.stdout.reconfigure(errors="backslashreplace")
+        with failing_in_one_line():
             return super().invoke(ctx)
-        except BrokenPipeError:
-            raise
-        except (ValueError, OSError, MemoryError) as error:
-            raise click.ClickException(str(error) or "out of memory") from None
 
 
 @click.group(cls=_Commands, context_settings={"show_default": True})

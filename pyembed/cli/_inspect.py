@@ -1,7 +1,11 @@
 """`pyembed inspect`."""
 
+import math
+
 import click
 
+from .._files.container import dtype_name, dtype_named
+from .._files.format import ArrayEntry, Contents, Entry
 from .._files.table_file import open_tables
 from .._table.formats import RowFormat
 from ._report import show_table, size
@@ -12,23 +16,50 @@ def _name_of(format: RowFormat) -> str:
     return format.name + (exponent if format.name == "fp8" else "")
 
 
-@click.command()
-@click.argument("path", type=click.Path(exists=True, dir_okay=False))
-@click.option("--verify", is_flag=True, help="Read every table and check its checksum.")
-def inspect(path: str, verify: bool) -> None:
-    """List the tables in a table file."""
-    with open_tables(path) as file:
-        damaged = [name for name in file.entries if verify and not file.is_intact(name)]
-    verdict = "ok" if verify else "not checked"
-    show_table(
-        ["table", "rows", "dim", "format", "layout", "size", "checksum"],
-        [
-            [
-                *(name, entry.rows, entry.dim, _name_of(entry.format), entry.format.layout),
-                *(size(entry.nbytes), "WRONG" if name in damaged else verdict),
-            ]
-            for name, entry in file.entries.items()
+def _table_cells(entry: Entry) -> list[object]:
+    return [entry.rows, entry.dim, _name_of(entry.format), entry.format.layout, size(entry.nbytes)]
+
+
+def _array_cells(entry: ArrayEntry) -> list[object]:
+    dtype = dtype_named(dtype_name(entry.dtype))
+    return [entry.shape, dtype.name, size(math.prod(entry.shape) * dtype.itemsize)]
+
+
+def _sections(contents: Contents, verdicts: dict[str, str]) -> dict[str, list[list[object]]]:
+    """Each heading, with commas between its columns, and its rows."""
+    tensors = contents.tensors.items()
+    return {
+        "table,rows,dim,format,layout,size,checksum": [
+            [name, *_table_cells(entry), verdicts[name]]
+            for name, entry in tensors
+            if isinstance(entry, Entry)
         ],
-    )
-    if damaged:
-        raise click.ClickException(f"{path} is damaged: the checksum is wrong for {damaged}")
+        "object,kind": [[name, entry.kind] for name, entry in contents.objects.items()],
+        "array,shape,dtype,size,checksum": [
+            [name, *_array_cells(entry), verdicts[name]]
+            for name, entry in tensors
+            if isinstance(entry, ArrayEntry)
+        ],
+        "name,is the same as": [[name, at] for name, at in contents.names.items() if name != at],
+    }
+
+
+@click.command()
+@click.argument("path")
+@click.option("--verify", is_flag=True, help="Read everything and check its checksum.")
+def inspect(path: str, verify: bool) -> None:
+    """List what a table file holds."""
+    with open_tables(path) as file:
+        verdicts = {
+            name: "not checked" if not verify else "ok" if file.is_intact(name) else "WRONG"
+            for name in file.contents.tensors
+        }
+        sections = _sections(file.contents, verdicts)
+        sections["metadata,value"] = list(map(list, file.metadata().items()))
+    for number, (heading, rows) in enumerate(sections.items()):
+        if number and rows:
+            click.echo()
+        if rows or not number:
+            show_table(heading.split(","), rows)
+    if damaged := [name for name, verdict in verdicts.items() if verdict == "WRONG"]:
+        raise ValueError(f"{path} is damaged: the checksum is wrong for {damaged}")

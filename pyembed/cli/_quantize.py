@@ -1,147 +1,144 @@
 """`pyembed quantize`."""
 
-import math
-import signal
-import sys
+import fnmatch
+import os
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
-from pathlib import Path
-from typing import IO, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import click
-import numpy as np
 from tqdm import tqdm
 
-from .._args.arrays import Array
-from .._files.table_file import save
-from .._ops.quantize import METHODS, quantize_rows
+from .._files.replacing import closing_quietly, replacing, saving_to
+from .._files.saving import check_names, write
+from .._files.sources import Matrix, Request, open_source
+from .._ops.quantize import METHODS
 from .._table.formats import FORMATS, LAYOUTS, RowFormat, row_format
-from .._table.table import Table
-from ._report import printable, show_table, size
-from ._sources import Matrix, choose_matrices, open_checkpoint
+from ._failures import unwinding_at_signals
+from ._report import show_table, size, tell, warn
+from ._spool import Outcome, Spool
 
-_VALUES_PER_STEP = 1 << 21
-_SAMPLED_ROWS = 32  # of each step, to see what mse would gain
-_WORTH_MSE = 0.85
+_WORTH_MSE = 0.75
 
 
-class _Outcome(NamedTuple):
-    table: Table
-    error: float
-    error_under_mse: float  # an estimate
+class _Formats(NamedTuple):
+    default: str | None
+    by_pattern: dict[str, str]
+
+    def assign(self, names: Collection[str], source: str) -> dict[str, str]:
+        """A table's own name wins, then the first pattern that matches, then the default."""
+        chosen = {name: self.by_pattern[name] for name in names if name in self.by_pattern}
+        for pattern, format in self.by_pattern.items():
+            matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+            if not matches:
+                raise ValueError(
+                    f"--format {pattern}={format} matches no table taken from {source}"
+                )
+            for name in matches:
+                chosen.setdefault(name, format)
+        for name in names:
+            if not chosen.setdefault(name, self.default or ""):
+                raise ValueError(
+                    f"{name!r} in {source} has no format; add a plain --format FORMAT for the rest"
+                )
+        return chosen
 
 
-def _sum_of_squares(values: Array) -> float:
-    return float(np.einsum("ij,ij->", values, values, dtype=np.float64))
+def _read_formats(context: click.Context, option: click.Parameter, given: Sequence[str]) -> Any:
+    default, by_pattern = None, {}
+    for text in given:
+        pattern, is_paired, name = text.rpartition("=")
+        format = click.Choice(FORMATS, case_sensitive=False).convert(name, option, context)
+        if is_paired:
+            by_pattern[pattern] = format
+        else:
+            default = format
+    return _Formats(default, by_pattern)
 
 
-def _squared_error(table: Table, values: Array) -> float:
-    return _sum_of_squares(table.dequantize() - values)
-
-
-def _quantize_to_spool(
-    matrix: Matrix,
-    format: RowFormat,
-    method: str,
-    spool: IO[bytes],
-    advance: Callable[[int], object],
-) -> _Outcome:
-    """The packed rows go to a file, so that they need no more memory than the source does."""
-    count, dim = matrix.shape
-    step = max(1, _VALUES_PER_STEP // dim)
-    total = error = sample_error = sample_error_under_mse = 0.0
-    for start in range(0, count, step):
-        values = matrix.rows(start, step)
-        part = quantize_rows(values, format, method, first_row=start)
-        spool.write(part.packed.data)
-        values = values if values.itemsize == 8 else values.astype(np.float32, copy=False)
-        total += _sum_of_squares(values)
-        error += _squared_error(part, values)
-        if method != "mse" and format.params_bytes:
-            sample = values[:: max(1, len(values) // _SAMPLED_ROWS)]
-            sample_error += _squared_error(quantize_rows(sample, format, method), sample)
-            sample_error_under_mse += _squared_error(quantize_rows(sample, format, "mse"), sample)
-        advance(values.size * matrix.itemsize)
-    spool.flush()
-    shape = count, format.row_bytes(dim)
-    packed = np.memmap(spool, np.uint8, "r", shape=shape) if count else np.empty(shape, np.uint8)
-    relative = math.sqrt(error / total) if total else 0.0
-    gain = math.sqrt(sample_error_under_mse / sample_error) if sample_error else 1.0
-    return _Outcome(Table._wrap(packed, format, dim), relative, relative * gain)
-
-
-def _bytes_of(matrix: Matrix) -> int:
-    return math.prod(matrix.shape) * matrix.itemsize
-
-
-def _report(matrices: dict[str, Matrix], outcomes: dict[str, _Outcome]) -> None:
+def _report(matrices: dict[str, Matrix], outcomes: dict[str, Outcome]) -> None:
     show_table(
         ["table", "shape", "before", "after", "relative error"],
         [
-            [name, table.shape, size(_bytes_of(matrices[name])), size(table.nbytes), f"{error:.4g}"]
-            for name, (table, error, _) in outcomes.items()
+            [
+                *(name, (entry.rows, entry.dim)),
+                *(size(matrices[name].nbytes), size(entry.nbytes), f"{error:.4g}"),
+            ]
+            for name, (_, entry, error, _) in outcomes.items()
         ],
     )
-    for name, (_, error, under_mse) in outcomes.items():
-        if under_mse < _WORTH_MSE * error:
-            click.echo(
-                f"--method mse would cut the error of {printable(name)} to about {under_mse:.2g}"
-            )
+    for name, (_, _, error, under_mse) in outcomes.items():
+        if error and under_mse <= _WORTH_MSE * error:
+            warn(f"--method mse would cut the error of {name} to about {under_mse:.2g}")
 
 
-def _check_destination(dest: Path, source: Path, matrices: dict[str, Matrix]) -> None:
-    sources = [source, *(matrix.path for matrix in matrices.values())]
-    if source.is_dir():
-        sources += [*source.glob("model*.safetensors"), *source.glob("*.json")]
-    if dest.exists() and any(path.exists() and dest.samefile(path) for path in sources):
-        raise ValueError(f"{dest} is part of the source, which would be lost; choose another DEST")
-    if not dest.resolve().parent.is_dir():
-        raise FileNotFoundError(f"there is no folder {dest.parent}")
+def _quantize_all(
+    source: str, matrices: dict[str, Matrix], formats: dict[str, RowFormat], spool: Spool
+) -> dict[str, Outcome]:
+    outcomes, done = {}, dict[tuple[Matrix, RowFormat], Outcome]()
+    for name, matrix in matrices.items():
+        if (work := (matrix, formats[name])) not in done:
+            try:
+                done[work] = spool.add(*work)
+            except ValueError as error:
+                where = "" if str(error).startswith(source) else f"{source}: {name!r}: "
+                raise ValueError(f"{where}{error}") from None
+        outcomes[name] = done[work]
+    return outcomes
 
 
 @click.command()
 @click.argument("source")
-@click.argument("dest", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), required=True)
+@click.argument("dest")
+@click.option(
+    "--format",
+    "formats",
+    multiple=True,
+    required=True,
+    callback=_read_formats,
+    metavar="[NAME=]FORMAT",
+    help=f"One of {', '.join(FORMATS)}. Repeat it with names or patterns for some tables.",
+)
 @click.option(
     "--tensor", "names", multiple=True, metavar="NAME", help="A matrix to take; repeat for more."
 )
+@click.option("--ignore", multiple=True, metavar="NAME", help="A tensor to treat as absent.")
 @click.option("--method", type=click.Choice(METHODS), default="minmax")
 @click.option("--layout", type=click.Choice(LAYOUTS), default="torch")
 @click.argument("more_names", nargs=-1, metavar="")
 def quantize(
     source: str,
-    dest: Path,
-    format: str,
+    dest: str,
+    formats: _Formats,
     names: tuple[str, ...],
+    ignore: tuple[str, ...],
     method: str,
     layout: str,
     more_names: tuple[str, ...],
 ) -> None:
     """Quantise the embedding matrices in SOURCE into the table file DEST.
 
-    SOURCE is a .safetensors or .npy file, a checkpoint's folder or a Hugging Face model id.
+    SOURCE is a safetensors, PyTorch, GGUF, .npy or .npz file, a model's folder or a Hugging Face
+    model id.
     """
     if more_names and not names:
         raise click.UsageError(f"unexpected argument {more_names[0]!r}; put --tensor before names")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
-    kind = row_format(format, layout, 4, 7)
-    matrices = choose_matrices(open_checkpoint(source), names + more_names)
-    _check_destination(dest, Path(source), matrices)
-    if not names:
-        click.echo(f"Taking {', '.join(map(printable, matrices))}; --tensor chooses others.")
-    outcomes = {}
-    with ExitStack() as spools:
-        total = sum(map(_bytes_of, matrices.values()))
-        with tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as progress:
-            for name, matrix in matrices.items():
-                spool = spools.enter_context(tempfile.TemporaryFile(dir=dest.resolve().parent))
-                try:
-                    outcomes[name] = _quantize_to_spool(
-                        matrix, kind, method, spool, progress.update
-                    )
-                except ValueError as error:
-                    raise ValueError(f"{name!r}: {error}") from None
-        save(dest, {name: outcome.table for name, outcome in outcomes.items()})
+    request = Request(names + more_names, list(formats.by_pattern), set(ignore), None, tell, warn)
+    with unwinding_at_signals(), replacing(dest) as file:
+        matrices = open_source(source, dest, request)
+        check_names(matrices)
+        assigned = formats.assign(matrices, source)
+        kinds = {name: row_format(format, layout, 4, 7) for name, format in assigned.items()}
+        with saving_to(dest):
+            scratch = tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(dest)))  # noqa: SIM115
+        total = sum(matrix.nbytes for matrix in set(matrices.values()))
+        with (
+            closing_quietly(scratch),
+            tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as progress,
+        ):
+            spool = Spool(scratch, dest, method, progress.update)
+            outcomes = _quantize_all(source, matrices, kinds, spool)
+            tables = {name: outcome.table for name, outcome in outcomes.items()}
+            keys = {name: each for m in matrices.values() for name, each in m.keys.items()}
+            write(file, dest, tables | keys, {})
     _report(matrices, outcomes)

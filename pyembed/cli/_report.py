@@ -1,9 +1,12 @@
-"""Tables of text for the terminal."""
+"""Text for the terminal. A name from a file must not be able to send it commands."""
 
+import sys
 from collections.abc import Sequence
 
 import click
 from tqdm import tqdm
+
+from .._files.paths import escaped
 
 
 def size(count: float) -> str:
@@ -11,8 +14,15 @@ def size(count: float) -> str:
 
 
 def printable(name: str) -> str:
-    """A name from a file must not be able to send the terminal commands."""
     return name if name.isprintable() else repr(name)
+
+
+def tell(text: str) -> None:
+    click.echo(escaped(text))
+
+
+def warn(text: str) -> None:
+    tqdm.write(f"Warning: {escaped(text)}", sys.stderr)
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

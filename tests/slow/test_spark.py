@@ -4,7 +4,8 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, W, make_bags, make_table, pool, run, snippets
+from helpers import ROOT, W, make_bags, make_table, pool, run, run_python, snippets
+from pyspark import SparkFiles
 from pyspark.errors import PythonException
 from pyspark.sql import SparkSession
 
@@ -58,6 +59,57 @@ def test_a_replaced_file_is_read_again(spark, tmp_path):
     for sign in 1, -1:
         pe.save(tmp_path / "t", {"w": sign * W})
         assert set(vectors(with_embedding(df, "ids", tmp_path / "t")).flat) == {sign * 10}
+
+
+def test_a_file_replaced_during_a_query_is_an_error(spark, tmp_path):
+    path, negated = str(tmp_path / "t"), {"w": -W}
+    pe.save(path, {"w": W})
+
+    def replace_at_the_second(number):
+        if number:
+            pe.save(path, negated)
+        return [1]
+
+    ids = spark.sparkContext.parallelize(range(2), 2).map(lambda n: [replace_at_the_second(n)])
+    with pytest.raises(PythonException, match=f"{path} has been replaced"):
+        with_embedding(spark.createDataFrame(ids, "ids array<int>"), "ids", path).collect()
+
+
+def test_a_file_that_only_executors_have_is_pinned_too(spark, tmp_path):
+    pe.save(tmp_path / "sent", {"w": W})
+    spark.addArtifact(str(tmp_path / "sent"), file=True)
+    df = with_embedding(spark.createDataFrame([([1],)], "ids array<int>"), "ids", "s3://b/sent")
+    assert vectors(df)[0, 0] == 10
+    pe.save(SparkFiles.get("sent"), {"w": -W})
+    with pytest.raises(PythonException, match="sent has been replaced"):
+        df.select("embedding").collect()
+
+
+def test_file_uris(spark, tmp_path):
+    path = tmp_path / "my tables"
+    pe.save(path, {"w": W})
+    df = spark.createDataFrame([([1],)], "ids array<int>")
+    uris = [path.as_uri(), f"file:{path}", f"file://localhost{path}"]
+    for number, uri in enumerate(uris):
+        df = with_embedding(df, "ids", uri, output=f"v{number}")
+    assert df.collect()[0][1:] == ([10] * 8,) * 3
+
+
+def test_an_artifact_sent_through_spark_connect(tmp_path):
+    code = """
+        import os, numpy as np, pyembed as pe
+        from pyembed.spark import with_embedding
+        from pyspark.sql import SparkSession
+
+        builder = SparkSession.builder.remote("local[1]").config("spark.ui.enabled", "false")
+        spark = builder.config("spark.connect.grpc.binding.address", "127.0.0.1").getOrCreate()
+        pe.save("t", {"w": np.float32([[1], [10]])})
+        spark.addArtifact("t", file=True)
+        os.remove("t")
+        df = with_embedding(spark.createDataFrame([([0, 1],)], "ids array<int>"), "ids", "t")
+        print(df.collect()[0].embedding)
+    """
+    assert run_python(code, cwd=tmp_path, **LOOPBACK).stdout == "[5.5]\n"
 
 
 def test_the_docs_snippet_with_a_file_sent_by_spark(spark, tmp_path, monkeypatch):

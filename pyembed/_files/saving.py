@@ -1,0 +1,222 @@
+"""`save`: takes objects apart into tensors and states, and writes them."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from .._args.arrays import UINT8, Array, as_array
+from .._table.formats import FORMAT_OF_DTYPE
+from .._table.mapping import label_of
+from .._table.table import Table, as_table
+from .container import DTYPE_CODES, encode_header, lay_out
+from .format import RESERVED, ArrayEntry, Contents, Entry, ObjectEntry, checksum, describe
+from .kinds import KINDS
+from .paths import AnyPath, as_path
+from .replacing import replacing, saving_to
+from .table_file import Origin, open_tables
+
+BYTES_PER_STEP = 1 << 21  # so that they are still in the cache when they are written
+UNSUMMED = "0" * 64  # as long as a checksum, so that the header's length is known beforehand
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Streamed(NamedTuple):
+    """A tensor to save, whose bytes come a piece at a time. Its checksum is `UNSUMMED`."""
+
+    entry: Entry | ArrayEntry
+    pieces: Iterable[Any]
+    array: Array | None = None  # that the pieces are from
+
+
+def _pieces_of(array: Array) -> Iterator[Array]:
+    rows = np.atleast_1d(array)
+    step = max(1, BYTES_PER_STEP * len(rows) // max(rows.nbytes, 1))
+    for start in range(0, len(rows), step):
+        piece = np.ascontiguousarray(rows[start : start + step], rows.dtype.newbyteorder("="))
+        yield piece.reshape(-1).view(UINT8)
+
+
+def _as_streamed(value: Any, argument: str, is_part: bool) -> Streamed:
+    if not isinstance(value, Table):
+        array = as_array(value, argument)
+        is_vector_or_integers = array.ndim == 1 or (array.ndim and array.dtype.kind in "iu")
+        is_table = array.ndim == 2 and array.dtype.name in FORMAT_OF_DTYPE
+        if array.dtype.name in DTYPE_CODES and not is_table and (is_part or is_vector_or_integers):
+            entry = ArrayEntry(DTYPE_CODES[array.dtype.name], array.shape, UNSUMMED)
+            return Streamed(entry, _pieces_of(array), array)
+        if not is_table:
+            raise (ValueError if array.dtype.name in FORMAT_OF_DTYPE else TypeError)(
+                f"{argument} must be a Table, a TableBatch, a Vocabulary, a float32, float16 or "
+                "bfloat16 matrix, or an array of integers or of 1 dimension, not "
+                + (f"{array.dtype} of shape {array.shape}" if array.ndim else type(value).__name__)
+            )
+    table = as_table(value, argument)
+    packed = table.packed
+    described = Entry(table._format, len(packed), table.shape[1], packed.shape[1], UNSUMMED)
+    return Streamed(described, _pieces_of(packed), packed)
+
+
+def _check_text(text: Any, what: str) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"the {what} must be strings, not {text!r}")
+    if _SURROGATE.search(text):
+        raise ValueError(f"safetensors cannot store the name {text!r}, one of the {what}")
+
+
+class _Parts:
+    """Finds all that must be stored, once each, and names it."""
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self.tensors: dict[str, Streamed] = {}
+        self.objects: dict[str, ObjectEntry] = {}
+        self._taken = set(named)
+        self._found: dict[object, str] = {}
+        self._alive: list[object] = []  # or an identity could pass to another object
+        self._whole: dict[str, Any] = {}  # objects that are yet to be taken apart
+        # Whatever has a name of its own is stored under it, even if it is a part of another too.
+        self.names = {name: self._add(value, name, False) for name, value in named.items()}
+        for name in named:
+            self._take_apart(name)
+
+    def _add(self, value: Any, name: str, is_part: bool) -> str:
+        self._alive.append(value)
+        identity: object = id(value)
+        is_object = any(isinstance(value, kind.type) for kind in KINDS)
+        if not is_object and not isinstance(value, Streamed):
+            self._alive.append(value := _as_streamed(value, f"tables[{name!r}]", is_part))
+            if (array := value.array).size:  # a TableBatch holds its own view of a matrix
+                identity = value.entry, array.ctypes.data, array.strides, array.dtype
+        if identity not in self._found:
+            self._found[identity] = name = self._unused(name) if is_part else name
+            (self._whole if is_object else self.tensors)[name] = value
+        return self._found[identity]
+
+    def _unused(self, name: str) -> str:
+        while name in self._taken:
+            name += "'"
+        self._taken.add(name)
+        return name
+
+    def _take_apart(self, name: str) -> None:
+        if (value := self._whole.pop(name, None)) is not None:
+            kind = next(kind for kind in KINDS if isinstance(value, kind.type))
+            state = kind.state_of(value)
+            encoded = {key: self._encode(item, f"{name}/{key}") for key, item in state.items()}
+            self.objects[name] = ObjectEntry(kind.name, encoded)
+
+    def _encode(self, value: Any, name: str) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, str):
+            _check_text(value, f"names in {name!r}")
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, list | tuple):
+            return [self._encode(item, f"{name}/{at}") for at, item in enumerate(value)]
+        if isinstance(value, dict):
+            items = []
+            for key, item in value.items():
+                if not isinstance(key, str | int | np.integer):
+                    raise TypeError(
+                        f"the names in {name!r} must be strings or integers, not {key!r}"
+                    )
+                items.append([self._encode(key, name), self._encode(item, f"{name}/{key}")])
+            return {"items": items}
+        stored = self._add(value, name, True)
+        self._take_apart(stored)
+        return {"stored": stored}
+
+
+def _is_damaged_in_its_file(origin: Origin) -> bool:
+    with suppress(OSError, ValueError), open_tables(origin.path) as file:
+        entry = file.contents.tensors.get(origin.name)
+        return bool(entry and entry.sha256 == origin.sha256 and not file.is_intact(origin.name))
+    return False
+
+
+def _refuse_damage(path: str, array: Array, sha256: str, sound: set[Origin]) -> None:
+    """Bytes that came from a file get a fresh checksum only if they pass their old one."""
+    origin, whole = label_of(array)
+    if not isinstance(origin, Origin) or origin.sha256 == sha256 or origin in sound:
+        return
+    if whole.flags.writeable:  # a copy, which its owner is free to change
+        is_damaged = _is_damaged_in_its_file(origin)
+    else:
+        is_damaged = checksum([whole]) != origin.sha256
+    if is_damaged:
+        raise ValueError(
+            f"cannot save {path}: {origin.name!r} came from {origin.path}, which is damaged: "
+            "it fails its checksum"
+        )
+    sound.add(origin)
+
+
+def write(file: BinaryIO, path: str, named: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    """Fills the empty `file`, reading each byte once. `path` is for errors."""
+    parts = _Parts(named)
+    entries = {name: streamed.entry for name, streamed in parts.tensors.items()}
+    contents = Contents(parts.names, entries, parts.objects)
+    spans = lay_out({name: entry.tensor for name, entry in entries.items()})
+    sound: set[Origin] = set()
+    with saving_to(path):
+        file.seek(len(encode_header(describe(contents, metadata), spans)))
+        for name in spans:
+            streamed, digest = parts.tensors[name], hashlib.sha256()
+            for piece in streamed.pieces:
+                digest.update(piece)
+                file.write(piece)
+            entries[name] = streamed.entry._replace(sha256=digest.hexdigest())
+            if streamed.array is not None:
+                _refuse_damage(path, streamed.array, entries[name].sha256, sound)
+        file.seek(0)
+        file.write(encode_header(describe(contents, metadata), spans))
+
+
+def check_names(names: Iterable[Any]) -> None:
+    for name in names:
+        _check_text(name, "names in tables")
+        if name == "__metadata__":
+            raise ValueError(f"safetensors cannot store the name {name!r} in tables")
+
+
+def _check_metadata(metadata: Any) -> None:
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a mapping of strings, not {type(metadata).__name__}")
+    for key, text in metadata.items():
+        _check_text(key, "keys of metadata")
+        _check_text(text, "values of metadata")
+        if key.startswith(RESERVED):
+            raise ValueError(f"metadata has the key {key!r}, but {RESERVED}* are the format's own")
+
+
+def save(
+    path: AnyPath, tables: Mapping[str, Any], *, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write named objects as one safetensors file.
+
+    The old file stays whole until the new one is complete, and processes that have it mapped go
+    on reading it afterwards.
+
+    Args:
+        path: Where to. A file that is there passes on its mode, owner and group.
+        tables: `Table`s, float matrices, `Vocabulary`s, `TableBatch`es, and arrays of integers or
+            of one dimension. What appears twice is stored once.
+        metadata: Strings for `read_metadata` to give back.
+
+    Raises:
+        ValueError: Among other causes, something came from a file and fails its checksum.
+    """
+    where = as_path(path)
+    if not isinstance(tables, Mapping):
+        raise TypeError(
+            f"tables must be a mapping from names to tables, not {type(tables).__name__}"
+        )
+    named, metadata = dict(tables), {} if metadata is None else metadata
+    check_names(named)
+    _check_metadata(metadata)
+    with replacing(where) as file:
+        write(file, where, named, metadata)

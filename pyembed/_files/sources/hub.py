@@ -1,0 +1,79 @@
+"""Fetches a model's files from the Hugging Face Hub, only as they are needed."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from .base import Checkpoint, Request, first_line, need
+from .files import SUFFIXES
+from .models import from_model
+
+
+def is_model_id(source: str) -> bool:
+    has_suffix = source.lower().endswith((*SUFFIXES, ".txt", ".vec", ".gz"))
+    return not has_suffix and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source))
+
+
+def _status_of(error: BaseException) -> int | None:
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    return getattr(response, "status_code", None)
+
+
+def _advice(errors: Any, error: Exception) -> str:
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    status = _status_of(error)
+    if isinstance(error, errors.GatedRepoError):
+        return f"the model is gated: accept its terms on its page, and {log_in}"
+    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        return (
+            f"the Hub has no such model that you may read ({status}): check the spelling or, "
+            f"if it is private, {log_in}"
+        )
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return (
+            "the Hub cannot be reached and the model is not in the cache: check the connection "
+            "and HF_HUB_OFFLINE, or give the model's folder"
+        )
+    return f"the download failed: {first_line(error)}"
+
+
+class Hub:
+    def __init__(self, model: str) -> None:
+        reason = f"there is no file or folder {model}, so it is taken for a model id"
+        self._hub = need("huggingface_hub", "hub", reason)
+        self._errors = need("huggingface_hub.errors", "hub", reason)
+        self._model = model
+        self._unanswered: Exception | None = None
+        self.folders: set[Path] = set()  # in the cache
+
+    def _refusal(self, error: Exception) -> ValueError:
+        advice = _advice(self._errors, error)
+        return ValueError(f"there is no file or folder {self._model}, and {advice}")
+
+    def _fetch(self, name: str) -> Path | None:
+        # Each try to reach a Hub that is down takes long, and the cache may be enough.
+        is_down = self._unanswered and _status_of(self._unanswered) not in (403, 404)
+        options = {"local_files_only": True} if is_down else {}
+        try:
+            path = Path(self._hub.hf_hub_download(self._model, name, **options))
+        except self._errors.LocalEntryNotFoundError as error:
+            self._unanswered = error if not is_down else self._unanswered
+            return None
+        except self._errors.EntryNotFoundError:
+            return None
+        except Exception as error:
+            raise self._refusal(error) from None
+        snapshots = next((up for up in path.parents if up.name == "snapshots"), path)
+        self.folders.add(snapshots.parent)
+        return path
+
+    def checkpoint(self, request: Request) -> Checkpoint:
+        if checkpoint := from_model(self._fetch, request):
+            return checkpoint
+        if self._unanswered:
+            raise self._refusal(self._unanswered)
+        raise ValueError(
+            f"there is no file or folder {self._model}, and the Hub has no model.safetensors or "
+            "pytorch_model.bin under that id: check the spelling, or download the file that has "
+            "the weights and give it as SOURCE"
+        )
