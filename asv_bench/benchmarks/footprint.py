@@ -1,5 +1,6 @@
 """What is tracked besides speed. Lower is better in all of them."""
 
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -10,6 +11,9 @@ import pyembed as pe
 
 from ._data import make_table
 from .quantize import relative_error
+
+_SOURCES = Path(__file__).parents[2] / "pyembed/_kernels/src"
+_LIBRARIES = sorted(Path(pe.__file__).parent.rglob("*.so"))
 
 
 def timeraw_import() -> tuple[str, str]:
@@ -22,9 +26,28 @@ class NativeCode:
 
     def track_stripped_size(self) -> int:
         with tempfile.TemporaryDirectory() as folder:
-            for library in Path(pe.__file__).parent.glob("_kernels/*.so"):
-                subprocess.run(["strip", "-o", Path(folder, library.name), library], check=True)
+            for number, library in enumerate(_LIBRARIES):
+                subprocess.run(["strip", "-o", Path(folder, str(number)), library], check=True)
             return sum(path.stat().st_size for path in Path(folder).iterdir())
+
+
+class KernelFamily:
+    params = (sorted({unit.parent.name for unit in _SOURCES.glob("*/*.c")} - {"runtime"}),)
+    param_names = ("family",)
+    unit = "bytes"
+
+    def track_code_size(self, family: str) -> int:
+        """Over all ISAs. A static symbol is listed under its unit, and the others by their name."""
+        units = {unit.name: unit.read_text() for unit in (_SOURCES / family).glob("*.c")}
+        shared = re.findall(r"PE_VARIANT\((\w+)\)", "".join(units.values()))
+        (library,) = (path for path in _LIBRARIES if path.match("_kernels/runtime.*"))
+        symbols = subprocess.check_output(["readelf", "-sW", library], text=True)
+        total, unit = 0, ""
+        for size, kind, name in re.findall(r"^ *\d+: \w+ +(\w+) (\w+) .* (\S*)$", symbols, re.M):
+            unit = name if kind == "FILE" else unit
+            if unit in units or (name.startswith("pe_") and name.split("_", 2)[-1] in shared):
+                total += int(size, 0)
+        return total
 
 
 class QuantizationError:

@@ -1,4 +1,8 @@
-"""Each way of installing, outside the checkout, with other compilers and other Pythons."""
+"""Each way of installing, outside the checkout, with other compilers and other Pythons.
+
+Two builds carry all of it. The oldest has GCC, an sdist, a wheel and every package at its lower
+bound. The newest has Clang and a git URL.
+"""
 
 import os
 import platform
@@ -9,87 +13,130 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, run
+from packaging.requirements import Requirement
 
 import pyembed as pe
 
+tomllib = pytest.importorskip("tomllib")
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 TOOLS = Path(sys.executable).parent
+MAX_NATIVE_BYTES = 5_000_000
+# Nothing of this checkout may stand in for what was installed.
+ISOLATED = {"PYTHONPATH": ""}
 
 
-@pytest.fixture
-def source(tmp_path):
-    """The files that git tracks or would add, as they are now."""
+def copy_checkout(folder, *built):
+    """The files that git tracks or would add. Their times are kept, so `built` stays fresh."""
     listing = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     for name in listing.stdout.split("\0"):
         if (ROOT / name).is_file():
-            (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, tmp_path / "source" / name)
-    return tmp_path / "source"
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(ROOT / name, folder / name)
+    temporary = shutil.ignore_patterns("*tmp*")  # of a compiler that another test is running
+    for path in (path for pattern in built for path in ROOT.glob(pattern)):
+        shutil.copytree(path, folder / path.relative_to(ROOT), ignore=temporary)
+    return folder
 
 
-def install(folder, python, *requirements, **environment):
-    run(python, "-m", "venv", folder / "venv")
-    done = run(folder / "venv/bin/pip", "install", "--verbose", *requirements, **environment)
-    assert ": warning:" not in done.stdout + done.stderr
-    return folder / "venv/bin"
-
-
-def run_suite(programs, *selection, **options):
-    command = programs / "pytest", "-qx", "-p", "no:cacheprovider", *(selection or [ROOT / "tests"])
-    return run(*command, cwd=programs, **options)
-
-
-def test_a_wheel_from_the_sdist(source, tmp_path):
-    done = run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)
-    assert ": warning:" not in done.stdout + done.stderr
-    path = f"{TOOLS}{os.pathsep}{os.environ['PATH']}"
-    run("auditwheel", "repair", "-w", tmp_path / "audited", *tmp_path.glob("dist/*.whl"), PATH=path)
-    (wheel,) = tmp_path.glob("audited/pyembed_kernels-*manylinux*.whl")
-    programs = install(tmp_path, sys.executable, wheel)
-    assert "GB/s" in run(programs / "pyembed", "bench", "--num-tables=2", cwd=tmp_path).stdout
-    (package,) = tmp_path.glob("venv/lib/*/site-packages/pyembed")
-    assert (package / "py.typed").exists()
-    libraries = list(package.glob("_kernels/*.so"))
-    run(sys.executable, ROOT / "tools/check_isa.py", *libraries)
-    run("strip", *libraries)
-    assert 0 < sum(library.stat().st_size for library in libraries) < 2_000_000
-
-
-def test_clang_from_a_git_url(source, tmp_path):
-    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-    for command in ("init",), ("add", "."), (*identity, "commit", "-m", "Test"):
-        run("git", *command, cwd=source)
-    requirements = f"git+file://{source}", "pytest", "hypothesis", "pyarrow"
-    programs = install(
-        tmp_path, sys.executable, *requirements, CC="clang", LDSHARED="clang -shared"
-    )
-    assert "Clang" in run(programs / "pyembed", "info").stdout
-    run(programs / "python", ROOT / "tools/check_isa.py")
-    run_suite(programs)
-
-
-@pytest.mark.parametrize(
-    ("variable", "numpy"), [("OLDEST_PYTHON", "numpy==1.26.*"), ("NEWEST_PYTHON", "numpy")]
-)
-def test_the_oldest_and_newest_python_and_numpy(source, tmp_path, variable, numpy):
+def make_environment(folder, variable):
     python = shutil.which(os.environ.get(variable, ""))
     if not python:
         pytest.skip(f"set {variable} to an interpreter")
-    # The newest pyarrow needs NumPy 2.
-    others = ["pyarrow<21"] if variable == "OLDEST_PYTHON" else []
-    assert (
-        " passed" in run_suite(install(tmp_path, python, f"{source}[test]", numpy, *others)).stdout
+    run(python, "-m", "venv", folder / "venv")
+    return folder / "venv/bin"
+
+
+def pip(programs, *arguments, **environment):
+    done = run(programs / "pip", *arguments, "--verbose", **ISOLATED, **environment)
+    assert ": warning:" not in done.stdout + done.stderr
+
+
+def install(programs, *requirements, **environment):
+    pip(programs, "install", "--no-compile", *requirements, **environment)
+
+
+def at_lower_bounds(requirements):
+    for requirement in map(Requirement, requirements):
+        (bound,) = (rule.version for rule in requirement.specifier if rule.operator in (">=", "=="))
+        requirement.specifier &= f"=={bound}"
+        yield str(requirement)
+
+
+def run_suite(programs, *options, **environment):
+    command = programs / "pytest", "-q", "-p", "no:cacheprovider", *options, ROOT / "tests"
+    done = run(*command, cwd=programs, timeout=3600, **ISOLATED, **environment)
+    assert " passed" in done.stdout
+
+
+@pytest.fixture(scope="module")
+def oldest(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("oldest")
+    programs = make_environment(folder, "OLDEST_PYTHON")
+    source = copy_checkout(folder / "source", "build/cython")
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", folder, source)
+    install(programs, *at_lower_bounds(PROJECT["build-system"]["requires"]))
+    # Named as this Python names it, so that ccache knows the kernels.
+    options = "--no-deps", "--no-build-isolation", "--wheel-dir", folder
+    pip(programs, "wheel", *options, *folder.glob("*.tar.gz"), CC="gcc")
+    path = f"{TOOLS}{os.pathsep}{os.environ['PATH']}"
+    run("auditwheel", "repair", "-w", folder / "audited", *folder.glob("*.whl"), PATH=path)
+    (wheel,) = folder.glob("audited/pyembed_kernels-*manylinux*.whl")
+    install(programs, wheel, *at_lower_bounds(PROJECT["project"]["dependencies"]))
+    return programs
+
+
+def test_the_wheel_is_complete(oldest):
+    assert "GB/s" in run(oldest / "pyembed", "bench", "--num-tables=2", **ISOLATED).stdout
+    (package,) = oldest.parent.glob("lib/*/site-packages/pyembed")
+    for pattern in "py.typed", "*.pyi", "*.py":
+        ours = {path.relative_to(ROOT / "pyembed") for path in ROOT.glob(f"pyembed/**/{pattern}")}
+        assert {path.relative_to(package) for path in package.rglob(pattern)} == ours
+
+
+def test_the_wheels_native_code(oldest, tmp_path):
+    libraries = list(oldest.parent.glob("lib/*/site-packages/pyembed/**/*.so"))
+    run(sys.executable, ROOT / "tools/check_isa.py", *libraries)
+    for number, library in enumerate(libraries):
+        run("strip", "-o", tmp_path / str(number), library)
+    assert 0 < sum(path.stat().st_size for path in tmp_path.iterdir()) < MAX_NATIVE_BYTES
+
+
+def test_the_oldest_python_at_the_lower_bounds(oldest):
+    project = PROJECT["project"]
+    install(
+        oldest, *at_lower_bounds(project["dependencies"] + project["optional-dependencies"]["test"])
     )
+    # The kernels are the very objects that the main run tests on every ISA.
+    run_suite(oldest, f"--isa={pe.available_isas()[0]}")
 
 
-def test_a_tail_that_reads_one_byte_too_far_is_caught(source, tmp_path):
-    tiles = source / "pyembed/_kernels/src/tiles.h"
-    right = "code_bytes(format, t->width)"
-    assert tiles.read_text().count(right) == 1
-    tiles.write_text(tiles.read_text().replace(right, f"{right} + 1"))
-    programs = install(tmp_path, sys.executable, f"{source}[test]")
+def test_the_newest_python_with_clang_from_a_git_url(tmp_path):
+    programs = make_environment(tmp_path, "NEWEST_PYTHON")
+    source = copy_checkout(tmp_path / "source")
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for command in ("init",), ("add", "."), (*identity, "commit", "-m", "Test"):
+        run("git", *command, cwd=source)
+    requirement = f"pyembed-kernels[test] @ git+file://{source}"
+    install(programs, requirement, CC="clang", LDSHARED="clang -shared")
+    assert "Clang" in run(programs / "pyembed", "info", **ISOLATED).stdout
+    libraries = programs.parent.glob("lib/*/site-packages/pyembed/**/*.so")
+    run(sys.executable, ROOT / "tools/check_isa.py", *libraries)
+    run_suite(programs)
+
+
+def test_a_tail_that_reads_one_byte_too_far_is_caught(tmp_path):
+    source = copy_checkout(tmp_path / "source", "build/cython", "build/kernels", "build/lib.*")
+    loops = source / "pyembed/_kernels/src/pooling/loop_bodies.h"
+    right = "code_bytes(format, in->t.width)"
+    assert loops.read_text().count(right) == 1
+    # Without forced inlining the loops compile in seconds.
+    loops.write_text("#define always_inline\n" + loops.read_text().replace(right, f"{right} + 1"))
+    run(sys.executable, "setup.py", "build_ext", "--inplace", cwd=source)
     for isa in pe.available_isas():
-        test = ROOT / f"tests/test_guard_pages.py::test_lookups[{isa}-int4-tbe]"
-        assert run_suite(programs, test, check=False).returncode == -signal.SIGSEGV
+        test = f"tests/test_guard_pages.py::test_lookups[{isa}-int4-tbe]"
+        done = run(sys.executable, "-m", "pytest", test, cwd=source, check=False, **ISOLATED)
+        assert done.returncode == -signal.SIGSEGV
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="this machine is not x86-64")
