@@ -11,9 +11,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, "tools")
-from kernel_build import SOURCES, Compiler, build
+from kernel_build import SOURCES, build_for_extension, extension_flags
 
-COMPILER = Compiler()
+FLAGS = extension_flags()
 
 
 def included_headers(source: Path) -> set[Path]:
@@ -27,7 +27,7 @@ class BuildWithKernels(build_ext):
     """Extension has no per-file flags, so the kernels reach the runtime as extra objects."""
 
     def build_extensions(self) -> None:
-        kernels = build(COMPILER.units())
+        kernels = build_for_extension()
         for ext in self.extensions:
             ext.extra_objects = kernels if ext.name == "pyembed._kernels.runtime" else []
             ext.depends = [*map(str, included_headers(Path(ext.sources[0]))), *ext.extra_objects]
@@ -43,7 +43,7 @@ def extension(module: Path) -> Extension:
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_23_API_VERSION")],
         libraries=["m"],
         # Cython's generated type objects leave out the fields that are new in each Python.
-        extra_compile_args=[*COMPILER.baseline_flags, "-Wno-missing-field-initializers"],
+        extra_compile_args=[*FLAGS, "-Wno-missing-field-initializers"],
         extra_link_args=["-pthread"],
     )
 

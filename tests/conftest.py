@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(config, items):
         ]
 
 
-@pytest.fixture(params=["avx512", "avx2", "sse4", "scalar"])
+@pytest.fixture(params=["avx512", "avx2", "sse4", "neon", "scalar"])
 def isa(request):
     if request.param not in pe.available_isas():
         pytest.skip(f"this machine cannot run {request.param}")

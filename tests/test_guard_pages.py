@@ -12,7 +12,7 @@ import pyembed as pe
 from pyembed._kernels.quantize import encode
 from pyembed._table.formats import row_format
 
-TWO_TILES = {"avx512": 640, "avx2": 256, "sse4": 96, "scalar": 96}
+TWO_TILES = {"avx512": 640, "avx2": 256, "sse4": 96, "neon": 160, "scalar": 96}
 ROOMS = [Guarded(2 << 20) for _ in range(6)]
 RESULT_DTYPES = [np.dtype("f4"), np.dtype("f2"), np.dtype("f4"), BF16, np.dtype("f4")]
 

@@ -40,7 +40,7 @@ def runs_only(loop, force=True):
 
 
 def skip_without_special_loops(isa):
-    if isa not in ("avx512", "avx2"):
+    if isa in ("sse4", "scalar"):
         pytest.skip(f"{isa} has the general loops alone")
 
 
@@ -63,7 +63,7 @@ def test_a_special_loop_has_the_bits_of_the_general_one(isa, rng, tuning, loop):
     formats, lengths = SPECIAL_LOOPS[loop]
     tuning(**RESIDENCES["in memory"])
     for fmt in formats:
-        for dim in [1, 7, 16, 33, 64]:
+        for dim in [1, 7, 16, 17, 32, *([] if isa == "neon" else [33, 64])]:
             table = make_table(rng, fmt, dim, rng.choice(["torch", "tbe"]))
             ids, offsets = make_bags(rng, 50, lengths)
             weighted = dim % 2 and loop != "unweighted_loop"
@@ -185,8 +185,8 @@ def test_prefetching_changes_no_result(isa, rng, tuning, fmt, dim, residence):
 )
 @pytest.mark.parametrize("loop", STORE_LOOPS)
 def test_each_way_to_store_a_sequence(isa, rng, fmt, dim, dtype, loop):
-    if loop == "streamed_stores":
-        skip_without_special_loops(isa)
+    if loop == "streamed_stores" and isa not in ("avx512", "avx2"):
+        pytest.skip(f"{isa} has no streaming stores")
     table = make_table(rng, fmt, dim)
     rows = np.vstack([decode(table).astype(dtype), np.zeros(dim, dtype)])
     ids = rng.integers(-1, 50, 1500)

@@ -56,7 +56,7 @@ def instructions(library: Path) -> Iterator[tuple[str, str, str, str]]:
 
 def main(libraries: list[Path]) -> int:
     if platform.machine() != "x86_64":
-        print(f"skipped: only portable C is built on {platform.machine()}")
+        print(f"skipped: every variant runs on every {platform.machine()} processor")
         return 0
     if not libraries:
         import pyembed

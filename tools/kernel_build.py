@@ -6,9 +6,11 @@ The kernels need no Python headers, so setup.py and the native checks share this
 import functools
 import hashlib
 import os
+import platform
 import re
 import shlex
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,8 +25,11 @@ _X86_64 = ["-march=x86-64"]
 _SSE4 = [*_X86_64, "-msse4.2"]
 _AVX2 = [*_SSE4, "-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-# Each architecture's ISAs. The flags of "scalar" are those of all other code too.
-_ISA_FLAGS = {"x86_64": {"avx512": _AVX512, "avx2": _AVX2, "sse4": _SSE4, "scalar": _X86_64}}
+# Each architecture's ISAs, best first. The flags of "scalar" are those of all other code too.
+_ISA_FLAGS: dict[str, dict[str, list[str]]] = {
+    "x86_64": {"avx512": _AVX512, "avx2": _AVX2, "sse4": _SSE4, "scalar": _X86_64},
+    "aarch64": {"neon": [], "scalar": []},
+}
 
 # From Skylake to Cascade Lake, a loop with a jump across 32 bytes runs up to a third slower.
 # GCC and Clang spell the cure differently, and old assemblers lack it.
@@ -65,7 +70,7 @@ class Compiler:
     @functools.cached_property
     def isa_flags(self) -> dict[str, list[str]]:
         triple = subprocess.check_output([*self.command, "-dumpmachine"], text=True)
-        return _ISA_FLAGS.get(triple.partition("-")[0], {"scalar": []})
+        return _ISA_FLAGS.get(triple.partition("-")[0].replace("arm64", "aarch64"), {"scalar": []})
 
     @property
     def common_flags(self) -> list[str]:
@@ -103,6 +108,42 @@ class Compiler:
         command = [*self.command, *self.baseline_flags, each_isa]
         runtime = [Unit(source, command) for source in sorted(SOURCES.glob("runtime/*.c"))]
         return [unit for isa in chosen for unit in self._variant_units(isa)] + runtime
+
+
+def _apple_compilers() -> dict[str, Compiler]:
+    """One for each architecture, since the ISAs of a universal build need different flags.
+
+    As in setuptools, ARCHFLAGS overrides the architectures that Python was built for.
+    """
+    flags = os.environ.get("ARCHFLAGS") or sysconfig.get_config_var("CFLAGS")
+    names = re.findall(r"-arch\s+(\S+)", flags) or [platform.machine()]
+    command = shlex.split(re.sub(r"-arch\s+\S+", "", shlex.join(Compiler().command)))
+    variable = "MACOSX_DEPLOYMENT_TARGET"
+    if oldest := os.environ.get(variable) or sysconfig.get_config_var(variable):
+        command.append(f"-mmacosx-version-min={oldest}")
+    return {name: Compiler([*command, "-arch", name]) for name in names}
+
+
+def extension_flags() -> list[str]:
+    """For the Cython modules, which setuptools compiles for all architectures in one command."""
+    if sys.platform != "darwin":
+        return Compiler().baseline_flags
+    flags = Compiler().common_flags
+    for name, compiler in _apple_compilers().items():
+        flags += [
+            word for flag in compiler.isa_flags["scalar"] for word in (f"-Xarch_{name}", flag)
+        ]
+    return flags
+
+
+def build_for_extension() -> list[str]:
+    """The files to link into the runtime extension."""
+    if sys.platform != "darwin":
+        return build(Compiler().units())
+    objects = build([unit for each in _apple_compilers().values() for unit in each.units()])
+    library = OBJECTS / "libkernels.a"  # Apple's libtool makes it universal if the objects differ
+    subprocess.run(["xcrun", "libtool", "-static", "-o", library, *objects], check=True)
+    return [str(library)]
 
 
 def build(units: Sequence[Unit]) -> list[str]:

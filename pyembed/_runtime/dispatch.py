@@ -11,8 +11,8 @@ from .._kernels import runtime
 _SSE4 = {"ssse3", "sse4_1", "sse4_2", "popcnt"}
 _AVX2 = _SSE4 | {"avx", "avx2", "fma", "f16c", "bmi1", "bmi2"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-_REQUIRED_FLAGS = {"avx512": _AVX512, "avx2": _AVX2, "sse4": _SSE4, "scalar": set()}
-_ALIASES = {"avx512f": "avx512", "sse41": "sse4", "sse42": "sse4"}
+_REQUIRED_FLAGS = {"avx512": _AVX512, "avx2": _AVX2, "sse4": _SSE4, "neon": set(), "scalar": set()}
+_ALIASES = {"avx512f": "avx512", "sse41": "sse4", "sse42": "sse4", "asimd": "neon"}
 
 
 def _describe_cpu() -> dict[str, Any]:
