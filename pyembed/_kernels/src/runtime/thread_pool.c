@@ -74,7 +74,10 @@ static void set_up(void) {
 }
 
 /* From the heap, since a caller's stack may be small. Pages that are never used cost nothing. */
-static void *new_scratch(void) { return aligned_alloc(4096, PE_SCRATCH_BYTES); }
+static void *new_scratch(void) {
+    void *scratch; /* aligned_alloc would need macOS 10.15 */
+    return posix_memalign(&scratch, 4096, PE_SCRATCH_BYTES) ? NULL : scratch;
+}
 
 static void *callers_scratch(void) {
     pthread_once(&once, set_up);
