@@ -93,7 +93,8 @@ clean:
 
 # The build's own packages stay in the environment, for the rebuilds below.
 .venv/installed: pyproject.toml | .venv/pyvenv.cfg
-	$(INSTALL) 'setuptools>=77' Cython numpy
+	$(INSTALL) --upgrade setuptools Cython
+	$(INSTALL) numpy
 	$(INSTALL) --no-build-isolation --check-build-dependencies --editable '.[test]'
 	touch $@
 
