@@ -22,6 +22,7 @@ from ._ops.reorder import (
     reorder_batched_sequence_embeddings,
     reorder_requests,
 )
+from ._ops.search import score, top_k
 from ._runtime.dispatch import available_isas, get_isa, use_isa
 from ._runtime.info import show_runtime
 from ._runtime.threads import get_num_threads, set_num_threads
@@ -69,8 +70,10 @@ __all__ = [
     "reorder_batched_sequence_embeddings",
     "reorder_requests",
     "save",
+    "score",
     "set_num_threads",
     "show_runtime",
+    "top_k",
     "use_isa",
 ]
 

@@ -36,6 +36,7 @@ cdef extern from "runtime/kernels.h" nogil:
         const char *isa
         pe_kernel *pooling
         pe_kernel *sequence
+        pe_kernel *search
         pe_kernel *quantize
         pe_kernel *cumsum
         pe_kernel *reorder

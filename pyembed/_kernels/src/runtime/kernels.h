@@ -7,6 +7,7 @@
 #define PE_EACH_KERNEL(apply)                                                                      \
     apply(pooling)                                                                                 \
     apply(sequence)                                                                                \
+    apply(search)                                                                                  \
     apply(quantize)                                                                                \
     apply(cumsum)                                                                                  \
     apply(reorder)                                                                                 \

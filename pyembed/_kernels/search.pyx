@@ -1,0 +1,171 @@
+"""Scores of queries against a table's rows, and the best rows for each query."""
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint8_t
+
+from . cimport contract as c
+from .arrays cimport (
+    allocate, close_result, describe_ints, describe_reals, describe_rows, open_result, shape_of,
+)
+from .runtime cimport active_kernels, active_tuning, check, run_without_gil
+
+import numpy as np
+
+from .runtime import KernelFault
+
+
+cdef extern from "search/plan.h" nogil:
+    ctypedef enum pe_search_stage:
+        PE_PREPARE_QUERIES
+
+    ctypedef enum pe_sieve:
+        PE_ANY_SIEVE
+
+    ctypedef struct pe_sieve_probe:
+        pe_sieve forced
+        int64_t discarded
+
+    ctypedef enum pe_bags_kind:
+        PE_NO_BAG, PE_SHARED_BAG, PE_OWN_BAGS
+
+    ctypedef struct pe_row_bags:
+        pe_bags_kind kind
+        c.pe_vector ids
+        const int64_t *offsets
+        int64_t size
+
+    ctypedef struct pe_search:
+        c.pe_rows table
+        pe_metric metric
+        c.pe_vector queries, bias
+        int64_t num_queries, k
+        pe_row_bags candidates, excluded
+        uint8_t *scores
+        int64_t scores_stride
+        int64_t *best_rows
+        const c.pe_tuning *tuning
+        pe_sieve_probe *probe
+        pe_search_stage stage
+
+    ctypedef c.pe_outcome pe_runner(c.pe_kernel *kernel, const void *job, double cost)
+
+    int64_t num_candidates(const pe_search *job)
+    c.pe_outcome run_search(pe_search *job, c.pe_kernel *kernel, pe_runner *run, bint checks_first)
+
+cnp.import_array()
+
+cdef cnp.dtype FLOAT32 = np.dtype(np.float32), INT64 = np.dtype(np.int64)
+
+SIEVES = ("none", "row", "panel")
+cdef pe_sieve_probe probe
+cdef bint is_probing = False
+
+
+def start_probe(forced):
+    """For tests: takes the sieve of this name, if any, wherever it fits, and never gives it up."""
+    global is_probing
+    probe.forced = PE_ANY_SIEVE if forced is None else <pe_sieve><int>SIEVES.index(forced)
+    probe.discarded, is_probing = 0, True
+
+
+def stop_probe():
+    """Returns how many pairs of query and row needed no exact score."""
+    global is_probing
+    is_probing = False
+    return probe.discarded
+
+
+cdef int start_job(
+    pe_search *job, cnp.ndarray queries, table, pe_metric metric, cnp.ndarray bias
+) except -1:
+    describe_rows(table, "table", &job.table)
+    describe_reals(queries, "queries", &job.queries)
+    if queries.shape[queries.ndim - 1] != job.table.dim:
+        raise ValueError(
+            f"queries has shape {shape_of(queries)}, but the table's rows have a width of "
+            f"{job.table.dim}"
+        )
+    if bias is not None and (bias.ndim != 1 or bias.shape[0] != job.table.count):
+        raise ValueError(
+            f"bias has shape {shape_of(bias)}, but there must be one value for each of the "
+            f"table's {job.table.count} rows"
+        )
+    describe_reals(bias, "bias", &job.bias)
+    job.num_queries = queries.shape[0] if queries.ndim == 2 else 1
+    job.metric, job.k, job.excluded.kind = metric, 0, PE_NO_BAG
+    job.tuning, job.probe = active_tuning(), &probe if is_probing else NULL
+    return 0
+
+
+cdef int describe_bags(
+    cnp.ndarray ids, cnp.ndarray offsets, str name, int64_t num_queries, pe_row_bags *bags
+) except -1:
+    describe_ints(ids, name, &bags.ids)
+    bags.offsets, bags.size = NULL, 0
+    if ids is None or (offsets is None and ids.ndim == 1):
+        bags.kind = PE_NO_BAG if ids is None else PE_SHARED_BAG
+        return 0
+    bags.kind = PE_OWN_BAGS
+    cdef int64_t count = ids.shape[0] if offsets is None else offsets.shape[0] - 1
+    if count != num_queries:
+        raise ValueError(
+            f"{name} has {count} bags, but it must have one for each of the {num_queries} "
+            "queries, or be 1-D to serve them all"
+        )
+    if offsets is None:
+        bags.size = ids.shape[1]
+    else:
+        bags.offsets = <int64_t *>offsets.data
+    return 0
+
+
+cdef int finish_job(pe_search *job, bint checks_first) except -1:
+    cdef c.pe_outcome outcome
+    with nogil:
+        outcome = run_search(
+            job, active_kernels().search, <pe_runner *>run_without_gil, checks_first
+        )
+    if outcome.status == c.PE_BAD_INDEX and job.stage == PE_PREPARE_QUERIES:
+        raise KernelFault("excluded", outcome.position)
+    return check(outcome)
+
+
+cdef cnp.ndarray score(
+    cnp.ndarray queries, table, pe_metric metric, cnp.ndarray bias, cnp.ndarray rows,
+    cnp.ndarray offsets, cnp.ndarray out,
+):
+    cdef pe_search job
+    start_job(&job, queries, table, metric, bias)
+    describe_bags(rows, offsets, "rows", job.num_queries, &job.candidates)
+    cdef bint is_shared = job.candidates.kind != PE_OWN_BAGS
+    if queries.ndim == 1 or offsets is not None:
+        shape = (num_candidates(&job),)
+    else:
+        shape = (job.num_queries, num_candidates(&job) if is_shared else job.candidates.size)
+    inputs = None if out is None else (queries, table, bias, rows)
+    cdef cnp.ndarray result = open_result(out, shape, FLOAT32, inputs, is_shared)
+    job.scores = <uint8_t *>result.data
+    job.scores_stride = result.strides[0] if is_shared else 0
+    finish_job(&job, out is not None)
+    return close_result(out, result)
+
+
+cdef tuple top_k(
+    cnp.ndarray queries, table, pe_metric metric, cnp.ndarray bias, k, cnp.ndarray rows,
+    cnp.ndarray offsets, cnp.ndarray exclude, cnp.ndarray exclude_offsets,
+):
+    cdef pe_search job
+    start_job(&job, queries, table, metric, bias)
+    describe_bags(rows, offsets, "rows", job.num_queries, &job.candidates)
+    describe_bags(exclude, exclude_offsets, "exclude", job.num_queries, &job.excluded)
+    if not 1 <= k < 1 << 40:
+        raise ValueError(f"k must be at least 1 and below 2**40, not {k}")
+    shape = (k,) if queries.ndim == 1 else (job.num_queries, k)
+    try:
+        best_rows, scores = allocate(shape, INT64), allocate(shape, FLOAT32)
+    except ValueError as error:
+        raise type(error)(f"k={k} is too large: {error}") from None
+    job.k, job.best_rows = k, <int64_t *>best_rows.data
+    job.scores, job.scores_stride = <uint8_t *>scores.data, job.k * sizeof(float)
+    finish_job(&job, False)
+    return scores, best_rows

@@ -1,0 +1,105 @@
+/* New entries wait until there are an eighth as many as the best, and are then sorted and merged
+   in. That costs O(log k) each for any k, and leaves the best in order. */
+
+#include "search/best.h"
+
+enum { INSERTION_SORT_MOST = 8 };
+
+static void sort_entries(pe_entry *entries, int64_t count, pe_entry *spare) {
+    if (count <= INSERTION_SORT_MOST) {
+        for (int64_t i = 1, at; i < count; i++) {
+            const pe_entry entry = entries[i];
+            for (at = i; at && beats(entry, entries[at - 1]); at--) entries[at] = entries[at - 1];
+            entries[at] = entry;
+        }
+        return;
+    }
+    const int64_t half = count / 2;
+    sort_entries(entries, half, spare);
+    sort_entries(entries + half, count - half, spare);
+    memcpy(spare, entries, half * sizeof *entries);
+    const pe_entry *left = spare, *right = entries + half;
+    pe_entry *next = entries;
+    while (left < spare + half && right < entries + count) {
+        const bool takes_right = beats(*right, *left);
+        *next++ = *(takes_right ? right : left);
+        right += takes_right, left += !takes_right;
+    }
+    memcpy(next, left, (spare + half - left) * sizeof *entries);
+}
+
+PE_INLINE bool holds(const pe_best *best, pe_entry entry) {
+    const pe_entry *low = best->entries;
+    for (int64_t left = best->count; left > 1; left -= left / 2)
+        low += beats(entry, low[left / 2]) ? 0 : left / 2;
+    return best->count && low->row == entry.row;
+}
+
+/* A row that is named twice has the same key both times. Returns how many entries are left. */
+static int64_t drop_repeats(const pe_best *best, pe_entry *sorted, int64_t count) {
+    int64_t kept = 0;
+    for (int64_t i = 0; i < count; i++)
+        if (!(kept && sorted[kept - 1].row == sorted[i].row) && !holds(best, sorted[i]))
+            sorted[kept++] = sorted[i];
+    return kept;
+}
+
+static void merge_waiting(const pe_search *job, pe_query *query) {
+    pe_best *best = &query->best;
+    const int64_t capacity = job->capacity;
+    pe_entry *entries = best->entries, *waiting = entries + capacity;
+    int64_t old = best->count, fresh = best->num_waiting;
+    sort_entries(waiting, fresh, waiting + job->waiting_room);
+    if (job->candidates.kind != PE_NO_BAG) fresh = drop_repeats(best, waiting, fresh);
+    while (old + fresh > capacity) {
+        const bool drops_old = old && (!fresh || beats(waiting[fresh - 1], entries[old - 1]));
+        old -= drops_old, fresh -= !drops_old;
+    }
+    best->count = old + fresh, best->num_waiting = 0;
+    for (; fresh; fresh--) {
+        const pe_entry entry = waiting[fresh - 1];
+        for (; old && beats(entry, entries[old - 1]); old--)
+            entries[old + fresh - 1] = entries[old - 1];
+        entries[old + fresh - 1] = entry;
+    }
+    if (capacity && best->count == capacity)
+        __atomic_store(&query->bar, &entries[capacity - 1].key, __ATOMIC_RELAXED);
+}
+
+void PE_VARIANT(offer_rows)(const pe_search *job, pe_query *query, const row_block *block,
+                            const row_floats *keys, row_set offered) {
+    pe_best *best = &query->best;
+    const int64_t capacity = job->capacity;
+    const pe_entry *worst = best->entries + capacity - 1;
+    pthread_mutex_lock(&best->lock);
+    /* All the ties of a table of equal rows lose at once. */
+    if (best->count == capacity && block->is_ascending && block->numbers[0] > worst->row)
+        offered &= rows_reaching(block, keys, worst->key, true);
+    for (; offered; offered &= offered - 1) {
+        const int i = __builtin_ctzll(offered);
+        const pe_entry entry = {keys->of[i], block->numbers[i]};
+        if (best->count == capacity && !beats(entry, *worst)) continue;
+        if (best->num_slots && *slot_for(best, entry.row) >= 0) continue;
+        best->entries[capacity + best->num_waiting++] = entry;
+        if (best->num_waiting == job->waiting_room) merge_waiting(job, query);
+    }
+    pthread_mutex_unlock(&best->lock);
+}
+
+pe_outcome PE_VARIANT(write_best)(const pe_search *job, pe_task task) {
+    const span mine = share_of(job->batch.end - job->batch.begin, task);
+    const float sign = key_sign(job->metric);
+    for (int64_t i = mine.begin; i < mine.end; i++) {
+        pe_best *best = &job->prepared[i].best;
+        float *scores = (float *)(job->scores + (job->batch.begin + i) * job->scores_stride);
+        int64_t *rows = job->best_rows + (job->batch.begin + i) * job->k;
+        merge_waiting(job, &job->prepared[i]);
+        pthread_mutex_destroy(&best->lock);
+        for (int64_t at = 0; at < job->k; at++) {
+            const pe_entry none = {-__builtin_inff(), -1};
+            const pe_entry entry = at < best->count ? best->entries[at] : none;
+            scores[at] = sign * entry.key, rows[at] = entry.row;
+        }
+    }
+    return PE_DONE;
+}

@@ -1,0 +1,104 @@
+/* The job of scoring rows against queries, and of keeping the best rows of each.
+
+   Queries are taken a batch at a time, through the stages that plan.h runs. */
+#pragma once
+
+#include <pthread.h>
+
+#include "formats/row_format.h"
+#include "runtime/tuning.h"
+
+enum {
+    PE_MAX_BATCH = 1024,
+    PE_MAX_STAGED_WIDTH = 4096, /* wider rows are scored a query at a time, with no sieve */
+};
+
+typedef enum { PE_PREPARE_QUERIES, PE_SCAN_ROWS, PE_WRITE_BEST } pe_search_stage;
+
+typedef enum { PE_DOT, PE_COSINE, PE_L2 } pe_metric;
+
+/* The first pass, which proves from integer products that most rows are not among the best. */
+typedef enum {
+    PE_NO_SIEVE,
+    PE_ROW_SIEVE,   /* integer rows as they are stored, a query at a time */
+    PE_PANEL_SIEVE, /* any rows, laid out once for many queries */
+    PE_ANY_SIEVE,
+} pe_sieve;
+
+/* For tests: takes one sieve wherever it fits, and counts the pairs of query and row it spared. */
+typedef struct {
+    pe_sieve forced;
+    int64_t discarded;
+} pe_sieve_probe;
+
+typedef enum { PE_NO_BAG, PE_SHARED_BAG, PE_OWN_BAGS } pe_bags_kind;
+
+/* Row numbers for the queries. */
+typedef struct {
+    pe_bags_kind kind;
+    pe_vector ids;
+    const int64_t *offsets; /* private and checked; without them, each bag has `size` ids */
+    int64_t size;
+} pe_row_bags;
+
+PE_INLINE int64_t bag_begin(const pe_row_bags *bags, int64_t query) {
+    return bags->offsets ? bags->offsets[query] : query * bags->size;
+}
+
+/* A key is a score, negated if smaller is better. */
+typedef struct {
+    float key;
+    int64_t row;
+} pe_entry;
+
+/* A query's best rows so far, which all threads share. */
+typedef struct {
+    pthread_mutex_t lock;
+    pe_entry *entries; /* `count` in order; the waiting ones start at the job's `capacity` */
+    int64_t count, num_waiting;
+    int64_t *excluded; /* a hash set of rows, with -1 in empty slots */
+    int64_t num_slots;
+} pe_best;
+
+/* A query rounded to bytes, as step * weights + residue. bounds.h uses the rest. */
+typedef struct {
+    int8_t *weights;
+    float step, offset, sum, residue, length, constant;
+} pe_rounded;
+
+typedef struct {
+    _Alignas(64) float *values; /* in the order in which rows decode, then zeros */
+    float sum;
+    float bar; /* no lower key can be among the best; it only rises, and is read without the lock */
+    pe_rounded rounded;
+    pe_best best;
+} pe_query;
+
+typedef struct {
+    pe_rows table;
+    pe_metric metric;
+    pe_vector queries; /* one after another */
+    int64_t num_queries;
+    pe_vector bias; /* one for each row of the table; without data, none */
+    pe_row_bags candidates, excluded;
+    int64_t k; /* 0 asks for every score */
+    /* A row of scores for each query; every score of PE_OWN_BAGS is at its id's position instead.
+     */
+    uint8_t *scores;
+    int64_t scores_stride;
+    int64_t *best_rows;
+    const pe_tuning *tuning;
+    pe_sieve_probe *probe; /* or NULL */
+
+    /* The plan sets the rest. */
+    pe_search_stage stage;
+    pe_sieve sieve;
+    int64_t capacity, waiting_room; /* of each pe_best; as much again follows, for sorting */
+    span batch;
+    pe_query *prepared; /* the batch */
+} pe_search;
+
+/* Of all queries, unless each has its own. */
+PE_INLINE int64_t num_candidates(const pe_search *job) {
+    return job->candidates.kind == PE_NO_BAG ? job->table.count : job->candidates.ids.count;
+}

@@ -1,0 +1,278 @@
+/* Takes a task's share of the candidates past its share of the queries, a block at a time. */
+
+#include "formats/floats.h"
+#include "search/best.h"
+#include "search/exact.h"
+#include "search/prepare.h"
+#include "search/sieve.h"
+
+enum {
+    LEAST_STAGED_QUERIES = 3,
+    LEAST_TASK_ROWS = 256, /* with fewer, tasks divide the queries too */
+    STRETCH_ROWS = 4096,
+    MOST_STRETCHES = 512,
+    LONGEST_REST = 32, /* in blocks */
+    WINDOW = BLOCK_ROWS + PE_MAX_DISTANCE + GROUP_ROWS,
+};
+
+typedef struct {
+    union {
+        staged_rows staged;
+        sieve_memory sieve;
+    };
+    row_floats bias;
+    row_address rows[WINDOW];
+    int64_t numbers[WINDOW];
+    row_set survivors[PE_MAX_BATCH];
+    pe_query *unsieved[PE_MAX_BATCH];
+
+    const pe_search *job;
+    pe_ids input;
+    pe_feature row_numbers;
+    pe_segment segments[2];
+    id_walk walk;
+    row_block shape;     /* what all blocks have in common */
+    int rest, next_rest; /* blocks to go without the sieve: now, and after it next fails */
+} scanner;
+
+_Static_assert(sizeof(scanner) <= PE_SCRATCH_BYTES, "a scanner must fit in a task's scratch");
+
+/* Scoring a block */
+
+/* `position` is that of the block's first row among the candidates. */
+PE_INLINE void deliver(const pe_search *job, pe_query *query, const row_block *block,
+                       int64_t position, row_floats *scores) {
+    if (job->k) {
+        keep_best(job, query, block, scores);
+        return;
+    }
+    const int64_t number = job->batch.begin + (query - job->prepared);
+    uint8_t *out = job->scores + number * job->scores_stride + position * sizeof(float);
+    memcpy(out, scores, block->count * sizeof(float));
+}
+
+static void score_rows(const pe_search *job, pe_query *query, const row_block *block,
+                       int64_t position) {
+    row_floats scores;
+    PE_VARIANT(score_block)(job, block, query, &scores);
+    deliver(job, query, block, position, &scores);
+}
+
+static void score_for_all(scanner *s, pe_query *const *queries, int count, const row_block *block,
+                          int64_t position) {
+    const pe_search *job = s->job;
+    if (count < LEAST_STAGED_QUERIES || job->table.dim > PE_MAX_STAGED_WIDTH) {
+        for (int q = 0; q < count; q++) score_rows(job, queries[q], block, position);
+        return;
+    }
+    const int most = most_staged_rows(&job->table);
+    for (int first = 0; first < block->count; first += most) {
+        const row_block part = part_of(block, first, most);
+        PE_VARIANT(stage_block)(job, &part, &s->staged);
+        for (int q = 0; q < count; q += TILE_QUERIES) {
+            const int tile = min64(TILE_QUERIES, count - q);
+            row_floats scores[TILE_QUERIES];
+            PE_VARIANT(score_staged)(job, &part, &s->staged, queries + q, tile, scores);
+            for (int i = 0; i < tile; i++)
+                deliver(job, queries[q + i], &part, position + first, &scores[i]);
+        }
+    }
+}
+
+static void score_survivors(const pe_search *job, pe_query *query, const row_block *block,
+                            row_set survivors) {
+    row_address rows[SCAN_ROWS];
+    int64_t numbers[SCAN_ROWS];
+    row_floats bias;
+    row_block few = {.rows = rows, .numbers = numbers, .bias = block->bias ? bias.of : NULL};
+    few.is_ascending = block->is_ascending, few.has_room = block->has_room;
+    for (; survivors; survivors &= survivors - 1, few.count++) {
+        const int i = __builtin_ctzll(survivors);
+        rows[few.count] = block->rows[i], numbers[few.count] = block->numbers[i];
+        if (!block->bias) continue;
+        if (few.count % LANES == 0) bias.vectors[few.count / LANES] = (vec){0};
+        bias.of[few.count] = block->bias[i];
+    }
+    score_rows(job, query, &few, 0);
+}
+
+/* Scores the rows that survive. Returns how many queries have so many that they had better score
+   the whole block, and lists them in `unsieved`. */
+static int sieve_and_score(scanner *s, pe_query *queries, int count, const row_block *block) {
+    const pe_search *job = s->job;
+    const int too_many = block->count / (count < LEAST_STAGED_QUERIES ? 2 : 4);
+    int num_unsieved = 0, num_scored = 0;
+    PE_VARIANT(sieve_block)(job, block, queries, count, &s->sieve, s->survivors);
+    for (int q = 0; q < count; q++) {
+        if (!s->survivors[q]) continue;
+        const int num_survivors = __builtin_popcountll(s->survivors[q]);
+        if (num_survivors > too_many && !job->probe) {
+            s->unsieved[num_unsieved++] = queries + q;
+            continue;
+        }
+        score_survivors(job, queries + q, block, s->survivors[q]);
+        num_scored += num_survivors;
+    }
+    if (unlikely(job->probe))
+        add_to_tally(&job->probe->discarded, count * block->count - num_scored);
+    /* A sieve that does not pay is tried ever more rarely. */
+    const bool has_paid = 2 * num_unsieved <= count;
+    s->rest = has_paid ? 0 : s->next_rest;
+    s->next_rest = has_paid ? 0 : min64(2 * s->next_rest + 1, LONGEST_REST);
+    return num_unsieved;
+}
+
+static void search_block(scanner *s, span queries, const row_block *block, int64_t position) {
+    pe_query *first = s->job->prepared + queries.begin;
+    int count = queries.end - queries.begin;
+    if (s->job->sieve && !s->rest) {
+        count = sieve_and_score(s, first, count, block);
+    } else {
+        s->rest -= s->rest > 0;
+        for (int q = 0; q < count; q++) s->unsieved[q] = first + q;
+    }
+    score_for_all(s, s->unsieved, count, block, position);
+}
+
+/* From candidates to blocks */
+
+static void start_scanner(scanner *s, const pe_search *job) {
+    const pe_rows *table = &job->table;
+    const double table_bytes = (double)table->count * table->row_bytes;
+    const double bytes_read = (double)num_candidates(job) * max64(table->row_bytes, LINE);
+    s->job = job;
+    s->rest = s->next_rest = 0;
+    s->row_numbers = (pe_feature){.rows = {.count = table->count, .stride = 1}, .padding = -1};
+    s->segments[0] = (pe_segment){.feature = &s->row_numbers};
+    s->segments[1] = (pe_segment){.position = job->candidates.ids.count};
+    s->input = (pe_ids){job->candidates.ids,
+                        s->segments,
+                        1,
+                        PE_STRICT,
+                        residence_of(job->tuning, table_bytes, bytes_read),
+                        job->tuning};
+    s->shape = (row_block){.prefetch = plan_prefetch(&s->input, table, table->row_bytes, false)};
+    s->shape.is_ascending = job->candidates.kind == PE_NO_BAG;
+    s->shape.is_stream =
+        s->shape.is_ascending && table->stride > 0 && table->stride < table->row_bytes + LINE;
+}
+
+PE_INLINE row_address address_in(const pe_rows *table, int64_t row) {
+    return (uintptr_t)table->data + (uint64_t)row * table->stride;
+}
+
+static void read_bias(const pe_vector *bias, const row_block *block, row_floats *values) {
+    const bool is_float32 = is_plain(bias, PE_F32);
+    values->vectors[vectors_in(block) - 1] = (vec){0};
+    if (is_float32 && block->is_ascending) {
+        memcpy(values, address_of(bias, block->numbers[0]), block->count * sizeof(float));
+        return;
+    }
+    for (int i = 0; i < block->count; i++)
+        values->of[i] = load_real(bias->type, bias->data + block->numbers[i] * bias->stride);
+}
+
+/* The query whose own bag holds a position: `from` or a later one. */
+PE_INLINE int64_t owner_of(const pe_search *job, int64_t position, int64_t from) {
+    while (bag_begin(&job->candidates, job->batch.begin + from + 1) <= position) from++;
+    return from;
+}
+
+/* Fills `rows` for `count` candidates and those that will be prefetched. */
+static pe_outcome find_rows(scanner *s, int64_t position, int count, const int64_t **numbers) {
+    const pe_rows table = s->job->table;
+    const int ahead = s->shape.is_stream ? 0 : PE_MAX_DISTANCE;
+    if (s->shape.is_ascending) {
+        row_address row = address_in(&table, position);
+        for (int i = 0; i < count + ahead; i++, row += (uint64_t)table.stride)
+            s->numbers[i] = position + i, s->rows[i] = row;
+        *numbers = s->numbers;
+        return PE_DONE;
+    }
+    const pe_outcome outcome = walk_rows(&s->walk, position, count, numbers);
+    if (outcome.status) return outcome;
+    for (int i = 0; i < count + ahead; i++) s->rows[i] = address_in(&table, (*numbers)[i]);
+    return PE_DONE;
+}
+
+/* With PE_OWN_BAGS, each candidate meets only the query whose bag it is in. */
+static pe_outcome search_stretch(scanner *s, span queries, span positions) {
+    const pe_search *job = s->job;
+    const pe_rows *table = &job->table;
+    const bool is_dense = s->shape.is_stream && table->stride == table->row_bytes;
+    const int64_t rows_with_room = is_dense ? table->count - ceil_div(OVERREAD, table->stride) : 0;
+    start_walk(&s->walk, &s->input, 0, positions);
+    s->walk.cold = false; /* it would take the numbers for addresses */
+    for (int64_t start = positions.begin; start < positions.end; start += BLOCK_ROWS) {
+        const int count = min64(BLOCK_ROWS, positions.end - start);
+        const int64_t *numbers;
+        const pe_outcome outcome = find_rows(s, start, count, &numbers);
+        if (outcome.status) return outcome;
+        row_block block = s->shape;
+        if (start == positions.begin && !block.is_stream) {
+            const int first = min64(count, max64(block.prefetch.soon, block.prefetch.later));
+            for (int i = 0; i < first; i++) prefetch_row(TO_L2, s->rows[i], table->row_bytes);
+        }
+        for (int i = 0; i < count; i += block.count) {
+            block.rows = s->rows + i, block.numbers = numbers + i;
+            block.count = min64(SCAN_ROWS, count - i);
+            if (job->candidates.kind == PE_OWN_BAGS) {
+                queries.begin = owner_of(job, start + i, queries.begin);
+                queries.end = queries.begin + 1;
+                const int64_t end = bag_begin(&job->candidates, job->batch.begin + queries.end);
+                block.count = min64(block.count, end - start - i);
+            }
+            block.has_room = start + i + block.count <= rows_with_room;
+            if (job->bias.data) read_bias(&job->bias, &block, &s->bias), block.bias = s->bias.of;
+            search_block(s, queries, &block, start + i);
+        }
+    }
+    return PE_DONE;
+}
+
+/* Dividing the work */
+
+/* A step that visits all of `count` places, each far from the few before it. */
+static int scattering_step(int count) {
+    for (int step = count * 0.618 + 1;; step++) {
+        int divisor = count;
+        for (int other = step, rest; other; divisor = other, other = rest) rest = divisor % other;
+        if (divisor == 1) return step;
+    }
+}
+
+/* In a table whose scores rise from row to row, every row is the best so far. Taking stretches of
+   it out of order sets a high bar early. Candidates go in order, to report the first bad one. */
+static pe_outcome search_shared_rows(scanner *s, pe_task task) {
+    const pe_search *job = s->job;
+    const int64_t num_rows = num_candidates(job), num_queries = job->batch.end - job->batch.begin;
+    const int query_tasks =
+        min64(num_queries, ceil_div(task.count, max64(num_rows / LEAST_TASK_ROWS, 1)));
+    const int row_tasks = task.count / query_tasks, row_task = task.index / query_tasks;
+    if (row_task >= row_tasks) return PE_DONE;
+    const span queries = share_of(num_queries, (pe_task){task.index % query_tasks, query_tasks, 0});
+    const bool scatters = job->k && job->candidates.kind == PE_NO_BAG;
+    const int worthwhile = scatters ? min64(num_rows / STRETCH_ROWS, MOST_STRETCHES) : 0;
+    const int each = max64(worthwhile / row_tasks, 1), count = each * row_tasks;
+    const int64_t step = scatters ? scattering_step(count) : 1;
+    for (int turn = row_task * each; turn < (row_task + 1) * each; turn++) {
+        const span blocks =
+            share_of(ceil_div(num_rows, SCAN_ROWS), (pe_task){turn * step % count, count, 0});
+        const span positions = {blocks.begin * SCAN_ROWS, min64(blocks.end * SCAN_ROWS, num_rows)};
+        const pe_outcome outcome = search_stretch(s, queries, positions);
+        if (outcome.status) return outcome;
+    }
+    return PE_DONE;
+}
+
+pe_outcome PE_VARIANT(search)(const void *untyped, pe_task task) {
+    const pe_search *job = untyped;
+    if (job->stage == PE_PREPARE_QUERIES) return PE_VARIANT(prepare_queries)(job, task);
+    if (job->stage == PE_WRITE_BEST) return PE_VARIANT(write_best)(job, task);
+    scanner *s = task.scratch;
+    start_scanner(s, job);
+    if (job->candidates.kind != PE_OWN_BAGS) return search_shared_rows(s, task);
+    const int64_t first = bag_begin(&job->candidates, job->batch.begin);
+    const span mine = share_of(bag_begin(&job->candidates, job->batch.end) - first, task);
+    return search_stretch(s, (span){0, 1}, (span){first + mine.begin, first + mine.end});
+}

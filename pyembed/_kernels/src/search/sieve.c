@@ -1,0 +1,302 @@
+/* Multiplies codes by rounded queries, a byte for each, and applies bounds.h to the products. */
+
+#include "search/sieve.h"
+
+#include "search/bounds.h"
+#include "search/exact.h"
+
+/* Reading codes */
+
+typedef struct {
+    int bits;
+    int64_t whole_vectors;
+    int tail_bytes; /* of a last vector that the row does not fill */
+    bool has_room;
+    bytes in_tail;
+} code_reader;
+
+PE_INLINE code_reader reader_of(int bits, int64_t dim, bool has_room) {
+    const int left = (uint64_t)(dim * bits) % (8 * VEC_BYTES);
+    const ivec lane_left = left - 32 * lane_numbers();
+    const uvec partial = (uvec){0} + ((1u << left % 32) - 1);
+    return (code_reader){bits, (uint64_t)(dim * bits) / (8 * VEC_BYTES), (left + 7) / 8, has_room,
+                         (bytes)((uvec)(lane_left >= 32) | ((uvec)(lane_left > 0) & partial))};
+}
+
+PE_INLINE bytes read_codes(const code_reader *reader, const uint8_t *codes, int64_t number,
+                           bool is_tail) {
+    const chunk raw = {codes + number * VEC_BYTES, !is_tail || reader->has_room,
+                       reader->tail_bytes};
+    return is_tail ? (bytes)vec_from_f32(raw) & reader->in_tail : (bytes)vec_from_f32(raw);
+}
+
+PE_INLINE bytes each_byte(uint8_t value) { return (bytes)((uvec){0} + value * 0x01010101u); }
+
+PE_INLINE bytes part_of_codes(int bits, bytes packed, int part) {
+    return bits == 8 ? packed : (bytes)((uvec)packed >> part * bits) & each_byte((1 << bits) - 1);
+}
+
+/* Adds the codes of a vector to each lane's sum, and their squares to another. */
+PE_INLINE void add_moments(int bits, bytes packed, ivec *sum, ivec *squares) {
+    bytes codes = {0}, products = {0};
+    PE_UNROLL for (int p = 0; p < 8 / bits; p++) {
+        const bytes part = part_of_codes(bits, packed, p);
+        codes = (bytes)((uvec)codes + (uvec)part);
+        products = add_products(products, part, bits == 8 ? part_of_codes(4, part, 0) : part);
+    }
+    *sum += finish_products(add_products((bytes){0}, codes, each_byte(1)));
+    *squares += finish_products(products);
+    if (bits == 8) /* two squares of bytes would not fit in 16 bits */
+        *squares += finish_products(add_products((bytes){0}, packed, part_of_codes(4, packed, 1)))
+                    << 4;
+}
+
+/* The row sieve */
+
+typedef struct {
+    const uint8_t *codes[GROUP_ROWS];
+    ivec products[GROUP_ROWS], sums[GROUP_ROWS], squares[GROUP_ROWS];
+} code_group;
+
+PE_INLINE void add_vector(bool with_moments, const code_reader *reader, const bytes *weights,
+                          int64_t number, bool is_tail, code_group *group) {
+    const int parts = 8 / reader->bits;
+    PE_UNROLL for (int r = 0; r < GROUP_ROWS; r++) {
+        const bytes packed = read_codes(reader, group->codes[r], number, is_tail);
+        bytes products = {0};
+        PE_UNROLL for (int p = 0; p < parts; p++) products = add_products(
+            products, part_of_codes(reader->bits, packed, p), weights[number * parts + p]);
+        group->products[r] += finish_products(products);
+        if (with_moments) add_moments(reader->bits, packed, &group->sums[r], &group->squares[r]);
+    }
+}
+
+PE_INLINE vec fold_ints(const ivec *four) {
+    return fold_four(AS_INTS, (vec[]){(vec)four[0], (vec)four[1], (vec)four[2], (vec)four[3]});
+}
+
+PE_INLINE void total_groups(const row_block *block, vec *groups, ivec *totals) {
+    pad_groups(block, groups);
+    for (int v = 0, count = vectors_in(block); v < count; v++)
+        totals[v] = (ivec)fold_quads(AS_INTS, groups + v * QUADS);
+}
+
+PE_INLINE void multiply_rows(int bits, bool with_moments, const pe_rows *table,
+                             const row_block *block, const bytes *weights, ivec *totals,
+                             row_summary *summary) {
+    const code_reader reader = reader_of(bits, table->dim, block->has_room);
+    vec products[SCAN_GROUPS], sums[SCAN_GROUPS], squares[SCAN_GROUPS];
+    for (int first = 0, g = 0; first < block->count; first += GROUP_ROWS, g++) {
+        stream_ahead ahead = prefetch_rows(block, table, first, GROUP_ROWS);
+        code_group group;
+        PE_UNROLL for (int r = 0; r < GROUP_ROWS; r++) {
+            group.codes[r] = row_in(block, first + r) + table->codes_at;
+            group.products[r] = group.sums[r] = group.squares[r] = (ivec){0};
+        }
+        for (int64_t number = 0; number < reader.whole_vectors; number++) {
+            prefetch_stream(&ahead, GROUP_ROWS * VEC_BYTES);
+            add_vector(with_moments, &reader, weights, number, false, &group);
+        }
+        if (reader.tail_bytes) {
+            prefetch_stream(&ahead, GROUP_ROWS * VEC_BYTES);
+            add_vector(with_moments, &reader, weights, reader.whole_vectors, true, &group);
+        }
+        products[g] = fold_ints(group.products);
+        if (with_moments) sums[g] = fold_ints(group.sums), squares[g] = fold_ints(group.squares);
+    }
+    total_groups(block, products, totals);
+    if (!with_moments) return;
+    total_groups(block, sums, summary->code_sums);
+    total_groups(block, squares, summary->code_squares);
+}
+
+PE_INLINE void multiply_any_rows(bool with_moments, const pe_rows *table, const row_block *block,
+                                 const bytes *weights, ivec *totals, row_summary *summary) {
+    switch (bits_of(table->format)) {
+    case 8: multiply_rows(8, with_moments, table, block, weights, totals, summary); break;
+    case 4: multiply_rows(4, with_moments, table, block, weights, totals, summary); break;
+    default: multiply_rows(2, with_moments, table, block, weights, totals, summary);
+    }
+}
+
+static void sieve_rows(const pe_search *job, const row_block *block, const pe_query *queries,
+                       int count, row_set *survivors) {
+    row_summary summary;
+    row_terms terms[SCAN_VECTORS];
+    ivec products[SCAN_VECTORS];
+    for (int q = 0; q < count; q++) {
+        const pe_rounded *query = &queries[q].rounded;
+        const bytes *weights = (const bytes *)query->weights;
+        if (q == 0 && needs_moments(job))
+            multiply_any_rows(true, &job->table, block, weights, products, &summary);
+        else
+            multiply_any_rows(false, &job->table, block, weights, products, &summary);
+        if (q == 0) {
+            read_params(&job->table, block, &summary.params);
+            find_terms(job, block, &summary, terms);
+        }
+        const float bar = sieve_bar(&queries[q]);
+        row_set rows = 0;
+        for (int v = 0; v < vectors_in(block); v++)
+            rows |= may_reach(&terms[v], query, products[v], bar) << v * LANES;
+        survivors[q] = rows & first_rows(block->count);
+    }
+}
+
+/* The panel sieve. With a row in each lane, no product has to be totalled across lanes. */
+
+enum { PANEL_QUERIES = 4, PANEL_VECTORS = REGISTER_ACCUMULATORS >= 16 ? 4 : 2 };
+
+PE_INLINE int panel_steps(const pe_rows *table) {
+    const int parts = parts_of(table->format);
+    return ceil_div(table->dim, 4 * parts) * parts;
+}
+
+/* Lays out LANES rows. */
+PE_INLINE void lay_out(int bits, int64_t dim, bool has_room, const uint8_t *const *codes,
+                       stream_ahead ahead, bytes *panel, ivec *code_sum, ivec *code_squares) {
+    const code_reader reader = reader_of(bits, dim, has_room);
+    const int parts = 8 / bits, num_words = ceil_div(dim, 4 * parts);
+    ivec sum = {0}, squares = {0};
+    for (int number = 0; number * LANES < num_words; number++) {
+        vec words[LANES];
+        prefetch_stream(&ahead, LANES * VEC_BYTES);
+        if (number < reader.whole_vectors) {
+            PE_UNROLL for (int r = 0; r < LANES; r++) words[r] =
+                (vec)read_codes(&reader, codes[r], number, false);
+        } else {
+            for (int r = 0; r < LANES; r++)
+                words[r] = (vec)read_codes(&reader, codes[r], number, true);
+        }
+        transpose(words);
+        for (int w = 0; w < min64(LANES, num_words - number * LANES); w++) {
+            PE_UNROLL for (int p = 0; p < parts; p++) *panel++ =
+                part_of_codes(bits, (bytes)words[w], p);
+            add_moments(bits, (bytes)words[w], &sum, &squares);
+        }
+    }
+    *code_sum = sum, *code_squares = squares;
+}
+
+/* Rounds a block's row of floats to codes around the middle one. */
+static void round_row(const pe_rows *table, const row_block *block, int i, vec *values,
+                      bytes *codes, row_summary *summary) {
+    const row_block row = part_of(block, i, 1);
+    const int width = ceil_div(table->dim, LANES), middle = ROUNDED_FLOAT_CODES / 2;
+    PE_VARIANT(decode_block)(table, &row, false, values);
+    for (int v = width; v % 4; v++) values[v] = (vec){0};
+    /* As integers, NaN is the largest magnitude, and so reaches the scale. */
+    ivec largest = (ivec)vec_splat(0x1p-60f);
+    vec squares[4] = {{0}}, errors[4] = {{0}};
+    for (int v = 0; v < width; v += 4) {
+        PE_UNROLL for (int j = 0; j < 4; j++) {
+            largest = ivec_max(largest, (ivec)vec_abs(values[v + j]));
+            squares[j] = vec_fma(values[v + j], values[v + j], squares[j]);
+        }
+    }
+    const int32_t largest_bits = -ivec_least(-largest);
+    const float scale = LOAD_AS(float, &largest_bits) * (1 / (middle - 1.125f));
+    const vec inverse = vec_splat(1 / scale);
+    for (int v = 0; v < width; v += 4) {
+        vec nearest[4];
+        PE_UNROLL for (int j = 0; j < 4; j++) {
+            const vec place = vec_fma(values[v + j], inverse, vec_splat(middle));
+            nearest[j] = (place + ROUNDER) - ROUNDER;
+            errors[j] = vec_fma(place - nearest[j], place - nearest[j], errors[j]);
+        }
+        *codes++ = round_to_u8(nearest);
+    }
+    const float error = vec_total((errors[0] + errors[1]) + (errors[2] + errors[3]));
+    summary->params.scales.of[i] = scale;
+    summary->params.biases.of[i] = -middle * scale;
+    summary->squares.of[i] = vec_total((squares[0] + squares[1]) + (squares[2] + squares[3]));
+    summary->errors.of[i] = scale * __builtin_sqrtf(error);
+}
+
+static void fill_panel(const pe_rows *table, const row_block *block, sieve_memory *memory,
+                       row_summary *summary) {
+    const bool has_codes = is_scaled(table->format), has_room = block->has_room || !has_codes;
+    const int bits = has_codes ? bits_of(table->format) : 8, steps = panel_steps(table);
+    if (!has_codes && block->count < SCAN_ROWS) memset(summary, 0, sizeof *summary);
+    for (int v = 0; v < vectors_in(block); v++) {
+        const int first = v * LANES, count = min64(LANES, block->count - first);
+        const uint8_t *codes[LANES];
+        stream_ahead ahead = {(uintptr_t)memory->rounded, 0};
+        if (has_codes) ahead = prefetch_rows(block, table, first, count);
+        for (int r = 0; r < count && !has_codes; r++)
+            round_row(table, block, first + r, memory->decoded, memory->rounded[r], summary);
+        for (int r = 0; r < LANES; r++)
+            codes[r] = has_codes ? row_in(block, first + r) + table->codes_at
+                                 : (const uint8_t *)memory->rounded[r < count ? r : 0];
+        bytes *panel = memory->panel + v * steps;
+        ivec *sum = &summary->code_sums[v], *squares = &summary->code_squares[v];
+        if (bits == 8) lay_out(8, table->dim, has_room, codes, ahead, panel, sum, squares);
+        if (bits == 4) lay_out(4, table->dim, has_room, codes, ahead, panel, sum, squares);
+        if (bits == 2) lay_out(2, table->dim, has_room, codes, ahead, panel, sum, squares);
+    }
+    if (has_codes) read_params(table, block, &summary->params);
+}
+
+/* Multiplies PANEL_VECTORS of rows by PANEL_QUERIES, and adds a run of steps to their totals. */
+PE_INLINE void multiply_tile(const bytes *const *rows, const int8_t *const *weights, span steps,
+                             ivec (*totals)[PANEL_VECTORS]) {
+    bytes sums[PANEL_QUERIES][PANEL_VECTORS];
+    PE_UNROLL for (int q = 0; q < PANEL_QUERIES; q++) {
+        PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[q][v] = (bytes){0};
+    }
+    for (int64_t step = steps.begin; step < steps.end; step++) {
+        PE_UNROLL for (int q = 0; q < PANEL_QUERIES; q++) {
+            const bytes four = (bytes)((uvec){0} + LOAD_AS(uint32_t, weights[q] + 4 * step));
+            PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[q][v] =
+                add_products(sums[q][v], rows[v][step], four);
+        }
+    }
+    PE_UNROLL for (int q = 0; q < PANEL_QUERIES; q++) {
+        PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) totals[q][v] =
+            steps.begin ? totals[q][v] + finish_products(sums[q][v]) : finish_products(sums[q][v]);
+    }
+}
+
+static void sieve_panel(const pe_search *job, const row_block *block, const pe_query *queries,
+                        int count, sieve_memory *memory, row_set *survivors) {
+    const int steps = panel_steps(&job->table), num_vectors = vectors_in(block);
+    const int run = weight_layout_of(PE_PANEL_SIEVE, &job->table).run;
+    row_summary summary;
+    row_terms terms[SCAN_VECTORS];
+    fill_panel(&job->table, block, memory, &summary);
+    find_terms(job, block, &summary, terms);
+    /* The last query, and the last vector of rows, stand in for those that a tile lacks. */
+    for (int first = 0; first < count; first += PANEL_QUERIES) {
+        const int num_queries = min64(PANEL_QUERIES, count - first);
+        const int8_t *weights[PANEL_QUERIES];
+        ivec totals[SCAN_VECTORS / PANEL_VECTORS][PANEL_QUERIES][PANEL_VECTORS];
+        PE_UNROLL for (int q = 0; q < PANEL_QUERIES; q++) weights[q] =
+            queries[first + min64(q, num_queries - 1)].rounded.weights;
+        for (int tile = 0; tile * PANEL_VECTORS < num_vectors; tile++) {
+            const bytes *rows[PANEL_VECTORS];
+            PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) rows[v] =
+                memory->panel + min64(tile * PANEL_VECTORS + v, num_vectors - 1) * steps;
+            for (int step = 0; step < steps; step += run)
+                multiply_tile(rows, weights, (span){step, min64(step + run, steps)}, totals[tile]);
+        }
+        for (int q = 0; q < num_queries; q++) {
+            const pe_query *query = &queries[first + q];
+            const float bar = sieve_bar(query);
+            row_set rows = 0;
+            PE_UNROLL for (int v = 0; v < SCAN_VECTORS; v++) {
+                if (v >= num_vectors) break;
+                const ivec products = totals[v / PANEL_VECTORS][q][v % PANEL_VECTORS];
+                rows |= may_reach(&terms[v], &query->rounded, products, bar) << v * LANES;
+            }
+            survivors[first + q] = rows & first_rows(block->count);
+        }
+    }
+}
+
+void PE_VARIANT(sieve_block)(const pe_search *job, const row_block *block, const pe_query *queries,
+                             int count, sieve_memory *memory, row_set *survivors) {
+    if (job->sieve == PE_ROW_SIEVE)
+        sieve_rows(job, block, queries, count, survivors);
+    else
+        sieve_panel(job, block, queries, count, memory, survivors);
+}

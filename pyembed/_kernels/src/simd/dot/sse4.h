@@ -1,0 +1,16 @@
+/* dot.h says what each function does. */
+#pragma once
+
+PE_INLINE bytes add_products(bytes sums, bytes codes, bytes weights) {
+    return _mm_add_epi16(sums, _mm_maddubs_epi16(codes, weights));
+}
+
+PE_INLINE ivec finish_products(bytes sums) { return (ivec)_mm_madd_epi16(sums, _mm_set1_epi16(1)); }
+
+PE_INLINE void unzip_lanes(vec a, vec b, vec *even, vec *odd) {
+    *even = _mm_shuffle_ps(a, b, 0x88);
+    *odd = _mm_shuffle_ps(a, b, 0xdd);
+}
+
+PE_INLINE uint64_t lane_bits(ivec mask) { return (unsigned)_mm_movemask_ps((vec)mask); }
+PE_INLINE vec vec_sqrt(vec a) { return _mm_sqrt_ps(a); }

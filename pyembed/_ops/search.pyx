@@ -1,0 +1,105 @@
+# cython: binding=True
+"""Scoring and exact search. They are compiled, as lookups are, to keep small calls short."""
+
+cimport numpy as cnp
+
+from .._args.arrays cimport as_choice, as_int, as_reals, view_of_out
+from .._args.bags cimport Bags, read_bags
+from .._kernels cimport search
+
+import numpy as np
+
+from .._args.errors import describe_item
+from .._kernels.runtime import KernelFault
+from .._table.table import as_rows, row_numbers
+
+cnp.import_array()
+
+cdef dict KERNEL_METRICS = {"dot": search.PE_DOT, "cosine": search.PE_COSINE, "l2": search.PE_L2}
+METRICS = tuple(KERNEL_METRICS)
+cdef Bags NO_BAGS = Bags.__new__(Bags)
+
+
+cdef search.pe_metric as_metric(metric) except *:
+    return KERNEL_METRICS[as_choice(metric, "metric", KERNEL_METRICS)]
+
+
+cdef Bags read_rows(value, str name):
+    if value is None:
+        return NO_BAGS
+    bags = read_bags(value, None, None, None, None, False, name, "weights", False, True)
+    return bags if bags.offsets is None else bags.flat()
+
+
+cdef bint is_matrix_in_lists(Bags bags) except -1:
+    """Whether NumPy would have read the caller's lists as a matrix."""
+    return bags.is_python_list and len(np.unique(np.diff(bags.offsets))) == 1
+
+
+cdef bad_query(cnp.ndarray queries, number):
+    query = np.atleast_2d(queries)[number]
+    with np.errstate(over="ignore", invalid="ignore"):
+        is_finite = np.isfinite(query.astype(np.float32))
+    if is_finite.all():
+        return ValueError("queries changed while the call was reading it")
+    item = describe_item(queries, "queries", number * len(query) + is_finite.argmin())
+    return ValueError(f"{item}, but a query must be finite in float32")
+
+
+cdef explain(fault, cnp.ndarray queries, table, Bags candidates, Bags excluded):
+    if fault.kind == "row":
+        return bad_query(queries, fault.position)
+    bags = excluded if fault.kind == "excluded" else candidates
+    allowed = row_numbers(bags.indices, bags.name, table)
+    return bags.explain(fault, allowed.limit, allowed.what)
+
+
+def score(queries, table, rows=None, *, metric="dot", bias=None, out=None):
+    """Compare queries with a table's rows. Returns float32 scores, (queries, candidates).
+
+    Args:
+        queries: A matrix with a query in each row, or one vector, whose result has no first axis.
+        table: A `Table` or a float matrix. It is never copied or decoded whole.
+        rows: The candidates; by default every row. 1-D row numbers serve all queries. Anything
+            else is a bag for each query, in a form that `embedding_bag` takes. Unless the bags
+            are a matrix, their scores come back flat, in order.
+        metric: "dot", "cosine", or "l2" for the squared distance. A zero vector has cosine 0.
+        bias: A value for each row of the table, which is added to its score.
+        out: Where to put the result.
+    """
+    cdef cnp.ndarray vectors = as_reals(queries, "queries"), target = None
+    cdef cnp.ndarray biases = None if bias is None else as_reals(bias, "bias")
+    cdef Bags candidates = read_rows(rows, "rows")
+    ids, offsets = candidates.indices, candidates.offsets
+    if out is not None:
+        target = view_of_out(out, (queries, rows, bias))
+    if (target is None or target.ndim == 2) and is_matrix_in_lists(candidates):
+        ids, offsets = ids.reshape(candidates.count, offsets[1]), None
+    stored = as_rows(table, "table")
+    try:
+        return search.score(vectors, stored, as_metric(metric), biases, ids, offsets, target)
+    except KernelFault as fault:
+        raise explain(fault, vectors, stored, candidates, None) from None
+
+
+def top_k(queries, table, k, *, metric="dot", rows=None, exclude=None, bias=None):
+    """The `k` best rows for each query, exactly. Returns float32 scores and int64 rows.
+
+    The scores are those of `score`, best first, and a tie goes to the lower row. No row comes
+    twice, or with a score of NaN. If fewer than `k` are left, the rest are row -1, with a score of
+    -inf, or inf for "l2".
+
+    `exclude` names rows to leave out, in any form that `rows` takes, such as a sparse matrix of
+    what each user has seen. The other arguments are those of `score`.
+    """
+    cdef cnp.ndarray vectors = as_reals(queries, "queries")
+    cdef cnp.ndarray biases = None if bias is None else as_reals(bias, "bias")
+    cdef Bags candidates = read_rows(rows, "rows"), excluded = read_rows(exclude, "exclude")
+    stored = as_rows(table, "table")
+    try:
+        return search.top_k(
+            vectors, stored, as_metric(metric), biases, as_int(k, "k"), candidates.indices,
+            candidates.offsets, excluded.indices, excluded.offsets,
+        )
+    except KernelFault as fault:
+        raise explain(fault, vectors, stored, candidates, excluded) from None
