@@ -26,4 +26,5 @@ def read_bags(
     weights_name: str = "per_sample_weights",
     of_keys: bool = False,
     may_be_flat: bool = False,
+    skips_nulls: bool = False,
 ) -> Bags: ...

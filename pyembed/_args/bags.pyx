@@ -9,7 +9,7 @@ from .._kernels.arrays cimport allocate, describe_ints, shape_of
 from .._kernels.contract cimport bad_offset_in, pe_vector
 from .._kernels.strings cimport Strings
 from .arrays cimport as_integer_vector, as_integers, as_reals
-from .column cimport INTEGERS, KEYS, REALS, Column, Content, new_column, place_of
+from .column cimport INTEGERS, KEYS, NULL_FAULT, REALS, Column, Content, new_column, place_of
 from .lists cimport flatten
 
 import numpy as np
@@ -97,6 +97,7 @@ cdef inline int64_t *int64s(cnp.ndarray array) noexcept:
 cdef cnp.ndarray even_offsets(int64_t count, int64_t length):
     cdef cnp.ndarray offsets = allocate((count + 1,), INT64)
     cdef int64_t *offset = int64s(offsets)
+    cdef int64_t bag
     for bag in range(count + 1):
         offset[bag] = bag * length
     return offsets
@@ -307,7 +308,9 @@ cdef inline bint are_integers(value) noexcept:
     )
 
 
-cdef bint take_as_they_are(Bags bags, input, offsets, weights, bint include_last_offset) noexcept:
+cdef bint take_as_they_are(
+    Bags bags, input, offsets, weights, bint include_last_offset, bint may_be_flat
+) noexcept:
     """Sound arrays need no reading, which would take as long as a small lookup."""
     if not are_integers(input):
         return False
@@ -324,6 +327,8 @@ cdef bint take_as_they_are(Bags bags, input, offsets, weights, bint include_last
         if bags.count < 0:
             return False
         bags.has_last_offset = include_last_offset
+    elif indices.ndim == 1 and offsets is None and may_be_flat:
+        bags.count = -1
     else:
         return False
     bags.indices, bags.offsets, bags.weights = indices, <cnp.ndarray>offsets, <cnp.ndarray>weights
@@ -333,16 +338,17 @@ cdef bint take_as_they_are(Bags bags, input, offsets, weights, bint include_last
 cpdef Bags read_bags(
     input, offsets=None, lengths=None, mask=None, weights=None, bint include_last_offset=False,
     str name="input", str weights_name="per_sample_weights", bint of_keys=False,
-    bint may_be_flat=False,
+    bint may_be_flat=False, bint skips_nulls=False,
 ):
     """Takes the forms that `embedding_bag` documents.
 
-    `of_keys` lets the indices be strings. `may_be_flat` lets 1-D indices come without bags.
+    `of_keys` lets the indices be strings. `may_be_flat` lets 1-D indices come without bags;
+    with `skips_nulls`, each is then a bag of its own if some are null, and those are empty.
     """
     cdef Bags bags = Bags.__new__(Bags)
     bags.name, bags.has_last_offset = name, True
     if lengths is None and mask is None and take_as_they_are(
-        bags, input, offsets, weights, include_last_offset
+        bags, input, offsets, weights, include_last_offset, may_be_flat
     ):
         return bags
     if (offsets is not None) + (lengths is not None) + (mask is not None) > 1:
@@ -377,6 +383,10 @@ cpdef Bags read_bags(
         bags.indices = indices_of(column, content, bags)
     elif mask is not None:
         raise ValueError(f"mask needs {name} to be 2-D or lists, not of shape {shape}")
+    elif skips_nulls and column.faults is not None:
+        bags.count, bags.kept = shape[0], np.not_equal(column.faults, <int>NULL_FAULT)
+        bags.offsets = add_up(bags.kept.view(np.uint8), NULL, name)
+        bags.indices = indices_of(column, content, bags)
     else:
         bags.indices = indices_of(column, content, bags)
         divide_flat(bags, shape[0], offsets, lengths, include_last_offset, may_be_flat)

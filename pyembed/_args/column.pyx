@@ -45,7 +45,7 @@ cdef class Column:
             stranger = self.strangers[fault]
         else:
             position, stranger = 0, unfit_type(self.values, content)
-            if stranger is None:
+            if stranger is None or (kept is not None and not kept.any()):
                 return 0
         place = place_of(name, self.offsets, position)
         if stranger is OverflowError:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from .._args.arrays import (
@@ -13,25 +12,28 @@ from .._args.arrays import (
     DType,
     as_array,
     as_choice,
-    as_integers,
     as_out,
     result_dtype,
 )
-from .._args.errors import Indices, Offsets, explain
 from .._args.tensors import Anchor, is_tensor
-from .._kernels.bag import Features
+from .._kernels.bag import Features, IdMap
 from .._kernels.runtime import KernelFault
 from .._table.table import Table, as_rows, as_table
+from .._table.vocabulary import Vocabulary
+from .calls import Call, CallReader
+from .faults import explain_call
 from .features import (
     HasFeatures,
     Name,
+    Remapping,
     by_name,
     column_slices,
+    for_each_table,
     one_for_each,
     read_features,
-    read_offsets,
+    read_on_missing,
+    read_padding,
     read_remapping,
-    read_weights,
 )
 
 POLICIES = ("raise", "skip", "row0")
@@ -54,6 +56,13 @@ def _anchors_of(values: Iterable[Any], name: str) -> Iterator[Anchor]:
             yield Anchor(value, name)
 
 
+def _plain(remapping: Remapping) -> Any:
+    """As `index_remapping` takes it, so that a pickle names no private class."""
+    if not isinstance(remapping, IdMap):
+        return remapping
+    return remapping.rows if remapping.ids is None else (remapping.ids, remapping.rows)
+
+
 class TableBatch(HasFeatures):
     """Looks up many features at once, each in its own table or in a shared one.
 
@@ -66,8 +75,12 @@ class TableBatch(HasFeatures):
         pooling: "sum", "mean", "max" or "none"; or one of the first three for each feature.
         dtype: float32, float16 or bfloat16.
         index_remapping: For each table, by position or name: None, an array that takes an id to a
-            row or to -1, or for sparse ids a dict or a pair of arrays `(ids, rows)`.
+            row or to -1, or for sparse ids a `Vocabulary`, a dict or arrays `(ids, rows)`.
         on_bad_index: "raise"; "skip", which treats the index as pruned; or "row0", which uses 0.
+        on_missing: For all tables or by table, what becomes of an id that is -1 or that its
+            remapping takes to no row: "prune", which adds nothing but counts in a mean; "drop",
+            which is not counted either; "raise"; or a row to use in its place.
+        padding_idx: For all tables or by table, a row that is skipped and not counted.
     """
 
     def __init__(
@@ -77,8 +90,38 @@ class TableBatch(HasFeatures):
         feature_table_map: Sequence[Name] | Mapping[str, Name] | None = None,
         pooling: str | Sequence[str] | Mapping[str, str] = "sum",
         dtype: Any = "float32",
-        index_remapping: Sequence[Any] | Mapping[str, Any] | None = None,
+        index_remapping: Vocabulary | Sequence[Any] | Mapping[str, Any] | None = None,
         on_bad_index: str = "raise",
+        on_missing: str | int | Sequence[Any] | Mapping[Any, str | int] = "prune",
+        padding_idx: int | Sequence[int | None] | Mapping[Any, int | None] | None = None,
+    ) -> None:
+        self._configure(
+            tables,
+            feature_table_map,
+            pooling,
+            dtype,
+            index_remapping,
+            on_bad_index,
+            on_missing,
+            padding_idx,
+        )
+        for name, remapping in self._maps.items():
+            if isinstance(remapping, Vocabulary) and len(remapping) > len(self._tables[name]):
+                raise ValueError(
+                    f"index_remapping[{name!r}] has {len(remapping)} keys, "
+                    f"but the table has {len(self._tables[name])} rows"
+                )
+
+    def _configure(
+        self,
+        tables: Any,
+        feature_table_map: Any,
+        pooling: Any,
+        dtype: Any,
+        index_remapping: Any,
+        on_bad_index: Any,
+        on_missing: Any = "prune",
+        padding_idx: Any = None,
     ) -> None:
         given_tables = by_name(tables)
         self._tables = {
@@ -87,16 +130,24 @@ class TableBatch(HasFeatures):
         names = list(self._tables)
         self._features = read_features(names, feature_table_map, pooling)
         self._pooled = self._features[0].pooling != "none"
-        self._poolings = {feature.pooling for feature in self._features}
         self._dtype = result_dtype(dtype, None) or FLOAT32
         if self._dtype.itemsize > 4:
             raise TypeError(f"dtype must be float32, float16 or bfloat16, not {self._dtype}")
         self._policy = as_choice(on_bad_index, "on_bad_index", POLICIES)
-        given = {} if index_remapping is None else index_remapping
-        remappings = one_for_each(names, given, "index_remapping", "table")
+        if index_remapping is None or isinstance(index_remapping, Vocabulary):
+            index_remapping = [index_remapping] * len(names)
+        remappings = one_for_each(names, index_remapping, "index_remapping", "table")
         self._maps = {
             name: read_remapping(entry, f"index_remapping[{name!r}]", len(self._tables[name]))
             for name, entry in zip(names, remappings, strict=True)
+        }
+        self._on_missing = {
+            name: read_on_missing(policy, name, len(self._tables[name]))
+            for name, policy in for_each_table(names, on_missing, "on_missing").items()
+        }
+        self._paddings = {
+            name: read_padding(row, name, len(self._tables[name]))
+            for name, row in for_each_table(names, padding_idx, "padding_idx").items()
         }
         self._anchors = [
             *_anchors_of(given_tables.values(), "one of tables"),
@@ -109,11 +160,15 @@ class TableBatch(HasFeatures):
         self._columns = (
             column_slices(widths) if self._pooled else (slice(0, widths[0]),) * len(widths)
         )
+        maps = [self._maps[name] for name in used]
+        self._reader = CallReader(self._features, [self._tables[name] for name in used], maps)
         self._native = Features(
             [as_rows(self._tables[name], "tables") for name in used],
             [f"tables[{name!r}]" for name in used],
-            [self._maps[name] for name in used],
+            [each if isinstance(each, IdMap) else None for each in maps],
             [feature.pooling for feature in self._features],
+            [self._paddings[name] for name in used],
+            [self._on_missing[name] for name in used],
             self._policy,
         )
 
@@ -122,32 +177,60 @@ class TableBatch(HasFeatures):
         """How many indices "skip" or "row0" has replaced, over all calls."""
         return self._native.bad_ids
 
+    @property
+    def missing_counts(self) -> dict[Name, int]:
+        """For each feature, how many of its ids had no row, over all calls. See `on_missing`."""
+        return dict(zip(self.features, self._native.missing_ids.tolist(), strict=True))
+
     def __call__(
         self,
-        indices: ArrayLike,
+        indices: Any,
         offsets: ArrayLike | None = None,
-        per_sample_weights: ArrayLike | None = None,
+        per_sample_weights: Any = None,
         *,
         lengths: ArrayLike | None = None,
         out: Array | None = None,
     ) -> Array:
-        """Returns (batch size, total width), or (len(indices), width) without pooling.
+        """Returns (batch size, total width), or (number of ids, width) without pooling.
 
         Args:
-            indices: The ids of all bags, feature by feature. -1 is a pruned entry.
+            indices: The ids of all bags, feature by feature; -1 is a pruned entry. Or a mapping, a
+                data frame or an Arrow table with each feature's bags, in any form that
+                `embedding_bag` takes; there a flat column is one id for each sample.
             offsets: Features * batch size + 1 positions in `indices`, from 0 to its length.
-            per_sample_weights: A factor for each index, under sum and mean pooling.
+            per_sample_weights: A factor for each index, under sum and mean pooling. If `indices`
+                is a mapping, so is this, of the features that have weights.
             lengths: The size of each bag, in place of `offsets`.
             out: Where to put the result.
         """
-        weights = read_weights(per_sample_weights, self._poolings)
+        call = self._reader.read(indices, offsets, per_sample_weights, lengths)
         if out is not None:
-            out = as_out(out, indices, offsets, lengths, per_sample_weights)
-        return self._look_up(indices, offsets, lengths, weights, self._pooled, self._dtype, out)
+            out = as_out(out, indices, offsets, lengths, per_sample_weights, *call.arrays())
+        return self._look_up(call, self._pooled, self._dtype, out)
+
+    def for_requests(
+        self,
+        lengths: ArrayLike,
+        values: Any,
+        candidates: ArrayLike,
+        weights: ArrayLike | None = None,
+        *,
+        broadcast: bool | Sequence[bool] | Mapping[Any, bool] = False,
+        out: Array | None = None,
+    ) -> Array:
+        """The result of `self(*reorder_requests(...))`, bit for bit: a row for each candidate.
+
+        It reorders no ids, and pools a broadcast feature once for its request. The arguments are
+        those of `reorder_requests`; `broadcast` may also be a mapping by feature.
+        """
+        call = self._reader.read_requests(lengths, values, candidates, weights, broadcast)
+        if out is not None:
+            out = as_out(out, lengths, values, candidates, weights, *call.arrays())
+        return self._look_up(call, self._pooled, self._dtype, out)
 
     def take(
         self,
-        indices: ArrayLike,
+        indices: Any,
         offsets: ArrayLike | None = None,
         *,
         lengths: ArrayLike | None = None,
@@ -160,46 +243,29 @@ class TableBatch(HasFeatures):
         kinds = {(table._format, table.shape[1]) for table in used}
         if len(kinds) > 1:
             raise ValueError("take needs tables of one format, layout and width")
-        packed = self._look_up(indices, offsets, lengths, None, False, UINT8, None)
+        call = self._reader.read(indices, offsets, None, lengths)
+        packed = self._look_up(call, False, UINT8, None)
         return Table._wrap(packed, *kinds.pop())
 
-    def _look_up(
-        self,
-        indices: Any,
-        offsets: Any,
-        lengths: Any,
-        weights: Array | None,
-        pooled: bool,
-        dtype: DType,
-        out: Array | None,
-    ) -> Array:
+    def _look_up(self, call: Call, pooled: bool, dtype: DType, out: Array | None) -> Array:
         for anchor in self._anchors:
             anchor.check()
-        ids = as_integers(indices, "indices", IndexError)
-        starts = read_offsets(offsets, lengths, len(self._features), ids.size)
         try:
-            return self._native.look_up(ids, starts, weights, pooled, dtype, out)
+            return self._native.look_up(
+                call.ids,
+                call.offsets,
+                call.weights,
+                pooled,
+                dtype,
+                out,
+                call.candidates,
+                call.broadcast,
+            )
         except KernelFault as fault:
-            bags = Offsets(starts, "offsets", ids.size, "indices")
-            indices = None if fault.kind == "offset" else self._ids_at(fault.position, ids, starts)
-            raise explain(fault, indices, bags) from None
+            raise self._explain(fault, call) from None
 
-    def _ids_at(self, position: int, ids: Array, offsets: Array) -> Indices:
-        """What the id at `position` had to be, and whose it is."""
-        batch = (offsets.size - 1) // len(self._features)
-        number = int(np.searchsorted(offsets[::batch], position, "right")) - 1
-        feature = self._features[number]
-        own_offsets = offsets[number * batch : (number + 1) * batch]
-        sample = np.searchsorted(own_offsets, position, "right") - 1
-        id_map, limit = self._maps[feature.table], len(self._tables[feature.table])
-        what = f"table {feature.table!r} of {limit} rows"
-        if id_map is not None:
-            if id_map.entries.ndim == 1:  # the caller can change these
-                read_remapping(id_map.entries, f"index_remapping[{feature.table!r}]", limit)
-            limit = len(id_map.entries)
-            what = f"the {limit} ids that index_remapping takes to {what}"
-        remark = f" (feature {feature.name!r}, sample {sample})"
-        return Indices(ids, "indices", limit, what, remark=remark)
+    def _explain(self, fault: KernelFault, call: Call) -> Exception:
+        return explain_call(fault, call, self._features, self._tables, self._maps)
 
     def __repr__(self) -> str:
         return f"TableBatch({len(self._tables)} tables, {len(self._features)} features)"
@@ -212,13 +278,16 @@ class TableBatch(HasFeatures):
             "feature_table_map": {feature.name: feature.table for feature in self._features},
             "pooling": [feature.pooling for feature in self._features],
             "dtype": self._dtype.name,
-            "index_remapping": self._maps,
+            "index_remapping": {name: _plain(each) for name, each in self._maps.items()},
             "on_bad_index": self._policy,
+            "on_missing": self._on_missing,
+            "padding_idx": self._paddings,
             "bad_index_count": self.bad_index_count,
+            "missing_counts": self._native.missing_ids.tolist(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         arguments = dict(state)
-        count = arguments.pop("bad_index_count")
-        TableBatch.__init__(self, **arguments)
-        self._native.bad_ids = count
+        bad, missing = arguments.pop("bad_index_count"), arguments.pop("missing_counts", 0)
+        self._configure(**arguments)  # a vocabulary may have outgrown its table since __init__
+        self._native.bad_ids, self._native.missing_ids[:] = bad, missing

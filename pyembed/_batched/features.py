@@ -7,12 +7,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._args.arrays import Array, as_choice, as_int, as_integer_vector, as_integers, as_reals
-from .._args.errors import check_offsets, describe_item, first_outside
+from .._args.errors import describe_item, first_outside
 from .._kernels.bag import IdMap
 from .._ops.jagged import closed_offsets
+from .._table.vocabulary import Vocabulary
 
 Name: TypeAlias = str | int
+Remapping: TypeAlias = IdMap | Vocabulary | None
 POOLINGS = ("sum", "mean", "max", "none")
+MISSING_POLICIES = ("prune", "drop", "raise")
 
 
 class Feature(NamedTuple):
@@ -36,6 +39,20 @@ class HasFeatures:
     def columns(self) -> tuple[slice, ...]:
         """Each feature's columns in the result."""
         return self._columns
+
+    def split(self, pooled: Any) -> dict[Name, Any]:
+        """Each feature's columns of a pooled result, as views, by name."""
+        if self._features[0].pooling == "none":
+            raise ValueError("split needs pooling: without it, features share their columns")
+        if not hasattr(pooled, "shape"):
+            raise TypeError(f"pooled must be an array or a tensor, not {type(pooled).__name__}")
+        width = self._columns[-1].stop
+        if tuple(pooled.shape[-1:]) != (width,):
+            raise ValueError(f"pooled has shape {tuple(pooled.shape)}, not {width} columns")
+        return {
+            feature.name: pooled[..., columns]
+            for feature, columns in zip(self._features, self._columns, strict=True)
+        }
 
 
 def _as_list(values: Any, argument: str) -> list[Any]:
@@ -113,9 +130,9 @@ def column_slices(widths: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(end - width, end) for end, width in zip(ends, widths, strict=True))
 
 
-def read_remapping(remapping: Any, name: str, num_rows: int) -> IdMap | None:
-    """From a dense array, a mapping, or a pair of arrays: ids and their rows."""
-    if remapping is None or isinstance(remapping, IdMap):
+def read_remapping(remapping: Any, name: str, num_rows: int) -> Remapping:
+    """From a dense array, a mapping, a Vocabulary, or a pair of arrays: ids and their rows."""
+    if remapping is None or isinstance(remapping, IdMap | Vocabulary):
         return remapping
     if _is_labelled(remapping):
         remapping = list(remapping.keys()), [row for _, row in remapping.items()]
@@ -127,6 +144,31 @@ def read_remapping(remapping: Any, name: str, num_rows: int) -> IdMap | None:
         item = describe_item(rows, name, position)
         raise ValueError(f"{item} is neither -1 nor one of the table's {num_rows} rows")
     return IdMap(ids, rows)
+
+
+def for_each_table(tables: Sequence[Name], given: Any, argument: str) -> dict[Name, Any]:
+    """`given` is one value for all tables, or a sequence or a mapping by table."""
+    if isinstance(given, str) or not np.iterable(given):
+        return dict.fromkeys(tables, given)
+    return dict(zip(tables, one_for_each(tables, given, argument, "table"), strict=True))
+
+
+def read_padding(padding_idx: Any, table: Name, num_rows: int) -> int | None:
+    row = None if padding_idx is None else as_int(padding_idx, "padding_idx")
+    if row is not None and not -num_rows <= row < num_rows:
+        raise ValueError(
+            f"padding_idx={row} is out of range for table {table!r} of {num_rows} rows"
+        )
+    return row
+
+
+def read_on_missing(policy: Any, table: Name, num_rows: int) -> str | int:
+    if policy is None or isinstance(policy, str):
+        return as_choice("prune" if policy is None else policy, "on_missing", MISSING_POLICIES)
+    row = as_int(policy, "on_missing, unless it is 'prune', 'drop' or 'raise',")
+    if not 0 <= row < num_rows:
+        raise ValueError(f"on_missing={row} is out of range for table {table!r} of {num_rows} rows")
+    return row
 
 
 def read_offsets(offsets: Any, lengths: Any, num_features: int, num_ids: int) -> Array:
@@ -151,22 +193,3 @@ def read_weights(weights: Any, poolings: Set[str]) -> Array | None:
     if "max" in poolings or "none" in poolings:
         raise ValueError("per_sample_weights needs 'sum' or 'mean' pooling on all features")
     return as_reals(weights, "per_sample_weights")
-
-
-def check_batch(
-    ids: Array,
-    offsets: Array,
-    features: Sequence[Feature],
-    limits: Sequence[tuple[int, str] | None],
-) -> None:
-    """`limits` holds each feature's number of ids and what they are ids of; None takes any id."""
-    check_offsets(offsets, "offsets", ids.size, "indices")
-    batch = (offsets.size - 1) // len(features)
-    for number, (feature, limit) in enumerate(zip(features, limits, strict=True)):
-        begin, end = int(offsets[number * batch]), int(offsets[(number + 1) * batch])
-        if limit and (found := first_outside(ids[begin:end], -1, limit[0])) is not None:
-            sample = np.searchsorted(offsets, begin + found, "right") - 1 - number * batch
-            raise IndexError(
-                f"{describe_item(ids, 'indices', begin + found)} (feature {feature.name!r}, "
-                f"sample {sample}) is out of range for {limit[1]}"
-            ) from None

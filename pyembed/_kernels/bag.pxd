@@ -2,7 +2,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
 
 from .contract cimport pe_outcome, pe_type, pe_vector
-from .ids cimport pe_feature, pe_ids, pe_pooling, pe_segment
+from .ids cimport pe_feature, pe_ids, pe_map, pe_policy, pe_pooling, pe_segment
 
 
 cdef extern from "lookup/plan.h" nogil:
@@ -34,9 +34,37 @@ cdef extern from "lookup/plan.h" nogil:
     pe_outcome plan_lookup(pe_lookup *job, bint pooled)
 
 
+cdef class IdMap:
+    cdef pe_map map
+    cdef cnp.ndarray buckets
+    cdef readonly cnp.ndarray ids, rows
+
+    cdef int hash(self, cnp.ndarray ids, cnp.ndarray rows) except -1
+
+
+cdef class Features:
+    cdef pe_feature *features
+    cdef int64_t count, width
+    cdef pe_policy policy
+    cdef list arrays, maps
+    cdef public int64_t bad_ids
+    cdef readonly cnp.ndarray missing_ids
+
+    cdef int start(
+        self, pe_lookup *job, cnp.ndarray ids, cnp.ndarray offsets, cnp.ndarray weights
+    ) except -1
+    cdef void tally(self, const pe_lookup *job) noexcept
+
+
+cdef int start_job(
+    pe_lookup *job, const pe_feature *features, cnp.ndarray ids, cnp.ndarray offsets,
+    cnp.ndarray weights, str name,
+) except -1
+cdef int describe_feature(table, str name, pe_pooling pooling, pe_feature *feature) except -1
+cdef int describe_row_weights(pe_lookup *job, cnp.ndarray row_weights) except -1
+cdef int64_t padding_row(padding_idx, int64_t num_rows) except -2
+cdef int64_t batch_size(int64_t num_offsets, int64_t num_features) except -1
 cdef cnp.ndarray pool(
-    cnp.ndarray ids, table, cnp.ndarray offsets, bint has_last_offset, pe_pooling pooling,
-    cnp.ndarray weights, padding_idx, cnp.ndarray row_weights, bint normalize, cnp.dtype dtype,
-    cnp.ndarray out,
+    pe_lookup *job, int64_t batch, table, cnp.dtype dtype, cnp.ndarray out, inputs
 )
 cpdef cnp.ndarray sequence(cnp.ndarray ids, str name, table, cnp.dtype dtype, cnp.ndarray out)

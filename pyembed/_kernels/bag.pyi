@@ -16,17 +16,21 @@ def sequence(
 ) -> _Array: ...
 
 class IdMap:
-    entries: _Array
+    ids: _Array | None
+    rows: _Array
     def __init__(self, ids: _Array | None, rows: _Array) -> None: ...
 
 class Features:
     bad_ids: int
+    missing_ids: NDArray[np.int64]
     def __init__(
         self,
         tables: list[Rows | _Array],
         names: list[str],
         maps: list[IdMap | None],
         poolings: list[str],
+        paddings: list[int | None],
+        on_missing: list[str | int],
         policy: str,
     ) -> None: ...
     def look_up(
@@ -37,4 +41,6 @@ class Features:
         pooled: bool,
         dtype: np.dtype[Any],
         out: _Array | None,
+        candidates: _Array | None = None,
+        broadcast: bytes | None = None,
     ) -> _Array: ...

@@ -2,7 +2,7 @@
 
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport UINT32_MAX, int64_t, uint8_t
 
 from . cimport contract as c, ids as i
 from .arrays cimport (
@@ -10,14 +10,11 @@ from .arrays cimport (
     shape_of, type_of,
 )
 from .runtime cimport active_kernels, active_tuning, check, run
-
-import os
+from .vocabulary cimport KeyIndex, renumber_entries
 
 import numpy as np
 
-
-cdef extern from "lookup/id_map.h":
-    int64_t find_slot(const i.pe_map *map, int64_t id)
+from .vocabulary import RepeatedKey
 
 cnp.import_array()
 
@@ -25,6 +22,7 @@ cdef cnp.dtype FLOAT32 = np.dtype(np.float32), FLOAT64 = np.dtype(np.float64)
 cdef cnp.dtype INT64 = np.dtype(np.int64)
 cdef dict POOLINGS = {"sum": i.PE_SUM, "mean": i.PE_MEAN, "max": i.PE_MAX, "none": i.PE_SUM}
 cdef dict POLICIES = {"raise": i.PE_RAISE, "skip": i.PE_SKIP, "row0": i.PE_ROW0}
+cdef dict MISSING_POLICIES = {"prune": i.PE_PRUNE, "drop": i.PE_DROP, "raise": i.PE_REFUSE}
 
 LOOPS = tuple([loop_name(<pe_loop>loop).decode()[3:].lower() for loop in range(<int>PE_ANY_LOOP)])
 cdef pe_loop_probe probe
@@ -114,40 +112,24 @@ cdef int64_t result_width(const c.pe_rows *rows, cnp.dtype dtype) noexcept:
     return rows.row_bytes if dtype.type_num == cnp.NPY_UINT8 else rows.dim
 
 
+cdef int describe_row_weights(pe_lookup *job, cnp.ndarray row_weights) except -1:
+    if row_weights.ndim != 1 or row_weights.shape[0] != job.features.rows.count:
+        raise ValueError(
+            f"row_weights has shape {shape_of(row_weights)}, but there must be one weight "
+            f"for each of the table's {job.features.rows.count} rows"
+        )
+    return describe_reals(row_weights, "row_weights", &job.row_weights)
+
+
 cdef cnp.ndarray pool(
-    cnp.ndarray ids, table, cnp.ndarray offsets, bint has_last_offset, pe_pooling pooling,
-    cnp.ndarray weights, padding_idx, cnp.ndarray row_weights, bint normalize, cnp.dtype dtype,
-    cnp.ndarray out,
+    pe_lookup *job, int64_t batch, table, cnp.dtype dtype, cnp.ndarray out, inputs
 ):
-    cdef pe_feature feature
-    cdef pe_lookup job
+    """A job of one feature, whose table this is."""
     cdef pe_segment[2] segments
-    cdef int64_t batch
-    describe_feature(table, "weight", pooling, &feature)
-    start_job(&job, &feature, ids, offsets, weights, "input")
-    if ids.ndim == 2:
-        if offsets is not None:
-            raise ValueError("offsets must be None when input is 2-D: each row is one bag")
-        batch, job.bag_size = ids.shape[0], ids.shape[1]
-    elif offsets is None:
-        raise ValueError("offsets is required when input is 1-D")
-    elif has_last_offset and not job.offsets.count:
-        raise ValueError("offsets needs at least one entry with include_last_offset=True")
-    else:
-        batch = job.offsets.count - has_last_offset
-    feature.padding, job.normalize = padding_row(padding_idx, feature.rows.count), normalize
-    if row_weights is not None:
-        if row_weights.ndim != 1 or row_weights.shape[0] != feature.rows.count:
-            raise ValueError(
-                f"row_weights has shape {shape_of(row_weights)}, but there must be one weight "
-                f"for each of the table's {feature.rows.count} rows"
-            )
-        describe_reals(row_weights, "row_weights", &job.row_weights)
-    segment_by_feature(&job, batch, segments)
-    return finish_job(
-        &job, True, (batch, feature.rows.dim), default_dtype(table) if dtype is None else dtype,
-        out, None if out is None else (ids, table, offsets, weights, row_weights),
-    )
+    segment_by_feature(job, batch, segments)
+    if dtype is None:
+        dtype = default_dtype(table)
+    return finish_job(job, True, (batch, job.features.rows.dim), dtype, out, inputs)
 
 
 cpdef cnp.ndarray sequence(cnp.ndarray ids, str name, table, cnp.dtype dtype, cnp.ndarray out):
@@ -169,112 +151,159 @@ cpdef cnp.ndarray sequence(cnp.ndarray ids, str name, table, cnp.dtype dtype, cn
 
 
 cdef class IdMap:
-    """Takes ids to rows: by a dense array, read in place, or by hashing."""
-
-    cdef i.pe_map map
-    cdef readonly cnp.ndarray entries
+    """Takes ids to rows: without `ids` by a dense array, read in place, and else by hashing."""
 
     def __cinit__(self, cnp.ndarray ids, cnp.ndarray rows not None):
-        cdef c.pe_vector row_numbers
-        describe_ints(rows, "index_remapping", &row_numbers)
+        cdef c.pe_vector numbers
+        describe_ints(rows, "index_remapping", &numbers)
+        self.map.count = numbers.count
         if ids is not None:
-            self.fill_slots(ids, &row_numbers)
+            describe_ints(ids, "index_remapping", &numbers)
+            self.hash(ids.ravel(), np.array(rows, INT64).ravel())
         else:
-            narrow = row_numbers.type == c.PE_I32
-            self.entries = np.require(rows, np.int32 if narrow else np.int64, "CA")
+            narrow = numbers.type == c.PE_I32
+            self.rows = np.require(rows, np.int32 if narrow else np.int64, "CA")
             self.map.kind = i.PE_DENSE_I32 if narrow else i.PE_DENSE_I64
-            self.map.count = row_numbers.count
-        self.map.entries = self.entries.data
+            self.map.rows = self.rows.data
 
-    cdef int fill_slots(self, cnp.ndarray ids, const c.pe_vector *rows) except -1:
-        cdef c.pe_vector keys
-        describe_ints(ids, "index_remapping", &keys)
-        if keys.count != rows.count:
-            raise ValueError(f"index_remapping has {keys.count} ids but {rows.count} rows")
-        self.entries = allocate((1 << (2 * <object>keys.count).bit_length(), 2), INT64)
-        self.entries.fill(-1)
-        cdef i.pe_slot *slots = <i.pe_slot *>self.entries.data
-        self.map = i.pe_map(
-            kind=i.PE_HASHED, entries=slots, count=self.entries.shape[0],
-            seed=int.from_bytes(os.urandom(8), "little"),
-        )
-        cdef int64_t position, key, slot
-        for position in range(keys.count):
-            key = c.int_at(&keys, position)
-            if key == -1:
-                raise ValueError("index_remapping cannot map the id -1, which means pruned")
-            slot = find_slot(&self.map, key)
-            if slots[slot].id == key:
-                raise ValueError(f"index_remapping lists the id {ids[position]} twice")
-            slots[slot] = i.pe_slot(id=key, row=c.int_at(rows, position))
-        self.entries.flags.writeable = False
+    cdef int hash(self, cnp.ndarray ids, cnp.ndarray rows) except -1:
+        if len(ids) != len(rows):
+            raise ValueError(f"index_remapping has {len(ids)} ids but {len(rows)} rows")
+        cdef KeyIndex index
+        try:
+            index = KeyIndex(ids)
+        except RepeatedKey as error:
+            raise ValueError(f"index_remapping lists the id {ids[error.args[1]]} twice") from None
+        self.ids, self.rows, self.buckets = index.words.view(INT64), rows, index.buckets
+        if (self.ids == -1).any():
+            raise ValueError("index_remapping cannot map the id -1, which means pruned")
+        self.ids.flags.writeable = self.rows.flags.writeable = False
+        self.map.kind, self.map.hash = i.PE_HASHED, index.native.hash
+        if rows.max(initial=0) >= UINT32_MAX:
+            self.map.rows = rows.data
+        else:
+            with nogil:
+                renumber_entries(&self.map.hash, <const int64_t *>rows.data)
         return 0
 
     def __reduce__(self):
-        if self.map.kind != i.PE_HASHED:
-            return IdMap, (None, self.entries)
-        return IdMap, tuple(self.entries[self.entries[:, 0] != -1].T)
+        return IdMap, (self.ids, self.rows)
+
+
+cdef int64_t batch_size(int64_t num_offsets, int64_t num_features) except -1:
+    if not num_offsets or (num_offsets - 1) % num_features:
+        raise ValueError(
+            f"offsets has {num_offsets} entries, but {num_features} features need "
+            f"{num_features} * batch size + 1; pass lengths as lengths="
+        )
+    return (num_offsets - 1) // num_features
+
+
+cdef int64_t segment_by_request(
+    pe_lookup *job, cnp.ndarray candidates, const char *is_shared, pe_segment *segments
+) except -1:
+    """A broadcast feature has one bag for all of a request's candidates. Returns their total."""
+    cdef int64_t request, count, feature, bag = 0, sample = 0, at = 0
+    for request in range(candidates.shape[0]):
+        count = (<const int64_t *>candidates.data)[request]
+        for feature in range(job.num_features if count > 0 else 0):
+            segments[at] = pe_segment(
+                feature=job.features + feature, first_bag=bag, first_sample=sample,
+                copies=count if is_shared[feature] else 1, position=0, cost=0, bad_ids=0,
+                missing_ids=0,
+            )
+            bag, at = bag + (1 if is_shared[feature] else count), at + 1
+        sample += count
+    if bag + 1 != job.offsets.count:
+        raise ValueError(f"offsets has {job.offsets.count} entries for {bag} bags")
+    segments[at].first_bag = bag
+    job.input.segments, job.input.num_segments = segments, at
+    return sample
 
 
 cdef class Features:
-    """All that a table-batched call can settle before it sees an index."""
+    """All that a table-batched call can settle before it sees an index.
 
-    cdef pe_feature *features
-    cdef int64_t count, width
-    cdef i.pe_policy policy
-    cdef list arrays, maps
-    cdef public int64_t bad_ids
+    The lists have an entry for each feature. `on_missing` holds policies' names or row numbers.
+    """
 
-    def __cinit__(self, list tables, list names, list maps, list poolings, str policy):
+    def __cinit__(
+        self, list tables, list names, list maps, list poolings, list paddings, list on_missing,
+        str policy,
+    ):
         self.count, self.policy = len(tables), POLICIES[policy]
         if not self.count:
             raise ValueError("there must be at least one feature")
         self.arrays, self.maps = list(tables), list(maps)
+        self.missing_ids = np.zeros(self.count, INT64)
         self.features = <pe_feature *>PyMem_Calloc(self.count, sizeof(pe_feature))
         if not self.features:
             raise MemoryError
         cdef IdMap id_map
+        cdef pe_feature *feature
         for f in range(self.count):
-            describe_feature(tables[f], names[f], POOLINGS[poolings[f]], &self.features[f])
-            id_map = maps[f]
+            feature, id_map = &self.features[f], maps[f]
+            describe_feature(tables[f], names[f], POOLINGS[poolings[f]], feature)
             if id_map is not None:
-                self.features[f].map = id_map.map
-                self.arrays.append(id_map.entries)
-            self.features[f].column = self.width
-            self.width = <object>self.width + self.features[f].rows.dim  # raises on overflow
+                feature.map = id_map.map
+                self.arrays.append(id_map.rows)
+            feature.padding = padding_row(paddings[f], feature.rows.count)
+            feature.on_missing = MISSING_POLICIES.get(on_missing[f], i.PE_SUBSTITUTE)
+            if feature.on_missing == i.PE_SUBSTITUTE:
+                if not 0 <= on_missing[f] < feature.rows.count:
+                    raise ValueError(f"on_missing={on_missing[f]} is no row of {names[f]}")
+                feature.substitute = on_missing[f]
+            feature.column = self.width
+            self.width = <object>self.width + feature.rows.dim  # raises on overflow
 
     def __dealloc__(self):
         PyMem_Free(self.features)
 
-    def look_up(
-        self, cnp.ndarray ids not None, cnp.ndarray offsets not None, cnp.ndarray weights,
-        bint pooled, cnp.dtype dtype not None, cnp.ndarray out,
-    ):
-        cdef pe_lookup job
-        cdef int64_t width = result_width(&self.features.rows, dtype)
+    cdef int start(
+        self, pe_lookup *job, cnp.ndarray ids, cnp.ndarray offsets, cnp.ndarray weights
+    ) except -1:
+        """Fills in all of a job but its segments and its result."""
         if ids.ndim != 1:
             raise ValueError(f"indices must have 1 dimension, not shape {shape_of(ids)}")
-        start_job(&job, self.features, ids, offsets, weights, "indices")
+        start_job(job, self.features, ids, offsets, weights, "indices")
         job.num_features, job.input.policy = self.count, self.policy
-        cdef int64_t batch = (job.offsets.count - 1) // self.count
-        if not job.offsets.count or batch * self.count + 1 != job.offsets.count:
-            raise ValueError(
-                f"offsets has {job.offsets.count} entries, but {self.count} features need "
-                f"{self.count} * batch size + 1; pass lengths as lengths="
-            )
+        return 0
+
+    cdef void tally(self, const pe_lookup *job) noexcept:
+        """An id of a broadcast bag counts for each candidate, as it would if it were repeated."""
+        cdef const pe_segment *segment
+        cdef int64_t *missing_ids = <int64_t *>self.missing_ids.data
+        for at in range(job.input.num_segments):
+            segment = &job.input.segments[at]
+            self.bad_ids += segment.bad_ids * segment.copies
+            missing_ids[segment.feature - job.features] += segment.missing_ids * segment.copies
+
+    def look_up(
+        self, cnp.ndarray ids not None, cnp.ndarray offsets not None, cnp.ndarray weights,
+        bint pooled, cnp.dtype dtype not None, cnp.ndarray out, cnp.ndarray candidates=None,
+        bytes broadcast=None,
+    ):
+        """With `candidates`, contiguous int64 that are checked, the bags come by request."""
+        cdef pe_lookup job
+        cdef int64_t batch, width = result_width(&self.features.rows, dtype)
+        self.start(&job, ids, offsets, weights)
         for f in range(0 if pooled else self.count):
             if result_width(&self.features[f].rows, dtype) != width:
                 raise ValueError("without pooling, all tables must have the same width")
-        shape = (batch, self.width) if pooled else (job.input.ids.count, width)
         inputs = None if out is None else [ids, offsets, weights, *self.arrays]
-        segments = <pe_segment *>PyMem_Malloc((self.count + 1) * sizeof(pe_segment))
+        cdef int64_t most = self.count * (1 if candidates is None else candidates.shape[0])
+        segments = <pe_segment *>PyMem_Malloc((most + 1) * sizeof(pe_segment))
         if not segments:
             raise MemoryError
         try:
-            segment_by_feature(&job, batch, segments)
+            if candidates is None:
+                batch = batch_size(job.offsets.count, self.count)
+                segment_by_feature(&job, batch, segments)
+            else:
+                batch = segment_by_request(&job, candidates, broadcast, segments)
+            shape = (batch, self.width) if pooled else (job.input.ids.count, width)
             result = finish_job(&job, pooled, shape, dtype, out, inputs)
-            for f in range(self.count):
-                self.bad_ids += segments[f].bad_ids
+            self.tally(&job)
         finally:
             PyMem_Free(segments)
         return result

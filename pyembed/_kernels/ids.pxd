@@ -17,14 +17,18 @@ cdef extern from "lookup/ids.h" nogil:
     ctypedef enum pe_map_kind:
         PE_NO_MAP, PE_DENSE_I32, PE_DENSE_I64, PE_HASHED
 
-    ctypedef struct pe_slot:
-        int64_t id, row
+    ctypedef struct pe_bucket:
+        pass
+
+    ctypedef struct pe_id_hash:
+        pe_bucket *buckets
+        uint64_t num_buckets, seed
 
     ctypedef struct pe_map:
         pe_map_kind kind
-        const void *entries
+        const void *rows
         int64_t count
-        uint64_t seed
+        pe_id_hash hash
 
     ctypedef struct pe_feature:
         pe_rows rows

@@ -5,7 +5,9 @@ from cpython.object cimport PyObject
 from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
-from .arrays cimport allocate, contiguous, shape_of
+from .arrays cimport allocate, describe_ints, shape_of
+from .ids cimport pe_bucket
+from .runtime cimport run as run_kernel
 from .strings cimport Strings, between_offsets, decode, pe_string, pe_strings, string_at
 
 import os
@@ -25,45 +27,6 @@ cdef extern from "Python.h":
 cdef extern from *:
     void prefetch "__builtin_prefetch"(const void *address)
 
-cdef extern from "lookup/vocabulary.h" nogil:
-    enum:
-        PE_HASH_BLOCK, PE_HASH_AHEAD
-
-    ctypedef struct pe_bucket:
-        pass
-
-    ctypedef struct pe_id_hash:
-        pe_bucket *buckets
-        uint64_t num_buckets, seed
-
-    ctypedef struct pe_vocabulary:
-        pe_id_hash hash
-        int64_t count, capacity, text_capacity
-        int64_t *words
-        uint8_t *text
-        bint has_strings
-
-    ctypedef struct pe_keys:
-        const int64_t *integers
-        const pe_strings *strings
-        int64_t count
-        bint other_sign
-
-    ctypedef enum pe_keys_status:
-        PE_KEYS_DONE, PE_KEYS_NEED_ROOM, PE_KEYS_COLLIDE, PE_KEY_REPEATED
-
-    int64_t buckets_for(int64_t num_ids)
-    int64_t room_in(int64_t num_buckets)
-    pe_string stored_string(const pe_vocabulary *vocabulary, int64_t row)
-    void find_keys(
-        const pe_vocabulary *vocabulary, const pe_keys *keys, int64_t begin, int64_t end,
-        int64_t absent, int64_t *rows,
-    )
-    pe_keys_status add_keys(
-        pe_vocabulary *vocabulary, const pe_keys *keys, int64_t *position, int64_t *rows
-    )
-    pe_keys_status hash_stored_keys(const pe_vocabulary *vocabulary, int64_t *twins)
-
 cnp.import_array()
 
 cdef cnp.dtype INT64 = np.dtype(np.int64), UINT64 = np.dtype(np.uint64), UINT8 = np.dtype(np.uint8)
@@ -71,15 +34,15 @@ cdef int64_t BUCKET_WORDS = sizeof(pe_bucket) // 8
 MAX_KEYS = UINT32_MAX
 
 
+class RepeatedKey(ValueError):
+    """Its arguments are the message and the position of the repeat."""
+
+    def __str__(self):
+        return self.args[0]
+
+
 cdef bint is_uint64(cnp.ndarray array) noexcept:
     return cnp.PyArray_ISUNSIGNED(array) and cnp.PyArray_ITEMSIZE(array) == 8
-
-
-cdef cnp.ndarray as_words(cnp.ndarray integers):
-    if not cnp.PyArray_ISINTEGER(integers):
-        raise TypeError(f"keys must hold integers or strings, not {integers.dtype}")
-    words = contiguous(integers, UINT64 if is_uint64(integers) else INT64)
-    return words if cnp.PyArray_ISALIGNED(words) else words.copy()
 
 
 cdef cnp.ndarray as_stored(cnp.ndarray array, str name, tuple dtypes, tuple inner_shape):
@@ -126,20 +89,14 @@ cdef class KeyIndex:
     write to the parts of them that this one ignores.
     """
 
-    cdef pe_vocabulary native
-    cdef cnp.ndarray words, text, buckets
-    cdef bint may_share  # this process built the arrays, and no successor has written to them
-    cdef bint is_stored  # they were given, and nobody will write to them
-
     def __init__(self, keys):
         """`keys` are Strings or 1-D integers, and are copied."""
         check_count(len(keys))
         if isinstance(keys, Strings):
             text, words = keys.pack()
         else:
-            text, words = None, as_words(keys)
-            if words is keys:
-                words = with_capacity(words, len(words), len(words))
+            text, words = None, allocate((len(keys),), UINT64 if is_uint64(keys) else INT64)
+            words[:] = keys
         self.hold(words, text)
         self.native.count = self.native.capacity
         self.rehash(0)
@@ -226,37 +183,16 @@ cdef class KeyIndex:
             seed = random_seed() if status == PE_KEYS_COLLIDE else seed
         if status == PE_KEY_REPEATED:
             key = self.keys_at(np.array([twins[0]])).item()
-            raise ValueError(f"keys[{twins[1]}] repeats keys[{twins[0]}], which is {key!r:.80}")
+            message = f"keys[{twins[1]}] repeats keys[{twins[0]}], which is {key!r:.80}"
+            raise RepeatedKey(message, twins[1])
         return 0
-
-    cdef object describe(self, keys, str name, pe_keys *described):
-        """Returns what must stay alive."""
-        cdef bint are_strings = isinstance(keys, Strings)
-        memset(described, 0, sizeof(pe_keys))
-        if are_strings:
-            described.strings = &(<Strings>keys).native
-            described.count = described.strings.count
-        else:
-            keys = as_words(<cnp.ndarray?>keys)
-            described.integers = <const int64_t *>(<cnp.ndarray>keys).data
-            described.count = cnp.PyArray_SIZE(keys)
-            described.other_sign = is_uint64(keys) != is_uint64(self.words)
-        if are_strings != self.native.has_strings and described.count and self.native.count:
-            given, held = ("strings", "integers") if are_strings else ("integers", "strings")
-            raise TypeError(f"{name} holds {given}, but the vocabulary's keys are {held}")
-        return keys
 
     def find(self, keys, str name, int64_t absent):
         """The row of each key, flat."""
-        cdef pe_keys sought
-        keys = self.describe(keys, name, &sought)
-        cdef cnp.ndarray rows = allocate((sought.count,), INT64)
-        if not self.native.count:
-            rows.fill(absent)
-            return rows
-        with nogil:
-            find_keys(&self.native, &sought, 0, sought.count, absent, <int64_t *>rows.data)
-        return rows
+        cdef pe_key_run[2] runs
+        describe_run(keys, name, self, runs)
+        runs[1].position = runs[0].keys.count
+        return resolve(runs, 1, absent)
 
     def find_strs(self, list keys not None, int64_t absent):
         """`find`, reading the objects' own bytes under the GIL. None unless all are plain text."""
@@ -266,7 +202,8 @@ cdef class KeyIndex:
         cdef cnp.ndarray rows = allocate((count,), INT64)
         cdef pe_string[PE_HASH_BLOCK] block
         cdef pe_strings strings
-        cdef pe_keys sought = pe_keys(integers=NULL, strings=&strings, count=0, other_sign=False)
+        cdef pe_keys sought
+        sought.strings, sought.other_sign = &strings, False
         memset(&strings, 0, sizeof(strings))
         strings.items = block
         if len(keys) != count:  # allocating can run any code
@@ -296,8 +233,9 @@ cdef class KeyIndex:
 
     def extended(self, keys):
         """The successor that has all `keys`, and their rows. One thread at a time may call it."""
-        cdef pe_keys added
-        keys = self.describe(keys, "keys", &added)
+        cdef pe_key_run run
+        describe_run(keys, "keys", self, &run)
+        cdef pe_keys added = run.keys
         if not added.count:
             return self, allocate((0,), INT64)
         if not self.may_share:
@@ -322,7 +260,7 @@ cdef class KeyIndex:
 
     cdef int agree_on_sign(self, cnp.ndarray keys) except -1:
         """Changes between int64 and uint64 if the new keys need it and the old ones allow it."""
-        bits = keys.view(INT64)
+        bits = keys.astype(INT64, copy=False)
         if bits.min() >= 0:
             return 0
         if self.words[:self.native.count].view(INT64).min() < 0:
@@ -331,7 +269,7 @@ cdef class KeyIndex:
                 f"keys[{at}] = {keys[at]} does not fit beside the vocabulary's {self.words.dtype} "
                 "keys: no 64-bit type holds both negative keys and keys from 2**63"
             )
-        return self.hold(self.words.view(keys.descr), None)
+        return self.hold(self.words.view(UINT64 if is_uint64(keys) else INT64), None)
 
     cdef cnp.ndarray add(self, const pe_keys *keys):
         cdef cnp.ndarray rows = allocate((keys.count,), INT64)
@@ -362,6 +300,41 @@ cdef class KeyIndex:
         if count >= room_in(self.native.hash.num_buckets):
             self.rehash(self.native.hash.seed)
         return 0
+
+
+cdef int describe_run(keys, str name, KeyIndex index, pe_key_run *run) except -1:
+    """All of `keys`, which are Strings or integers, through `index` unless it is None."""
+    cdef bint are_strings = type(keys) is Strings
+    memset(run, 0, sizeof(pe_key_run))
+    if are_strings:
+        run.keys.strings = &(<Strings>keys).native
+        run.keys.count = run.keys.strings.count
+    else:
+        describe_ints(<cnp.ndarray?>keys, name, &run.keys.integers)
+        run.keys.count = run.keys.integers.count
+    if index is None:
+        if are_strings and run.keys.count:
+            raise TypeError(f"{name} holds strings, which need a Vocabulary as index_remapping")
+        return 0
+    if are_strings != index.native.has_strings and run.keys.count and index.native.count:
+        given, held = ("strings", "integers") if are_strings else ("integers", "strings")
+        raise TypeError(f"{name} holds {given}, but the vocabulary's keys are {held}")
+    run.keys.other_sign = not are_strings and is_uint64(keys) != is_uint64(index.words)
+    run.vocabulary, run.num_rows = &index.native, index.native.count
+    return 0
+
+
+cdef cnp.ndarray resolve(const pe_key_run *runs, int64_t num_runs, int64_t absent):
+    cdef cnp.ndarray ids = allocate((runs[num_runs].position,), INT64)
+    cdef pe_resolve job = pe_resolve(
+        runs=runs, num_runs=num_runs, absent=absent, ids=<int64_t *>ids.data
+    )
+    cdef double cost = 0
+    cdef int64_t at
+    for at in range(num_runs):
+        cost += key_cost(runs + at) * (runs[at + 1].position - runs[at].position)
+    run_kernel(resolve_keys, &job, cost)
+    return ids
 
 
 cdef uint64_t random_seed() except? 0:

@@ -32,6 +32,38 @@ cdef int refuse_under_max(str name, pe_pooling pooling) except -1:
     return 0
 
 
+cdef tuple read_lookup(
+    pe_lookup *job, pe_feature *feature, input, weight, offsets, mode, per_sample_weights,
+    include_last_offset, padding_idx, lengths, mask, row_weights, normalize,
+):
+    """Fills in all of a job but its segments and its result, from `embedding_bag`'s arguments.
+
+    Returns what the job points into: the Bags, the table's rows and the row weights.
+    """
+    cdef cnp.ndarray factors = None
+    rows = rows_of(weight)
+    cdef bint closed = as_flag(include_last_offset, "include_last_offset")
+    cdef pe_pooling pooling = POOLINGS[as_choice(mode, "mode", POOLINGS)]
+    cdef Bags bags = read_bags(input, offsets, lengths, mask, per_sample_weights, closed)
+    if bags.weights is not None:
+        own = "an input that has its own weights"
+        refuse_under_max(own if per_sample_weights is None else "per_sample_weights", pooling)
+    if row_weights is not None:
+        refuse_under_max("row_weights", pooling)
+        factors = as_reals(row_weights, "row_weights")
+    if padding_idx is not None:
+        padding_idx = as_int(padding_idx, "padding_idx")
+    bag.describe_feature(rows, "weight", pooling, feature)
+    bag.start_job(job, feature, bags.indices, bags.offsets, bags.weights, "input")
+    if bags.offsets is None:
+        job.bag_size = bags.width
+    feature.padding = bag.padding_row(padding_idx, feature.rows.count)
+    job.normalize = as_flag(normalize, "normalize")
+    if factors is not None:
+        bag.describe_row_weights(job, factors)
+    return bags, rows, factors
+
+
 def embedding_bag(
     input, weight, offsets=None, *, mode="mean", per_sample_weights=None,
     include_last_offset=False, padding_idx=None, dtype=None, out=None, lengths=None, mask=None,
@@ -56,30 +88,23 @@ def embedding_bag(
         row_weights: A factor for each row of `weight`, which multiplies `per_sample_weights`.
         normalize: Whether to scale each result to unit length. Zeros stay zeros.
     """
-    cdef cnp.ndarray factors = None, target = None
-    rows = rows_of(weight)
-    cdef bint closed = as_flag(include_last_offset, "include_last_offset")
-    cdef pe_pooling pooling = POOLINGS[as_choice(mode, "mode", POOLINGS)]
-    cdef Bags bags = read_bags(input, offsets, lengths, mask, per_sample_weights, closed)
-    if bags.weights is not None:
-        own = "an input that has its own weights"
-        refuse_under_max(own if per_sample_weights is None else "per_sample_weights", pooling)
-    if row_weights is not None:
-        refuse_under_max("row_weights", pooling)
-        factors = as_reals(row_weights, "row_weights")
-    if padding_idx is not None:
-        padding_idx = as_int(padding_idx, "padding_idx")
+    cdef pe_lookup job
+    cdef pe_feature feature
+    cdef cnp.ndarray target = None
+    held = read_lookup(
+        &job, &feature, input, weight, offsets, mode, per_sample_weights, include_last_offset,
+        padding_idx, lengths, mask, row_weights, normalize,
+    )
+    cdef Bags bags = <Bags>held[0]
+    rows, inputs = held[1], None
     if out is not None:
         target = view_of_out(out, (input, offsets, lengths, mask, per_sample_weights, row_weights))
+        inputs = (rows, bags.indices, bags.offsets, bags.weights, held[2])
     try:
-        return bag.pool(
-            bags.indices, rows, bags.offsets, bags.has_last_offset, pooling, bags.weights,
-            padding_idx, factors, as_flag(normalize, "normalize"), result_dtype(dtype, target),
-            target,
-        )
+        return bag.pool(&job, bags.count, rows, result_dtype(dtype, target), target, inputs)
     except KernelFault as fault:
-        allowed = row_numbers(bags.indices, "input", rows)
-        raise bags.explain(fault, allowed.limit, allowed.what) from None
+        limit = feature.rows.count
+        raise bags.explain(fault, limit, f"a table of {limit} rows") from None
 
 
 def embedding(input, weight, *, dtype=None, out=None):

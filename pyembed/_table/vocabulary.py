@@ -72,7 +72,7 @@ class Vocabulary:
         if not -(2**63) <= absent < 2**63:
             raise ValueError(f"default={absent} does not fit in int64")
         if type(keys) is np.ndarray and keys.ndim == 1 and keys.dtype.kind in "iu":
-            return self._index.find(keys, "keys", absent)
+            return self._index.find(as_integers(keys, "keys"), "keys", absent)
         if type(keys) is list and (rows := self._index.find_strs(keys, absent)) is not None:
             return rows
         values, shape = _read_keys(keys)

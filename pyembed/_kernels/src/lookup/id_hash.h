@@ -106,6 +106,15 @@ static inline void find_entries(const pe_id_hash *shared, const uint64_t *ids, i
     for (int k = 0; k < num_sent_on; k++) entries[sent_on[k]] = find_entry(&table, ids[sent_on[k]]);
 }
 
+/* Makes each entry `numbers[entry - 1] + 1`, which may be 0. No id can be added afterwards. */
+static inline void renumber_entries(const pe_id_hash *table, const int64_t *numbers) {
+    for (uint64_t bucket = 0; bucket < table->num_buckets; bucket++) {
+        uint32_t *entries = table->buckets[bucket].entries;
+        for (int slot = 0; slot < PE_BUCKET_SLOTS && entries[slot]; slot++)
+            entries[slot] = (uint32_t)(numbers[entries[slot] - 1] + 1);
+    }
+}
+
 /* Gives the id `entry`, which is not 0, unless it has one. Returns the entry that it has then,
    or 0 if too many ids collide: the table must then be built again with another seed. */
 static inline uint32_t add_entry(const pe_id_hash *table, uint64_t id, uint32_t entry) {

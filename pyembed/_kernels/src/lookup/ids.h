@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/row_format.h"
+#include "lookup/id_hash.h"
 #include "runtime/tuning.h"
 
 typedef enum { PE_SUM, PE_MEAN, PE_MAX } pe_pooling;
@@ -25,14 +26,12 @@ typedef enum {
 typedef enum { PE_NO_MAP, PE_DENSE_I32, PE_DENSE_I64, PE_HASHED } pe_map_kind;
 
 typedef struct {
-    int64_t id, row; /* both are -1 in an empty slot */
-} pe_slot;
-
-typedef struct {
     pe_map_kind kind;
-    const void *entries;
-    int64_t count; /* a power of two when hashed */
-    uint64_t seed;
+    /* A dense map's rows. The entries of a hashed one are rows plus 1, unless a row is too large
+       for an entry: then they are positions here plus 1. */
+    const void *rows;
+    int64_t count;
+    pe_id_hash hash;
 } pe_map;
 
 typedef struct {

@@ -6,6 +6,7 @@
 
 #include "lookup/id_hash.h"
 #include "lookup/string_hash.h"
+#include "runtime/numbers.h"
 
 typedef struct {
     pe_id_hash hash;
@@ -17,8 +18,8 @@ typedef struct {
 } pe_vocabulary;
 
 typedef struct {
-    const int64_t *integers; /* one of these two, as the vocabulary has */
-    const pe_strings *strings;
+    pe_vector integers;
+    const pe_strings *strings; /* if there are no integers */
     int64_t count;
     bool other_sign; /* int64 against uint64: equal bits are unequal keys if the top one is set */
 } pe_keys;
@@ -51,7 +52,7 @@ static inline void find_block(const pe_vocabulary *shared, const pe_keys *keys, 
         for (int i = 0; i < count; i++)
             ids[i] = hash_string(secrets, strings[i] = string_at(&source, first + i));
     } else {
-        memcpy(ids, keys->integers + first, count * sizeof *ids);
+        read_ints(&keys->integers, first, count, (int64_t *)ids);
     }
 
     uint32_t entries[PE_HASH_BLOCK];
@@ -85,15 +86,18 @@ static inline void find_block(const pe_vocabulary *shared, const pe_keys *keys, 
         if (!strings_equal(strings[matches[k]], stored[k])) rows[matches[k]] = -1;
 }
 
-/* Writes the rows of the keys from `begin` to `end`, with `absent` for those that have none. */
-static inline void find_keys(const pe_vocabulary *vocabulary, const pe_keys *keys, int64_t begin,
-                             int64_t end, int64_t absent, int64_t *rows) {
+/* Writes the rows of `count` keys from `first` on, with `absent` for those that have none. */
+static inline void find_keys(const pe_vocabulary *vocabulary, const pe_keys *keys, int64_t first,
+                             int64_t count, int64_t absent, int64_t *rows) {
     uint64_t ids[PE_HASH_BLOCK];
-    for (int64_t at = begin; at < end; at += PE_HASH_BLOCK) {
-        const int count = block_at(at, end);
-        find_block(vocabulary, keys, at, count, ids, rows + at);
+    for (int64_t at = 0; at < count; at += PE_HASH_BLOCK) {
+        const int size = block_at(at, count);
+        if (vocabulary->count) /* an empty one has no kind of key yet */
+            find_block(vocabulary, keys, first + at, size, ids, rows + at);
+        else
+            memset(rows + at, -1, size * sizeof *rows);
         if (absent != -1)
-            for (int64_t i = at; i < at + count; i++) rows[i] = rows[i] < 0 ? absent : rows[i];
+            for (int64_t i = at; i < at + size; i++) rows[i] = rows[i] < 0 ? absent : rows[i];
     }
 }
 

@@ -1,0 +1,53 @@
+/* Turns runs of raw ids into one array of int64 ids for a lookup, through their vocabularies. */
+#pragma once
+
+#include "lookup/vocabulary.h"
+
+typedef struct {
+    pe_keys keys;
+    int64_t first;                   /* of the keys that are this run's */
+    int64_t position;                /* in the result; the run ends where the next starts */
+    const pe_vocabulary *vocabulary; /* without one, the keys are integers and are copied */
+    int64_t num_rows;                /* keys with a later row are absent */
+    bool goes_to_hash;               /* the lookup has a hashed map for the copies */
+} pe_key_run;
+
+typedef struct {
+    const pe_key_run *runs; /* num_runs and one that marks the end */
+    int64_t num_runs;
+    int64_t absent;
+    int64_t *ids;
+} pe_resolve;
+
+/* Rough nanoseconds for each key, which decide whether threads will pay. */
+static inline double key_cost(const pe_key_run *run) {
+    if (!run->vocabulary) return 0.5;
+    return (run->vocabulary->count > KEYS_IN_CACHE ? 8 : 4) * (run->keys.strings ? 3 : 1);
+}
+
+/* As an int64, the largest uint64 is -1, which is pruned and not out of range. Only to a hashed
+   map, which never holds it, does that come to the same. */
+static inline void copy_ids(const pe_key_run *run, int64_t first, int64_t count, int64_t *ids) {
+    read_ints(&run->keys.integers, first, count, ids);
+    if (run->keys.integers.type == PE_U64 && !run->goes_to_hash)
+        for (int64_t i = 0; i < count; i++) ids[i] = ids[i] == -1 ? INT64_MIN : ids[i];
+}
+
+static inline pe_outcome resolve_keys(const void *untyped, pe_task task) {
+    const pe_resolve *job = untyped;
+    const span mine = share_of(job->runs[job->num_runs].position, task);
+    for (const pe_key_run *run = job->runs; run->position < mine.end; run++) {
+        const int64_t begin = max64(run->position, mine.begin);
+        const int64_t count = min64(run[1].position, mine.end) - begin;
+        const int64_t first = run->first + (begin - run->position);
+        if (count <= 0) continue;
+        if (!run->vocabulary) {
+            copy_ids(run, first, count, job->ids + begin);
+            continue;
+        }
+        pe_vocabulary known = *run->vocabulary;
+        known.count = min64(known.count, run->num_rows);
+        find_keys(&known, &run->keys, first, count, job->absent, job->ids + begin);
+    }
+    return PE_DONE;
+}
