@@ -31,12 +31,12 @@ from ._table.vocabulary import Vocabulary
 from ._version import __version__
 
 if _TYPE_CHECKING:
-    from ._files import load, save
+    from ._files import load, read_metadata, save
 else:
 
     def __getattr__(name: str) -> object:
         # What files need would add half again to the time that importing takes.
-        if name not in ("load", "save"):
+        if name not in ("load", "read_metadata", "save"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from . import _files
 
@@ -65,6 +65,7 @@ __all__ = [
     "padded_to_jagged",
     "permute_features",
     "quantize",
+    "read_metadata",
     "reorder_batched_ad_indices",
     "reorder_batched_ad_lengths",
     "reorder_batched_sequence_embeddings",

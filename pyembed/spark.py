@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -14,40 +14,24 @@ from pyspark.sql import Column, DataFrame, types
 from pyspark.sql.pandas.functions import arrow_udf
 
 from ._args.arrays import as_choice
-from ._files.loading import load_named
+from ._batched.batch import TableBatch
 from ._files.paths import AnyPath, as_path
+from ._files.picking import Model
 from ._files.table_file import open_tables
 from ._ops.lookup import MODES, embedding_bag
 from ._runtime.threads import set_num_threads
-from ._table.table import Table
 
 __all__ = ["with_embedding"]
 
 
-class _File(NamedTuple):
-    path: str
-    version: str  # of its contents, so that copies agree
-    objects: dict[str, Any]
-
-    def table(self, name: str | None) -> Table:
-        tables = {key: each for key, each in self.objects.items() if isinstance(each, Table)}
-        if name is None and len(tables) == 1:
-            (name,) = tables
-        if name is None or name not in tables:
-            raise ValueError(
-                f"table={name!r} must name one of the tables in {self.path}: {list(tables)}"
-            )
-        return tables[name]
-
-
 @functools.lru_cache(maxsize=16)
-def _open_once(path: str, inode: int, changed: int) -> _File:
+def _open_once(path: str, inode: int, changed: int) -> Model:
     """The extra arguments tell a replaced file apart: workers outlive jobs."""
     with open_tables(path) as file:
-        return _File(path, file.sha256, load_named(file))
+        return Model(file)
 
 
-def _open(path: str) -> _File:
+def _open(path: str) -> Model:
     status = os.stat(path)
     return _open_once(path, status.st_ino, status.st_ctime_ns)
 
@@ -59,7 +43,7 @@ def _spellings(path: str) -> list[str]:
     return [path if "://" in path else str(Path(path).absolute())]
 
 
-def _copies_on_executor(paths: list[str]) -> Iterator[_File]:
+def _copies_on_executor(paths: list[str]) -> Iterator[Model]:
     from pyspark import SparkFiles
 
     # Spark Connect keeps each session's artifacts in a folder of their own.
@@ -78,34 +62,66 @@ def _version_on_an_executor(df: DataFrame, paths: list[str]) -> str | None:
     return version  # type: ignore[no-any-return]
 
 
-class _Pooling(NamedTuple):
+class _PinnedFile(NamedTuple):
+    """One version of a file, wherever an executor finds it."""
+
     paths: list[str]
     version: str | None  # None if the file is yet to come
-    table: str | None
-    mode: str
 
-    def _file(self) -> _File:
+    def open(self) -> Model:
         other = None
-        for file in _copies_on_executor(self.paths):
-            if self.version in (None, file.version):
-                return file
-            other = file
+        for model in _copies_on_executor(self.paths):
+            if self.version in (None, model.version):
+                return model
+            other = model
         if other:
             raise ValueError(
-                f"{other.path} has been replaced since with_embedding was called, or differs "
-                "between machines; call it again, or give each version a path of its own"
+                f"{other.path} has been replaced since this DataFrame was made, or differs "
+                "between machines; make it again, or give each version a path of its own"
             )
         raise FileNotFoundError(
             f"this executor has no file {self.paths[0]}; put it there, or send it with "
             "SparkContext.addFile or SparkSession.addArtifact(path, file=True)"
         )
 
-    def __call__(self, ids: Any, weights: Any = None) -> Any:
+
+def _pin(df: DataFrame, path: AnyPath, check: Callable[[Model], object]) -> _PinnedFile:
+    """The driver need not have the file. If it has, `check` may fail early."""
+    paths = _spellings(as_path(path))
+    if model := next(map(_open, filter(os.path.exists, paths)), None):
+        check(model)
+    return _PinnedFile(paths, model.version if model else _version_on_an_executor(df, paths))
+
+
+class _Pooling(NamedTuple):
+    table: str | None
+    mode: str
+    has_keys: bool
+    vocabulary: str | None
+    on_missing: str | int
+    has_strings: bool
+
+    def lookup_in(self, model: Model) -> Callable[[Any, Any], Any]:
+        table = model.table(self.table, "table=")
+        if not self.has_keys:
+            return lambda ids, weights: embedding_bag(
+                ids, table, mode=self.mode, per_sample_weights=weights
+            )
+        if self.has_strings and not model.has_vocabulary:
+            raise TypeError(f"column must hold lists of integers: {model.path} has no vocabulary")
+        keys = model.vocabulary(self.vocabulary, "vocabulary=", table)
+        if len(keys) and isinstance(keys.keys(0), str) != self.has_strings:
+            given = "strings" if self.has_strings else "integers"
+            raise TypeError(f"column holds {given}, but the vocabulary is {keys!r}")
+        batch = TableBatch(
+            [table], pooling=self.mode, index_remapping=[keys], on_missing=self.on_missing
+        )
+        return lambda ids, weights: batch({0: ids}, None, None if weights is None else {0: weights})
+
+    def run(self, file: _PinnedFile, ids: Any, weights: Any = None) -> Any:
         if task := TaskContext.get():
             set_num_threads(max(1, int(task.cpus())))
-        file = self._file()
-        rows = file.table(self.table)
-        pooled = embedding_bag(ids, rows, mode=self.mode, per_sample_weights=weights)
+        pooled = self.lookup_in(file.open())(ids, weights)
         vectors = pa.FixedSizeListArray.from_arrays(pooled.ravel(), pooled.shape[1])
         return vectors.cast(pa.list_(pa.float32()))
 
@@ -114,7 +130,7 @@ def _list_column(df: DataFrame, name: str, argument: str, items: type | tuple[ty
     column = df["`" + name.replace("`", "``") + "`" if name in df.columns else name]
     kind = df.select(column).schema[0].dataType
     if not (isinstance(kind, types.ArrayType) and isinstance(kind.elementType, items)):
-        what = "integers" if argument == "column" else "floats or integers"
+        what = "integers or strings" if argument == "column" else "floats or integers"
         raise TypeError(f"{argument}={name!r} must hold lists of {what}, not {kind.simpleString()}")
     return column
 
@@ -128,6 +144,8 @@ def with_embedding(
     mode: str = "mean",
     weights: str | None = None,
     output: str = "embedding",
+    vocabulary: str | None = None,
+    on_missing: str | int = "raise",
 ) -> DataFrame:
     """Add a column of pooled vectors, as `array<float>`. Null and empty lists give zeros.
 
@@ -135,29 +153,34 @@ def with_embedding(
 
     Args:
         df: The rows to embed.
-        column: The column that holds lists of row numbers.
+        column: The column that holds lists of row numbers or, with a vocabulary, of its keys.
         path: A table file at this path or `file:` URI on every executor, or sent under its name
             by `SparkContext.addFile` or `SparkSession.addArtifact`.
         table: Which table to use, if the file has several.
         mode: "sum", "mean" or "max".
-        weights: A column that holds a weight for each row number.
+        weights: A column that holds a weight for each id.
         output: The name of the new column.
+        vocabulary: The file's vocabulary that takes raw ids to rows. Strings always need one, and
+            it need not be named if the file leaves no doubt.
+        on_missing: For a key that the vocabulary lacks: as for `TableBatch`.
     """
     mode = as_choice(mode, "mode", MODES)
-    columns = [_list_column(df, column, "column", types.IntegralType)]
+    columns = [_list_column(df, column, "column", (types.IntegralType, types.StringType))]
     if weights is not None:
         if mode == "max":
             raise ValueError("weights works with mode 'sum' or 'mean', not 'max'")
         numbers = types.IntegralType, types.FloatType, types.DoubleType
         columns.append(_list_column(df, weights, "weights", numbers))
-    paths = _spellings(as_path(path))
-    if here := next(map(_open, filter(os.path.exists, paths)), None):
-        here.table(table)  # the driver need not have the file, but if it has, fail early
-    version = here.version if here else _version_on_an_executor(df, paths)
-    pooling = _Pooling(paths, version, table, mode)
+    items = df.select(columns[0]).schema[0].dataType.elementType  # type: ignore[attr-defined]
+    has_strings = isinstance(items, types.StringType)
+    has_keys = has_strings or vocabulary is not None
+    if not has_keys and on_missing != "raise":
+        raise ValueError("on_missing applies to keys; name the file's vocabulary with vocabulary=")
+    pooling = _Pooling(table, mode, has_keys, vocabulary, on_missing, has_strings)
+    file = _pin(df, path, pooling.lookup_in)
 
     def pyembed_pool(*columns: pa.Array) -> pa.Array:  # Spark reads these annotations
-        return pooling(*columns)
+        return pooling.run(file, *columns)
 
     pool = arrow_udf(pyembed_pool, types.ArrayType(types.FloatType()))  # type: ignore[call-overload]
     return df.withColumn(output, pool(*columns))

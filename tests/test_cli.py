@@ -270,3 +270,35 @@ def test_a_format_for_each_tensor():
     assert "matches no table" in refusal("quantize m out --format int8 --format usr*=int4")
     assert "'user_emb' in m has no format" in refusal("quantize m out --format item*=int4")
     assert "'int3' is not one of" in run("quantize m out --format head=int3", fails=True)
+
+
+def neighbors(arguments):
+    return [line.split() for line in run(f"neighbors t {arguments}").splitlines()]
+
+
+POINTS = np.float32([[1, 0], [2, 0], [1, 1], [-1, 0], [1, 0]])
+
+
+@pytest.mark.parametrize("keys", [["-a", "7", "\x1b", "d"], [-5, 7, 2**40, 0]])
+def test_neighbors_by_key(keys):
+    pe.save("t", {"w": POINTS, "keys": pe.Vocabulary(keys)})  # the last row has no key
+    names = [repr(key) if key == "\x1b" else str(key) for key in keys]
+    assert neighbors(keys[0]) == [
+        ["key", "cosine"],
+        [names[1], "1.0000"],
+        [names[2], "0.7071"],
+        [names[3], "-1.0000"],
+    ]
+    assert neighbors("7 -k 1 --metric l2")[1:] == [[names[0], "1.0000"]]
+    assert "no vector for the key '8'" in refusal("neighbors t 8")
+
+
+def test_neighbors_by_row_and_among_several_tables():
+    pe.save("t", {"a": POINTS, "b": POINTS[:3]})
+    assert neighbors("2 --table b --metric dot")[1:] == [["1", "2.0000"], ["0", "1.0000"]]
+    assert "--table must name one of the tables in t: ['a', 'b']" in refusal("neighbors t 1")
+    assert "one of its 3 row numbers" in refusal("neighbors t 3 --table b")
+    pe.save("t", pe.load("t") | {"keys": pe.Vocabulary(list("xyz"))})
+    assert neighbors("x --table b")[1] == ["y", "1.0000"]
+    assert "give --vocabulary one of ['keys']" in refusal("neighbors t x --table a")
+    assert neighbors("z --table a --vocabulary keys")[1] == ["x", "0.7071"]

@@ -3,6 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from .._batched.batch import TableBatch
+from .._kernels.bag import IdMap
+from .._table.vocabulary import Vocabulary
+
 
 class Kind(NamedTuple):
     """How an object becomes a state, and the reverse. docs/file-format.md specifies each state.
@@ -12,10 +18,53 @@ class Kind(NamedTuple):
     """
 
     name: str
-    type: type
+    type: type  # whose instances take weak references
     state_of: Callable[[Any], dict[str, Any]]
     restore: Callable[[dict[str, Any]], Any]  # may raise ValueError, TypeError or LookupError
     writes: bool = False  # to its tables and arrays, which are then read into memory, not mapped
 
 
-KINDS: list[Kind] = []
+def _vocabulary_state(vocabulary: Vocabulary) -> dict[str, Any]:
+    arrays, seed = vocabulary._to_arrays()
+    return {**arrays, "seed": seed}
+
+
+def _restore_vocabulary(state: dict[str, Any]) -> Vocabulary:
+    seed = state.pop("seed")
+    return Vocabulary._from_arrays(state, seed)
+
+
+def _stored_remapping(remapping: Any) -> Any:
+    if not isinstance(remapping, tuple):
+        return remapping
+    ids, rows = remapping
+    order = np.argsort(ids)  # the hash table's own order may differ between processes
+    return [ids[order], rows[order]]
+
+
+def _restored_remapping(stored: Any) -> Any:
+    if isinstance(stored, np.ndarray) and stored.ndim == 1:
+        return IdMap(None, stored)  # unread: lookups check the entries that they meet
+    return tuple(stored) if isinstance(stored, list) else stored
+
+
+def _batch_state(lookup: TableBatch) -> dict[str, Any]:
+    state = lookup.__getstate__()
+    remappings = {name: _stored_remapping(each) for name, each in state["index_remapping"].items()}
+    settings = {key: value for key, value in state.items() if key not in _COUNTS}
+    return settings | {"index_remapping": remappings}
+
+
+def _restore_batch(state: dict[str, Any]) -> TableBatch:
+    stored = dict(state["index_remapping"])
+    remappings = {name: _restored_remapping(each) for name, each in stored.items()}
+    lookup = object.__new__(TableBatch)
+    lookup.__setstate__(state | {"index_remapping": remappings, "bad_index_count": 0})
+    return lookup
+
+
+_COUNTS = "bad_index_count", "missing_counts"  # of one process's calls; they are not settings
+KINDS = [
+    Kind("vocabulary", Vocabulary, _vocabulary_state, _restore_vocabulary),
+    Kind("batch", TableBatch, _batch_state, _restore_batch),
+]

@@ -3,20 +3,23 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from .._args.arrays import as_flag
 from .format import Contents, ObjectEntry
 from .kinds import KINDS, Kind
+from .origins import made_from
 from .paths import AnyPath, escaped
 from .table_file import TableFile, open_tables
 
 
-def parts_of(value: Any) -> Iterator[str]:
+def _parts_of(value: Any) -> Iterator[str]:
     """The names of what a stored state refers to."""
     if isinstance(value, dict) and isinstance(value.get("stored"), str):
         yield value["stored"]
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from parts_of(item)
+            yield from _parts_of(item)
 
 
 def _decode(value: Any, loaded: dict[str, Any]) -> Any:
@@ -37,7 +40,7 @@ def _written_to(contents: Contents) -> set[str]:
     found: set[str] = set()
     for name, entry in reversed(contents.objects.items()):
         if name in found or ((kind := _kind_named(entry.kind)) and kind.writes):
-            found.update(parts_of(entry.state))
+            found.update(_parts_of(entry.state))
     return found
 
 
@@ -62,13 +65,10 @@ def load_stored(file: TableFile, in_memory: bool = False) -> dict[str, Any]:
         for name in file.contents.tensors
     }
     for name, entry in file.contents.objects.items():
-        loaded[name] = _restore(file.path, name, entry, loaded)
+        loaded[name] = restored = _restore(file.path, name, entry, loaded)
+        parts = map(loaded.get, _parts_of(entry.state))
+        made_from[restored] = [part for part in parts if isinstance(part, np.ndarray)]
     return loaded
-
-
-def load_named(file: TableFile, in_memory: bool = False) -> dict[str, Any]:
-    loaded = load_stored(file, in_memory)
-    return {name: loaded[stored] for name, stored in file.contents.names.items()}
 
 
 def check_intact(file: TableFile) -> None:
@@ -88,7 +88,8 @@ def load(path: AnyPath, *, huge_pages: bool = False, verify: bool = False) -> di
     with open_tables(path) as file:
         if verify:
             check_intact(file)
-        return load_named(file, in_memory)
+        loaded = load_stored(file, in_memory)
+        return {name: loaded[stored] for name, stored in file.contents.names.items()}
 
 
 def read_metadata(path: AnyPath) -> dict[str, str]:

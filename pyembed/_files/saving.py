@@ -3,21 +3,19 @@
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from .._args.arrays import UINT8, Array, as_array
 from .._table.formats import FORMAT_OF_DTYPE
-from .._table.mapping import label_of
 from .._table.table import Table, as_table
 from .container import DTYPE_CODES, encode_header, lay_out
-from .format import RESERVED, ArrayEntry, Contents, Entry, ObjectEntry, checksum, describe
+from .format import RESERVED, ArrayEntry, Contents, Entry, ObjectEntry, describe
 from .kinds import KINDS
+from .origins import DamageCheck, made_from
 from .paths import AnyPath, as_path
 from .replacing import replacing, saving_to
-from .table_file import Origin, open_tables
 
 BYTES_PER_STEP = 1 << 21  # so that they are still in the cache when they are written
 UNSUMMED = "0" * 64  # as long as a checksum, so that the header's length is known beforehand
@@ -73,6 +71,7 @@ class _Parts:
     def __init__(self, named: Mapping[str, Any]) -> None:
         self.tensors: dict[str, Streamed] = {}
         self.objects: dict[str, ObjectEntry] = {}
+        self.made_from: list[Array] = []
         self._taken = set(named)
         self._found: dict[object, str] = {}
         self._alive: list[object] = []  # or an identity could pass to another object
@@ -105,6 +104,7 @@ class _Parts:
         if (value := self._whole.pop(name, None)) is not None:
             kind = next(kind for kind in KINDS if isinstance(value, kind.type))
             state = kind.state_of(value)
+            self.made_from += made_from.get(value, [])
             encoded = {key: self._encode(item, f"{name}/{key}") for key, item in state.items()}
             self.objects[name] = ObjectEntry(kind.name, encoded)
 
@@ -131,37 +131,13 @@ class _Parts:
         return {"stored": stored}
 
 
-def _is_damaged_in_its_file(origin: Origin) -> bool:
-    with suppress(OSError, ValueError), open_tables(origin.path) as file:
-        entry = file.contents.tensors.get(origin.name)
-        return bool(entry and entry.sha256 == origin.sha256 and not file.is_intact(origin.name))
-    return False
-
-
-def _refuse_damage(path: str, array: Array, sha256: str, sound: set[Origin]) -> None:
-    """Bytes that came from a file get a fresh checksum only if they pass their old one."""
-    origin, whole = label_of(array)
-    if not isinstance(origin, Origin) or origin.sha256 == sha256 or origin in sound:
-        return
-    if whole.flags.writeable:  # a copy, which its owner is free to change
-        is_damaged = _is_damaged_in_its_file(origin)
-    else:
-        is_damaged = checksum([whole]) != origin.sha256
-    if is_damaged:
-        raise ValueError(
-            f"cannot save {path}: {origin.name!r} came from {origin.path}, which is damaged: "
-            "it fails its checksum"
-        )
-    sound.add(origin)
-
-
 def write(file: BinaryIO, path: str, named: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
     """Fills the empty `file`, reading each byte once. `path` is for errors."""
     parts = _Parts(named)
     entries = {name: streamed.entry for name, streamed in parts.tensors.items()}
     contents = Contents(parts.names, entries, parts.objects)
     spans = lay_out({name: entry.tensor for name, entry in entries.items()})
-    sound: set[Origin] = set()
+    damage = DamageCheck(path)
     with saving_to(path):
         file.seek(len(encode_header(describe(contents, metadata), spans)))
         for name in spans:
@@ -171,7 +147,9 @@ def write(file: BinaryIO, path: str, named: Mapping[str, Any], metadata: Mapping
                 file.write(piece)
             entries[name] = streamed.entry._replace(sha256=digest.hexdigest())
             if streamed.array is not None:
-                _refuse_damage(path, streamed.array, entries[name].sha256, sound)
+                damage.check(streamed.array, entries[name].sha256)
+        for array in parts.made_from:
+            damage.check(array)
         file.seek(0)
         file.write(encode_header(describe(contents, metadata), spans))
 

@@ -5,7 +5,7 @@ import re
 import zipfile
 from typing import BinaryIO
 
-_HEAD_BYTES = 4096
+HEAD_BYTES = 4096
 
 
 class FileKind(enum.Enum):
@@ -56,6 +56,7 @@ _SIGNATURES = [
 
 
 def kind_of_head(head: bytes) -> FileKind:
+    head += b"\n"
     matches = (kind for pattern, kind in _SIGNATURES if re.match(pattern, head, re.DOTALL))
     return next(matches, FileKind.UNKNOWN)
 
@@ -72,6 +73,6 @@ def _kind_of_zip(file: BinaryIO) -> FileKind:
 
 def kind_of(file: BinaryIO) -> FileKind:
     file.seek(0)
-    head = file.read(_HEAD_BYTES)
-    kind = kind_of_head(head + b"\n")
+    head = file.read(HEAD_BYTES)
+    kind = kind_of_head(head)
     return _kind_of_zip(file) if kind is FileKind.ARCHIVE and head.startswith(b"PK") else kind

@@ -10,6 +10,7 @@ from .. import __version__, show_runtime
 from ._bench import bench
 from ._failures import failing_in_one_line
 from ._inspect import inspect
+from ._neighbors import neighbors
 from ._quantize import quantize
 
 
@@ -33,5 +34,5 @@ def info() -> None:
     show_runtime()
 
 
-for _command in (bench, inspect, quantize):
+for _command in (bench, inspect, neighbors, quantize):
     main.add_command(_command)

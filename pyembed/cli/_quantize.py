@@ -1,5 +1,6 @@
 """`pyembed quantize`."""
 
+import codecs
 import fnmatch
 import os
 import tempfile
@@ -56,6 +57,16 @@ def _read_formats(context: click.Context, option: click.Parameter, given: Sequen
     return _Formats(default, by_pattern)
 
 
+def _check_encoding(context: click.Context, option: click.Parameter, given: str) -> str:
+    encoding, _, errors = given.partition(":")
+    try:
+        codecs.lookup_error(errors or "strict")
+        b" ".decode(encoding)
+    except (LookupError, UnicodeError):
+        raise click.BadParameter(f"{given!r} is not a known encoding that extends ASCII") from None
+    return f"{codecs.lookup(encoding).name}:{errors}"
+
+
 def _report(matrices: dict[str, Matrix], outcomes: dict[str, Outcome]) -> None:
     show_table(
         ["table", "shape", "before", "after", "relative error"],
@@ -103,6 +114,14 @@ def _quantize_all(
     "--tensor", "names", multiple=True, metavar="NAME", help="A matrix to take; repeat for more."
 )
 @click.option("--ignore", multiple=True, metavar="NAME", help="A tensor to treat as absent.")
+@click.option("--key", metavar="COLUMN", help="The column of a Parquet file that holds the keys.")
+@click.option(
+    "--encoding",
+    default="utf-8",
+    callback=_check_encoding,
+    metavar="NAME[:ERRORS]",
+    help="Of the words in a file of word vectors, as in utf-8:replace.",
+)
 @click.option("--method", type=click.Choice(METHODS), default="minmax")
 @click.option("--layout", type=click.Choice(LAYOUTS), default="torch")
 @click.argument("more_names", nargs=-1, metavar="")
@@ -112,21 +131,28 @@ def quantize(
     formats: _Formats,
     names: tuple[str, ...],
     ignore: tuple[str, ...],
+    key: str | None,
+    encoding: str,
     method: str,
     layout: str,
     more_names: tuple[str, ...],
 ) -> None:
     """Quantise the embedding matrices in SOURCE into the table file DEST.
 
-    SOURCE is a safetensors, PyTorch, GGUF, .npy or .npz file, a model's folder or a Hugging Face
-    model id.
+    SOURCE is a model's folder, a Hugging Face model id, or a file: safetensors, PyTorch, GGUF,
+    .npy, .npz, Parquet, or word vectors from word2vec, GloVe or fastText, gzipped or not.
     """
     if more_names and not names:
         raise click.UsageError(f"unexpected argument {more_names[0]!r}; put --tensor before names")
-    request = Request(names + more_names, list(formats.by_pattern), set(ignore), None, tell, warn)
+    request = Request(
+        names + more_names, list(formats.by_pattern), set(ignore), key, encoding, tell, warn
+    )
     with unwinding_at_signals(), replacing(dest) as file:
         matrices = open_source(source, dest, request)
-        check_names(matrices)
+        keys = {name: each for m in matrices.values() for name, each in m.keys.items()}
+        if key is not None and key not in keys:
+            raise ValueError(f"--key names a column of a Parquet file, which {source} is not")
+        check_names([*matrices, *keys])
         assigned = formats.assign(matrices, source)
         kinds = {name: row_format(format, layout, 4, 7) for name, format in assigned.items()}
         with saving_to(dest):
@@ -139,6 +165,7 @@ def quantize(
             spool = Spool(scratch, dest, method, progress.update)
             outcomes = _quantize_all(source, matrices, kinds, spool)
             tables = {name: outcome.table for name, outcome in outcomes.items()}
-            keys = {name: each for m in matrices.values() for name, each in m.keys.items()}
             write(file, dest, tables | keys, {})
     _report(matrices, outcomes)
+    for name, vocabulary in keys.items():
+        tell(f"The {len(vocabulary):,} keys are in the vocabulary {name}.")

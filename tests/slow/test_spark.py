@@ -85,6 +85,24 @@ def test_a_file_that_only_executors_have_is_pinned_too(spark, tmp_path):
         df.select("embedding").collect()
 
 
+def test_raw_ids_and_strings_go_through_a_vocabulary(spark, tmp_path):
+    path, ids = tmp_path / "t", pe.Vocabulary([3, -7, 2**40, 0])
+    pe.save(path, {"w": W, "ids": ids, "words": pe.Vocabulary(["a", "é", "", "d"])})
+    rows = [([-7, 3], ["é", "new", ""], [2.0, 5.0, 1.0]), (None, [], [])]
+    df = spark.createDataFrame(rows, "ids array<bigint>, words array<string>, w array<double>")
+    both = with_embedding(df, "ids", path, vocabulary="ids", output="v")
+    both = with_embedding(both, "words", path, vocabulary="words", weights="w", on_missing="drop")
+    assert [(row.v[0], row.embedding[0]) for row in both.collect()] == [(5.5, 60), (0, 0)]
+    with pytest.raises(ValueError, match=r"vocabulary must name one of .*\['ids', 'words'\]"):
+        with_embedding(df, "words", path)
+    with pytest.raises(TypeError, match="column holds strings"):
+        with_embedding(df, "words", path, vocabulary="ids")
+
+    pe.save(path, {"model": pe.TableBatch([W], index_remapping=[pe.Vocabulary(["é"])])})
+    with pytest.raises(PythonException, match="'new'"):
+        with_embedding(df, "words", path).collect()
+
+
 def test_file_uris(spark, tmp_path):
     path = tmp_path / "my tables"
     pe.save(path, {"w": W})

@@ -55,6 +55,7 @@ class Request(NamedTuple):
     also: Sequence[str]  # names to take with the obvious ones, where they exist
     ignored: Collection[str]  # tensors to treat as absent
     key: str | None  # the column that holds the keys
+    encoding: str  # of words, with an error handler after a colon if there is one
     tell: Callable[[str], None]  # of each choice that was made for the user
     warn: Callable[[str], None]
 

@@ -123,15 +123,23 @@ def from_model(fetch: Fetch, request: Request) -> Checkpoint | None:
     return None
 
 
-def from_folder(folder: Path, request: Request) -> Checkpoint:
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+def _visible_in(folder: Path) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+
+
+def from_folder(folder: Path, request: Request) -> Checkpoint | None:
+    names = _visible_in(folder)
     if checkpoint := from_model(in_folder(folder), request):
         return checkpoint
     paths = [folder / name for name in names if name.lower().endswith(".safetensors")]
     if paths := [path for path in paths if not is_table_file(path)]:
         return Checkpoint(opened(read_together(paths)))
-    others = [name for name in names if name.lower().endswith(SUFFIXES)]
-    raise ValueError(
+    return None
+
+
+def no_weights_in(folder: Path) -> ValueError:
+    others = [name for name in _visible_in(folder) if name.lower().endswith(SUFFIXES)]
+    return ValueError(
         f"{folder} holds no .safetensors file or pytorch_model.bin of a model; give as SOURCE the "
         "folder or the file that has the weights" + (f", such as {others[0]!r}" if others else "")
     )
