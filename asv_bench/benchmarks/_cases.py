@@ -11,7 +11,7 @@ import numpy as np
 
 import pyembed as pe
 
-ISAS = ["avx512", "avx2", "sse4", "scalar"]
+ISAS = ["avx512", "avx2", "sse4", "neon", "scalar"]
 Call = Callable[[Any], Any]
 
 
