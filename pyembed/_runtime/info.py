@@ -9,6 +9,7 @@ from .._kernels import runtime
 from .._version import __version__
 from .dispatch import CPU, available_isas, get_isa
 from .threads import get_num_threads
+from .tuning import describe
 
 
 def runtime_info() -> dict[str, Any]:
@@ -21,11 +22,12 @@ def runtime_info() -> dict[str, Any]:
         "built ISAs": runtime.built_isas(),
         "usable ISAs": available_isas(),
         "active ISA": get_isa(),
+        "tuning": describe(runtime.get_tuning()),
         "threads": get_num_threads(),
     }
 
 
 def show_runtime() -> None:
-    """Print versions, the processor, the ISAs and the thread count."""
+    """Print versions, the processor, the ISAs, the tuning and the thread count."""
     for name, value in runtime_info().items():
         print(f"{name:12} {', '.join(value) if isinstance(value, tuple) else value}")

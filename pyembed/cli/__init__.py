@@ -12,6 +12,7 @@ from ._failures import failing_in_one_line
 from ._inspect import inspect
 from ._neighbors import neighbors
 from ._quantize import quantize
+from ._tune import tune
 
 
 class _Commands(click.Group):
@@ -34,5 +35,5 @@ def info() -> None:
     show_runtime()
 
 
-for _command in (bench, inspect, neighbors, quantize):
+for _command in (bench, inspect, neighbors, quantize, tune):
     main.add_command(_command)
