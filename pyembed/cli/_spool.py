@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Callable, Iterator
-from typing import BinaryIO, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,12 +13,13 @@ from .._files.format import Entry
 from .._files.replacing import saving_to
 from .._files.saving import BYTES_PER_STEP, UNSUMMED, Streamed
 from .._files.sources import Matrix
-from .._ops.quantize import quantize_rows
+from .._ops.quantize import METHODS, quantize_rows
 from .._table.formats import RowFormat
 from .._table.table import Table
 
 _VALUES_PER_STEP = 1 << 21
-_SAMPLED_ROWS = 32  # of each step, to see what mse would gain
+_SAMPLED_ROWS = 128  # to see what mse would gain
+_Item = TypeVar("_Item")
 
 
 class Outcome(NamedTuple):
@@ -28,11 +30,30 @@ class Outcome(NamedTuple):
 
 
 def _sum_of_squares(values: Array) -> float:
-    return float(np.einsum("ij,ij->", values, values, dtype=np.float64))
+    quick = float(np.einsum("ij,ij->i", values, values).sum(dtype=np.float64))
+    is_in_range = 1e-20 < quick < math.inf  # for float32, which is several times as fast
+    return quick if is_in_range else float(np.einsum("ij,ij->", values, values, dtype=np.float64))
 
 
 def _squared_error(table: Table, values: Array) -> float:
-    return _sum_of_squares(table.dequantize() - values)
+    decoded = table.dequantize().astype(values.dtype.newbyteorder("="), copy=False)
+    return _sum_of_squares(np.subtract(decoded, values, out=decoded))
+
+
+def _errors_by_method(values: Array, format: RowFormat, rows_so_far: int) -> Array:
+    """Estimates the squared errors under minmax and mse, from fewer rows as the table goes on."""
+    sample = values[:: max(1, rows_so_far // _SAMPLED_ROWS)]
+    errors = [_squared_error(quantize_rows(sample, format, each), sample) for each in METHODS]
+    return np.multiply(errors, len(values) / len(sample))
+
+
+def _read_ahead(blocks: Iterator[_Item]) -> Iterator[_Item]:
+    """Unpacking and parsing a block takes about as long as quantising one."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, blocks, None)
+        while (block := coming.result()) is not None:
+            coming = reader.submit(next, blocks, None)
+            yield block
 
 
 class Spool(NamedTuple):
@@ -47,8 +68,9 @@ class Spool(NamedTuple):
 
     def add(self, matrix: Matrix, format: RowFormat) -> Outcome:
         start, rows, dim = self.file.tell(), 0, 0
-        total = error = sample_error = sample_error_under_mse = 0.0
-        for values, source_bytes in matrix.blocks(_VALUES_PER_STEP):
+        total, error, sampled = 0.0, 0.0, np.zeros(2)
+        blocks, is_small = matrix.blocks(_VALUES_PER_STEP), matrix.nbytes < _VALUES_PER_STEP
+        for values, source_bytes in blocks if is_small else _read_ahead(blocks):
             part = quantize_rows(values, format, self.method, first_row=rows)
             with saving_to(self.dest):
                 self.file.write(part.packed.reshape(-1).data)
@@ -57,15 +79,11 @@ class Spool(NamedTuple):
             values = values if values.itemsize == 8 else values.astype(np.float32, copy=False)
             total += _sum_of_squares(values)
             error += _squared_error(part, values)
-            if self.method != "mse" and format.params_bytes:
-                sample = values[:: max(1, len(values) // _SAMPLED_ROWS)]
-                sample_error += _squared_error(quantize_rows(sample, format, self.method), sample)
-                sample_error_under_mse += _squared_error(
-                    quantize_rows(sample, format, "mse"), sample
-                )
+            if self.method != "mse" and format.params_bytes and len(values):
+                sampled += _errors_by_method(values, format, rows)
             self.advance(source_bytes)
         entry = Entry(format, rows, dim, format.row_bytes(dim), UNSUMMED)
         table = Streamed(entry, self._pieces(start, start + entry.nbytes))
         relative = math.sqrt(error / total) if total else 0.0
-        gain = math.sqrt(sample_error_under_mse / sample_error) if sample_error else 1.0
+        gain = math.sqrt(sampled[1] / sampled[0]) if sampled[0] else 1.0
         return Outcome(table, entry, relative, relative * gain)

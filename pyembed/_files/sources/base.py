@@ -45,7 +45,7 @@ class Matrix:
 
     nbytes: int  # in the source
     # From a number of values to about so many at a time, each with the source's bytes that they
-    # took. There is at least one block, and it is valid until the next is asked for.
+    # took. There is at least one block. One may be used while the next is being read.
     blocks: Callable[[int], Iterator[tuple[Array, int]]]
     keys: dict[str, Any] = field(default_factory=dict)  # by name; whole once `blocks` has ended
 

@@ -19,7 +19,7 @@ from .keys import Keys
 from .word_layout import MAX_LINE_BYTES, NUMBER, Block, Layout, fields_of, layout_of
 
 TABLE_NAME, VOCABULARY_NAME = "vectors", "words"
-_BYTES_PER_READ = 1 << 20
+_BYTES_PER_READ = 1 << 21
 
 
 @contextmanager
@@ -69,8 +69,8 @@ class _Reader:
     def _error(self, number: int, cause: str) -> ValueError:
         return ValueError(f"{self._path}, {self._unit} {number}: {cause}")
 
-    def _fill(self, contents: Any, block: Block) -> Iterator[int]:
-        """Fills the block again and again, and gives the number of records in it."""
+    def _fill(self, contents: Any, block: Block, spare: Block) -> Iterator[tuple[Block, int]]:
+        """Fills the two blocks in turn, and gives each with the number of records in it."""
         layout, records = self._layout, block.records
         buffer = np.empty(len(block.text), np.uint8).data
         records.line, start, stop, is_last = layout.first_line, 0, 0, False
@@ -81,12 +81,14 @@ class _Reader:
             else:
                 records.read_text(buffer[start:stop], layout.newline[0], is_last)
             start += records.used
-            if records.count:
-                yield records.count
             if records.has_failed:
                 line = bytes(buffer[start:stop]).partition(layout.newline)[0]
                 raise self._error(records.line, _why_wrong(line, layout.dim))
-            if records.count == len(block.values):
+            if count := records.count:
+                yield block, count
+                spare.records.line = records.line
+                block, spare, records = spare, block, spare.records
+            if count == len(block.values):
                 continue
             if is_last:
                 break
@@ -167,9 +169,10 @@ class _Reader:
 
     def blocks(self, values_per_block: int) -> Iterator[tuple[Array, int]]:
         layout, seen, position = self._layout, 0, 0
-        block = Block(max(1, values_per_block // layout.dim), layout.dim, MAX_LINE_BYTES + 1)
+        rows = max(1, values_per_block // layout.dim)
+        pair = [Block(rows, layout.dim, MAX_LINE_BYTES + 1) for _ in range(2)]
         with _open(self._path, self._is_gzipped) as (file, contents):
-            for count in self._fill(contents, block):
+            for block, count in self._fill(contents, *pair):
                 seen += count
                 if layout.count is not None and seen > layout.count:
                     continue  # only to count them
@@ -179,7 +182,7 @@ class _Reader:
                 values, before, position = block.values[:count], position, file.tell()
                 yield values if is_new is None else values[is_new], position - before
             self._finish(seen)
-            yield block.values[:0], file.tell() - position
+            yield pair[0].values[:0], file.tell() - position
 
 
 def read_words(path: Path, is_gzipped: bool, request: Request) -> dict[str, Matrix]:
