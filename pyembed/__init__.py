@@ -26,6 +26,7 @@ from ._ops.search import score, top_k
 from ._runtime.dispatch import available_isas, get_isa, use_isa
 from ._runtime.info import show_runtime
 from ._runtime.threads import get_num_threads, set_num_threads
+from ._table.live import LiveTable
 from ._table.table import Table
 from ._table.vocabulary import Vocabulary
 from ._version import __version__
@@ -47,6 +48,7 @@ else:
 
 
 __all__ = [
+    "LiveTable",
     "Table",
     "TableBatch",
     "Vocabulary",

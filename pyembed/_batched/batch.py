@@ -17,6 +17,7 @@ from .._args.arrays import (
 )
 from .._args.tensors import Anchor, is_tensor
 from .._kernels.bag import Features, IdMap
+from .._kernels.live import LiveRows
 from .._kernels.runtime import KernelFault
 from .._table.table import Table, as_rows, as_table
 from .._table.vocabulary import Vocabulary
@@ -162,20 +163,42 @@ class TableBatch(HasFeatures):
         )
         maps = [self._maps[name] for name in used]
         self._reader = CallReader(self._features, [self._tables[name] for name in used], maps)
-        self._native = Features(
-            [as_rows(self._tables[name], "tables") for name in used],
+        self._native, self._live = self._describe()
+
+    def _describe(self) -> tuple[Features, list[tuple[Table, LiveRows]]]:
+        """The features as the kernels take them, and the rows that they have of each live table."""
+        rows = {name: as_rows(table, "tables") for name, table in self._tables.items()}
+        used = [feature.table for feature in self._features]
+        native = Features(
+            [rows[name] for name in used],
             [f"tables[{name!r}]" for name in used],
-            [each if isinstance(each, IdMap) else None for each in maps],
+            [each if isinstance(each := self._maps[name], IdMap) else None for name in used],
             [feature.pooling for feature in self._features],
             [self._paddings[name] for name in used],
             [self._on_missing[name] for name in used],
             self._policy,
         )
+        return native, [
+            (table, each)
+            for table, each in zip(self._tables.values(), rows.values(), strict=True)
+            if isinstance(table, Table) and isinstance(each, LiveRows)
+        ]
+
+    def _current_features(self) -> Features:
+        """With every row that has been appended so far."""
+        native, live = self._native, self._live
+        for table, rows in live:
+            if table._live_rows() is not rows:
+                native, live = self._describe()
+                native.share_counts_of(self._native)
+                self._native, self._live = native, live
+                break
+        return native
 
     @property
     def bad_index_count(self) -> int:
         """How many indices "skip" or "row0" has replaced, over all calls."""
-        return self._native.bad_ids
+        return int(self._native.bad_ids[0])
 
     @property
     def missing_counts(self) -> dict[Name, int]:
@@ -251,7 +274,7 @@ class TableBatch(HasFeatures):
         for anchor in self._anchors:
             anchor.check()
         try:
-            return self._native.look_up(
+            return (self._current_features() if self._live else self._native).look_up(
                 call.ids,
                 call.offsets,
                 call.weights,
@@ -290,4 +313,4 @@ class TableBatch(HasFeatures):
         arguments = dict(state)
         bad, missing = arguments.pop("bad_index_count"), arguments.pop("missing_counts", 0)
         self._configure(**arguments)  # a vocabulary may have outgrown its table since __init__
-        self._native.bad_ids, self._native.missing_ids[:] = bad, missing
+        self._native.bad_ids[:], self._native.missing_ids[:] = bad, missing

@@ -124,7 +124,7 @@ cdef class Rows:
 
 cdef int describe_rows(object table, str name, pe_rows *rows) except -1:
     """Takes Rows or a float matrix."""
-    if type(table) is Rows:
+    if isinstance(table, Rows):
         rows[0] = (<Rows>table).rows
         return 0
     cdef cnp.ndarray array = <cnp.ndarray?>table
@@ -279,7 +279,7 @@ cdef bint overlap(cnp.ndarray out, cnp.ndarray other) except -1:
 
 cpdef int refuse_overlap(cnp.ndarray out, inputs) except -1:
     for given in inputs:
-        other = given.array if type(given) is Rows else given
+        other = given.array if isinstance(given, Rows) else given
         if cnp.PyArray_Check(other) and overlap(out, other):
             raise ValueError("out shares memory with an input, which it would overwrite")
     return 0

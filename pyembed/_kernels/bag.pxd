@@ -47,8 +47,8 @@ cdef class Features:
     cdef int64_t count, width
     cdef pe_policy policy
     cdef list arrays, maps
-    cdef public int64_t bad_ids
-    cdef readonly cnp.ndarray missing_ids
+    cdef tuple locks
+    cdef readonly cnp.ndarray bad_ids, missing_ids
 
     cdef int start(
         self, pe_lookup *job, cnp.ndarray ids, cnp.ndarray offsets, cnp.ndarray weights

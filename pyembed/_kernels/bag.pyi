@@ -21,7 +21,7 @@ class IdMap:
     def __init__(self, ids: _Array | None, rows: _Array) -> None: ...
 
 class Features:
-    bad_ids: int
+    bad_ids: NDArray[np.int64]
     missing_ids: NDArray[np.int64]
     def __init__(
         self,
@@ -33,6 +33,7 @@ class Features:
         on_missing: list[str | int],
         policy: str,
     ) -> None: ...
+    def share_counts_of(self, other: Features) -> None: ...
     def look_up(
         self,
         ids: _Array,

@@ -9,7 +9,8 @@ from .arrays cimport (
     allocate, close_result, contiguous, describe_ints, describe_reals, describe_rows, open_result,
     shape_of, type_of,
 )
-from .runtime cimport active_kernels, active_tuning, check, run
+from .live cimport locks_of, locks_of_all, run_reading
+from .runtime cimport active_kernels, active_tuning, check
 from .vocabulary cimport KeyIndex, renumber_entries
 
 import numpy as np
@@ -65,7 +66,7 @@ cdef int start_job(
 
 
 cdef cnp.ndarray finish_job(
-    pe_lookup *job, bint pooled, tuple shape, cnp.dtype dtype, cnp.ndarray out, inputs
+    pe_lookup *job, bint pooled, tuple shape, cnp.dtype dtype, cnp.ndarray out, inputs, tuple locks
 ):
     """Once the job has its segments."""
     job.out_type = type_of(dtype, "dtype")
@@ -85,7 +86,7 @@ cdef cnp.ndarray finish_job(
     job.out_stride = result.strides[0] if result.ndim == 2 else dtype.itemsize * shape[-1]
     cdef const c.pe_kernels *kernels = active_kernels()
     cdef double cost = job.input.segments[job.input.num_segments].cost
-    run(kernels.pooling if pooled else kernels.sequence, job, cost)
+    run_reading(locks, kernels.pooling if pooled else kernels.sequence, job, cost)
     return close_result(out, result)
 
 
@@ -129,7 +130,8 @@ cdef cnp.ndarray pool(
     segment_by_feature(job, batch, segments)
     if dtype is None:
         dtype = default_dtype(table)
-    return finish_job(job, True, (batch, job.features.rows.dim), dtype, out, inputs)
+    shape = (batch, job.features.rows.dim)
+    return finish_job(job, True, shape, dtype, out, inputs, locks_of(table))
 
 
 cpdef cnp.ndarray sequence(cnp.ndarray ids, str name, table, cnp.dtype dtype, cnp.ndarray out):
@@ -147,7 +149,7 @@ cpdef cnp.ndarray sequence(cnp.ndarray ids, str name, table, cnp.dtype dtype, cn
     job.bag_size = job.input.ids.count
     segment_by_feature(&job, 1, segments)
     shape = (*shape_of(ids), result_width(&feature.rows, dtype))
-    return finish_job(&job, False, shape, dtype, out, (ids, table))
+    return finish_job(&job, False, shape, dtype, out, (ids, table), locks_of(table))
 
 
 cdef class IdMap:
@@ -235,7 +237,8 @@ cdef class Features:
         if not self.count:
             raise ValueError("there must be at least one feature")
         self.arrays, self.maps = list(tables), list(maps)
-        self.missing_ids = np.zeros(self.count, INT64)
+        self.locks = locks_of_all(tables)
+        self.bad_ids, self.missing_ids = np.zeros(1, INT64), np.zeros(self.count, INT64)
         self.features = <pe_feature *>PyMem_Calloc(self.count, sizeof(pe_feature))
         if not self.features:
             raise MemoryError
@@ -259,6 +262,11 @@ cdef class Features:
     def __dealloc__(self):
         PyMem_Free(self.features)
 
+    def share_counts_of(self, Features other not None):
+        if other.count != self.count:
+            raise ValueError("the features differ in number")
+        self.bad_ids, self.missing_ids = other.bad_ids, other.missing_ids
+
     cdef int start(
         self, pe_lookup *job, cnp.ndarray ids, cnp.ndarray offsets, cnp.ndarray weights
     ) except -1:
@@ -275,7 +283,7 @@ cdef class Features:
         cdef int64_t *missing_ids = <int64_t *>self.missing_ids.data
         for at in range(job.input.num_segments):
             segment = &job.input.segments[at]
-            self.bad_ids += segment.bad_ids * segment.copies
+            (<int64_t *>self.bad_ids.data)[0] += segment.bad_ids * segment.copies
             missing_ids[segment.feature - job.features] += segment.missing_ids * segment.copies
 
     def look_up(
@@ -302,7 +310,7 @@ cdef class Features:
             else:
                 batch = segment_by_request(&job, candidates, broadcast, segments)
             shape = (batch, self.width) if pooled else (job.input.ids.count, width)
-            result = finish_job(&job, pooled, shape, dtype, out, inputs)
+            result = finish_job(&job, pooled, shape, dtype, out, inputs, self.locks)
             self.tally(&job)
         finally:
             PyMem_Free(segments)

@@ -7,6 +7,7 @@ from . cimport contract as c
 from .arrays cimport (
     allocate, close_result, describe_ints, describe_reals, describe_rows, open_result, shape_of,
 )
+from .live cimport locks_of, start_reading, stop_reading
 from .runtime cimport active_kernels, active_tuning, check, run_without_gil
 
 import numpy as np
@@ -119,12 +120,14 @@ cdef int describe_bags(
     return 0
 
 
-cdef int finish_job(pe_search *job, bint checks_first) except -1:
+cdef int finish_job(pe_search *job, table, bint checks_first) except -1:
     cdef c.pe_outcome outcome
+    start_reading(locks_of(table))
     with nogil:
         outcome = run_search(
             job, active_kernels().search, <pe_runner *>run_without_gil, checks_first
         )
+    stop_reading(locks_of(table))
     if outcome.status == c.PE_BAD_INDEX and job.stage == PE_PREPARE_QUERIES:
         raise KernelFault("excluded", outcome.position)
     return check(outcome)
@@ -146,7 +149,7 @@ cdef cnp.ndarray score(
     cdef cnp.ndarray result = open_result(out, shape, FLOAT32, inputs, is_shared)
     job.scores = <uint8_t *>result.data
     job.scores_stride = result.strides[0] if is_shared else 0
-    finish_job(&job, out is not None)
+    finish_job(&job, table, out is not None)
     return close_result(out, result)
 
 
@@ -167,5 +170,5 @@ cdef tuple top_k(
         raise type(error)(f"k={k} is too large: {error}") from None
     job.k, job.best_rows = k, <int64_t *>best_rows.data
     job.scores, job.scores_stride = <uint8_t *>scores.data, job.k * sizeof(float)
-    finish_job(&job, False)
+    finish_job(&job, table, False)
     return scores, best_rows

@@ -46,8 +46,9 @@ class RowFormat(NamedTuple):
                 f"take {needed} in the {self.layout} layout"
             )
 
-    def describe(self, packed: Array, dim: int) -> Rows:
-        return Rows(packed, self._kernel_format, dim, self.layout == "tbe", *self[2:])
+    def describe(self, packed: Array, dim: int, kind: type[Any] = Rows) -> Any:
+        """`kind` is Rows, or a class derived from it."""
+        return kind(packed, self._kernel_format, dim, self.layout == "tbe", *self[2:])
 
 
 def row_format(format: Any, layout: Any, exponent_bits: Any, exponent_bias: Any) -> RowFormat:

@@ -1,5 +1,6 @@
 """Table: packed rows together with their format."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -43,6 +44,10 @@ class Table:
         if self._anchor is not None:
             self._anchor.check()
         return self._rows
+
+    def _unchanging(self) -> AbstractContextManager[None]:
+        """Holds off updates, for whoever copies a live table whole."""
+        return nullcontext()
 
     @staticmethod
     def from_packed(
@@ -106,7 +111,7 @@ class Table:
     def dequantize(self) -> NDArray[np.float32]:
         """Every value, as float32."""
         result = allocate(self.shape, FLOAT32)
-        for start in range(0, len(self), _ROWS_PER_STEP):
+        for start in range(0, len(result), _ROWS_PER_STEP):
             part = result[start : start + _ROWS_PER_STEP]
             read_rows(np.arange(start, start + len(part)), "rows", self._live_rows(), FLOAT32, part)
         return result
@@ -121,12 +126,16 @@ class Table:
 
     def __getitem__(self, rows: slice) -> "Table":
         """A view of a slice of the rows."""
+        return Table._wrap(self.packed[self._as_slice(rows)], self._format, self._dim, self._anchor)
+
+    @staticmethod
+    def _as_slice(rows: Any) -> slice:
         if not isinstance(rows, slice):
             raise TypeError(
                 f"a Table takes a slice of rows, not {type(rows).__name__}; "
                 "Table.take copies rows, and pyembed.embedding decodes them"
             )
-        return Table._wrap(self.packed[rows], self._format, self._dim, self._anchor)
+        return rows
 
     __iter__ = None  # or having __getitem__ would make a Table look iterable
 
@@ -137,7 +146,8 @@ class Table:
         raise TypeError("a Table is not an array; use its dequantize() or packed")
 
     def __repr__(self) -> str:
-        return f"Table(shape={self.shape}, format={self.format!r}, layout={self.layout!r})"
+        name = "Table" if type(self).__name__.startswith("_") else type(self).__name__
+        return f"{name}(shape={self.shape}, format={self.format!r}, layout={self.layout!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table._restore, (self.packed, self._dim, *self._format)

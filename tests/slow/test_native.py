@@ -44,6 +44,14 @@ def test_arm_gives_the_bytes_of_x86(checkkernels, tmp_path):
     assert there == {(isa, kernel): here["scalar", kernel] for isa, kernel in there}
 
 
+def test_the_row_lock_under_thread_sanitizer(tmp_path):
+    source, program = ROOT / "tests/native/races/row_lock.c", tmp_path / "row_lock"
+    flags = "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", "-fsanitize=thread"
+    run("gcc", *flags, "-I", ROOT / "pyembed/_kernels/src", source, "-o", program)
+    done = run("setarch", "--addr-no-randomize", program)
+    assert (done.stdout, done.stderr) == ("no row was torn\n", "")
+
+
 def test_the_thread_pool_under_thread_sanitizer(tmp_path):
     program = build(tmp_path / "tsan", "--isa", "scalar", CC="gcc", CFLAGS="-fsanitize=thread")
     # Its shadow memory cannot cope with the address randomisation of recent kernels.
