@@ -124,6 +124,27 @@ def test_what_appears_twice_is_stored_once_and_stays_shared(path):
     assert loaded["m"]({0: ["b"]})[0, 0] == 7
 
 
+@pytest.mark.parametrize("huge_pages", [False, True])
+def test_a_model_loaded_live_can_be_updated_and_saved(path, huge_pages):
+    before, loaded = path.read_bytes(), pe.load(path, live=True, huge_pages=huge_pages)
+    assert_is_the_model(loaded)
+    loaded["user"].append(W[:1] * 5)
+    loaded["user"].update(1, W[0] * 2)
+    loaded["words"].extend(["new"])
+    assert path.read_bytes() == before
+    pe.save(path, loaded | {"part": loaded["user"][1:]})
+    for lookup in loaded["model"], pe.load(path, verify=True)["model"]:
+        assert lookup(REQUEST | {"tags": [["é", "new"]]})[0, 0] == 3.5
+
+
+def test_a_live_table_does_not_hide_damage(path):
+    flip(path, "user")
+    table = pe.load(path, live=True)["user"]
+    table.append(np.ones((1000, 8)))
+    with pytest.raises(ValueError, match="'user' came from"):
+        pe.save(path, {"user": table})
+
+
 def test_tables_alone_are_version_1_with_or_without_metadata(path):
     for metadata in None, METADATA:
         pe.save(path, {"a": W, "b": pe.quantize(W, "int8")}, metadata=metadata)

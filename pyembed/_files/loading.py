@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from .._args.arrays import as_flag
+from .._table.live import LiveTable
+from .._table.table import Table
 from .format import Contents, ObjectEntry
 from .kinds import KINDS, Kind
 from .origins import made_from
@@ -57,13 +59,17 @@ def _restore(path: str, name: str, entry: ObjectEntry, loaded: dict[str, Any]) -
         raise ValueError(f"{path} is inconsistent or damaged: in {name!r}, {cause}") from None
 
 
-def load_stored(file: TableFile, in_memory: bool = False) -> dict[str, Any]:
+def load_stored(file: TableFile, in_memory: bool = False, live: bool = False) -> dict[str, Any]:
     """Everything, by the name under which it is stored."""
     private = _written_to(file.contents)
     loaded = {
         name: file.table_or_array(name, in_memory or name in private)
         for name in file.contents.tensors
     }
+    if live:
+        loaded |= {
+            name: LiveTable(each) for name, each in loaded.items() if isinstance(each, Table)
+        }
     for name, entry in file.contents.objects.items():
         loaded[name] = restored = _restore(file.path, name, entry, loaded)
         parts = map(loaded.get, _parts_of(entry.state))
@@ -77,18 +83,22 @@ def check_intact(file: TableFile) -> None:
         raise ValueError(f"{file.path} is damaged: the checksum is wrong for {damaged}")
 
 
-def load(path: AnyPath, *, huge_pages: bool = False, verify: bool = False) -> dict[str, Any]:
+def load(
+    path: AnyPath, *, huge_pages: bool = False, verify: bool = False, live: bool = False
+) -> dict[str, Any]:
     """Open what `save` or `pyembed quantize` wrote, under the same names.
 
     The file is mapped: it opens at once, and processes share its pages. `huge_pages=True` reads
     it into private memory instead, where lookups in large tables are faster. `verify=True` first
-    reads every byte, and raises ValueError if a checksum is wrong.
+    reads every byte, and raises ValueError if a checksum is wrong. `live=True` makes each table a
+    `LiveTable`, inside a `TableBatch` too; the file never changes.
     """
     in_memory, verify = as_flag(huge_pages, "huge_pages"), as_flag(verify, "verify")
+    live = as_flag(live, "live")
     with open_tables(path) as file:
         if verify:
             check_intact(file)
-        loaded = load_stored(file, in_memory)
+        loaded = load_stored(file, in_memory, live)
         return {name: loaded[stored] for name, stored in file.contents.names.items()}
 
 

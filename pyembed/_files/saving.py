@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -68,7 +69,8 @@ def _check_text(text: Any, what: str) -> None:
 class _Parts:
     """Finds all that must be stored, once each, and names it."""
 
-    def __init__(self, named: Mapping[str, Any]) -> None:
+    def __init__(self, named: Mapping[str, Any], holding: ExitStack) -> None:
+        self._holding = holding  # keeps live tables from changing
         self.tensors: dict[str, Streamed] = {}
         self.objects: dict[str, ObjectEntry] = {}
         self.made_from: list[Array] = []
@@ -85,6 +87,8 @@ class _Parts:
         self._alive.append(value)
         identity: object = id(value)
         is_object = any(isinstance(value, kind.type) for kind in KINDS)
+        if isinstance(value, Table):
+            self._holding.enter_context(value._unchanging())
         if not is_object and not isinstance(value, Streamed):
             self._alive.append(value := _as_streamed(value, f"tables[{name!r}]", is_part))
             if (array := value.array).size:  # a TableBatch holds its own view of a matrix
@@ -133,25 +137,26 @@ class _Parts:
 
 def write(file: BinaryIO, path: str, named: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
     """Fills the empty `file`, reading each byte once. `path` is for errors."""
-    parts = _Parts(named)
-    entries = {name: streamed.entry for name, streamed in parts.tensors.items()}
-    contents = Contents(parts.names, entries, parts.objects)
-    spans = lay_out({name: entry.tensor for name, entry in entries.items()})
-    damage = DamageCheck(path)
-    with saving_to(path):
+    with ExitStack() as holding, saving_to(path):
+        parts = _Parts(named, holding)
+        entries = {name: streamed.entry for name, streamed in parts.tensors.items()}
+        contents = Contents(parts.names, entries, parts.objects)
+        spans = lay_out({name: entry.tensor for name, entry in entries.items()})
         file.seek(len(encode_header(describe(contents, metadata), spans)))
         for name in spans:
-            streamed, digest = parts.tensors[name], hashlib.sha256()
-            for piece in streamed.pieces:
+            digest = hashlib.sha256()
+            for piece in parts.tensors[name].pieces:
                 digest.update(piece)
                 file.write(piece)
-            entries[name] = streamed.entry._replace(sha256=digest.hexdigest())
-            if streamed.array is not None:
-                damage.check(streamed.array, entries[name].sha256)
-        for array in parts.made_from:
-            damage.check(array)
+            entries[name] = entries[name]._replace(sha256=digest.hexdigest())
         file.seek(0)
         file.write(encode_header(describe(contents, metadata), spans))
+    damage = DamageCheck(path)
+    for name, streamed in parts.tensors.items():
+        if streamed.array is not None:
+            damage.check(streamed.array, entries[name].sha256)
+    for array in parts.made_from:
+        damage.check(array)
 
 
 def check_names(names: Iterable[Any]) -> None:

@@ -13,7 +13,8 @@ from .._files.format import Entry
 from .._files.replacing import saving_to
 from .._files.saving import BYTES_PER_STEP, UNSUMMED, Streamed
 from .._files.sources import Matrix
-from .._ops.quantize import METHODS, quantize_rows
+from .._ops.quantize import METHODS
+from .._table.encoding import quantize_rows
 from .._table.formats import RowFormat
 from .._table.table import Table
 
