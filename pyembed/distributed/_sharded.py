@@ -1,6 +1,6 @@
 """A table batch whose ranks exchange ids and partial results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -13,7 +13,6 @@ from .._args.errors import Indices, Offsets, explain, place_in_batch
 from .._batched.batch import TableBatch
 from .._batched.features import (
     Feature,
-    HasFeatures,
     Name,
     column_slices,
     read_features,
@@ -24,7 +23,12 @@ from .._files.format import Entry
 from .._files.table_file import AnyPath, TableFile, open_tables
 from .._kernels import jagged
 from .._kernels.runtime import KernelFault
+from .._table.formats import RowFormat
+from .._training.calls import refuse_not_finite
+from .._training.sharded import Result, Sharded
+from ._gradients import collect_gradients, earliness
 from ._placement import place_tables
+from ._saving import save_sharded
 
 
 class _Header(NamedTuple):
@@ -47,9 +51,18 @@ class _Request(NamedTuple):
     result: Array
 
 
+class _Bags(NamedTuple):
+    """What one rank's batch has for this rank's rows."""
+
+    batch: int
+    ids: Array
+    weights: Array | None
+    lengths: Array  # [owned feature][sample], flattened
+
+
 _ERRORS = {
     kind.__name__: kind
-    for kind in (IndexError, TypeError, ValueError, FileNotFoundError, MemoryError)
+    for kind in (IndexError, TypeError, ValueError, FileNotFoundError, OSError, MemoryError)
 }
 
 
@@ -63,16 +76,20 @@ def _raise_from(rank: int, description: str) -> NoReturn:
     raise _ERRORS.get(name, RuntimeError)(f"on rank {rank}: {message}")
 
 
-class ShardedTableBatch(HasFeatures):
+class ShardedTableBatch(Sharded):
     """A `TableBatch` of which each rank holds a share. Make one with `load`.
 
     Every rank must call it the same number of times, from one thread, each with its own batch.
+    So it is with the steps of an `Optimizer` over it.
     """
+
+    _stored_as: dict[str, tuple[Any, ...]] | None = None  # as in a pickle from version 1
 
     def __init__(self, file: TableFile, features: list[Feature], group: Any) -> None:
         self._group, self._features = group, features
         self._rank, self._num_ranks = dist.get_rank(group), dist.get_world_size(group)
         entries: dict[str, Entry] = {str(f.table): file.entries[str(f.table)] for f in features}
+        self._stored_as = {n: (tuple(e.format), *e[1:]) for n, e in file.entries.items()}
         placed = place_tables(entries, self._num_ranks)
         self._splits = [placed[str(feature.table)] for feature in features]
         self._widths = [entries[str(feature.table)].dim for feature in features]
@@ -151,9 +168,62 @@ class ShardedTableBatch(HasFeatures):
         out: Array | None = None,
     ) -> Array:
         """As `TableBatch` does, in three collectives. Bad input on any rank raises on all."""
+        request, received = self._send(
+            lambda: self._divide(indices, offsets, per_sample_weights, lengths, out)
+        )
+        answers = [[self._answer(bags)] for bags in received]
+        sizes = [4 * len(request.result) * width for width in self._answer_widths]
+        return self._combine(request, self._exchange(answers, sizes))
+
+    def save(self, path: AnyPath, *, metadata: Mapping[str, str] | None = None) -> None:
+        """Write the tables that the features read, as `pyembed.save` would. Every rank calls it.
+
+        Rank 0 writes to its `path`, and holds only a few megabytes of the others' rows at a time.
+        """
+        save_sharded(self, path, metadata)
+
+    def _entries(self) -> dict[str, Entry]:
+        if self._stored_as is None:
+            raise ValueError("this pickle does not record its tables' formats; load their file")
+        return {n: Entry(RowFormat(*kind), *rest) for n, (kind, *rest) in self._stored_as.items()}
+
+    def _formats(self) -> dict[Name, str]:
+        return {name: entry.format.name for name, entry in self._entries().items()}
+
+    def _first_row(self, table: Name) -> int:
+        number = [feature.table for feature in self._features].index(table)
+        return self._splits[number].rows_of(self._rank).start
+
+    def _collect_gradients(self, clip: float, *arguments: Any) -> list[Sequence[Any]]:
+        return [
+            (self._local, gradient, bags.ids, None, bags.weights, bags.lengths)
+            for gradient, bags in collect_gradients(self, clip, *arguments)
+            if self._local is not None
+        ]
+
+    def _everywhere(self, attempt: Callable[[], Result]) -> Result:
+        try:
+            result = attempt()
+        except Exception as error:
+            self._share_failure(_describe(error))
+            raise
+        for rank, description in enumerate(self._share_failure("")):
+            if description:
+                _raise_from(rank, description)
+        return result
+
+    def _share_failure(self, description: str) -> list[str]:
+        text, ranks = np.frombuffer(description.encode(errors="replace"), UINT8), self._num_ranks
+        counts = self._exchange([[np.array([len(text)], np.int64)]] * ranks, [8] * ranks)
+        sizes = [int(count.view(np.int64)[0]) for count in counts]
+        texts = self._exchange([[text]] * ranks, sizes) if any(sizes) else []
+        return [each.tobytes().decode() for each in texts]
+
+    def _send(self, divide: Callable[[], _Request]) -> tuple[_Request, list[_Bags]]:
+        """Returns this rank's request, and what each rank asks of this one."""
         failure = None
         try:
-            request = self._divide(indices, offsets, per_sample_weights, lengths, out)
+            request = divide()
             messages = request.messages
         except Exception as error:
             failure, text = error, np.frombuffer(_describe(error).encode(errors="replace"), UINT8)
@@ -168,9 +238,7 @@ class ShardedTableBatch(HasFeatures):
         for rank, header in enumerate(headers):
             if header.failed:
                 _raise_from(rank, bodies[rank].tobytes().decode())
-        answers = [[self._answer(*message)] for message in zip(headers, bodies, strict=True)]
-        sizes = [4 * len(request.result) * width for width in self._answer_widths]
-        return self._combine(request, self._exchange(answers, sizes))
+        return request, [self._unpack(*message) for message in zip(headers, bodies, strict=True)]
 
     def _exchange(self, messages: list[list[Array]], sizes: list[int]) -> list[Array]:
         """Sends each rank its arrays, joined, and returns the bytes from each."""
@@ -185,11 +253,21 @@ class ShardedTableBatch(HasFeatures):
         )
         return np.split(incoming, np.cumsum(sizes)[:-1])
 
-    def _divide(self, indices: Any, offsets: Any, weights: Any, lengths: Any, out: Any) -> _Request:
+    def _divide(
+        self,
+        indices: Any,
+        offsets: Any,
+        weights: Any,
+        lengths: Any,
+        out: Any,
+        for_gradients: bool = False,
+    ) -> _Request:
         ids = as_integer_vector(indices, "indices")
         starts = read_offsets(offsets, lengths, len(self._features), ids.size)
         starts = as_integer_vector(starts, "offsets")
         weights = read_weights(weights, self._poolings)
+        if for_gradients and "max" in self._poolings:
+            weights = earliness(ids.size)
         try:
             counts, rows, factors = jagged.bucketize(
                 ids, starts, weights, self._splits, self._num_ranks
@@ -197,6 +275,13 @@ class ShardedTableBatch(HasFeatures):
         except KernelFault as fault:
             indices = None if fault.kind == "offset" else self._ids_at(fault.position, ids, starts)
             raise explain(fault, indices, Offsets(starts, "offsets", ids.size, "indices")) from None
+        if (
+            for_gradients
+            and factors is not None
+            and weights is not None
+            and not np.isfinite(factors).all()
+        ):
+            refuse_not_finite(weights, "per_sample_weights")
         shape = counts.shape[2], sum(self._widths)
         result = np.empty(shape, FLOAT32) if out is None else as_out(out, ids, starts, weights)
         assert result is not None
@@ -224,14 +309,23 @@ class ShardedTableBatch(HasFeatures):
             ids, "indices", count, f"table {feature.table!r} of {count} rows", None, remark
         )
 
-    def _answer(self, header: _Header, body: Array) -> Array:
-        if self._local is None:
-            return np.empty(0, FLOAT32)
+    def _unpack(self, header: _Header, body: Array) -> _Bags:
         num_bags = header.batch * len(self._owned[self._rank])
         end = (num_bags + header.num_ids) * header.integer_bytes
         integers = body[:end].view(f"i{header.integer_bytes}")
         weights = body[end:].view(FLOAT32) if header.weighted else None
-        return self._local(integers[num_bags:], None, weights, lengths=integers[:num_bags])
+        return _Bags(header.batch, integers[num_bags:], weights, integers[:num_bags])
+
+    def _answer(self, bags: _Bags) -> Array:
+        if self._local is None:
+            return np.empty(0, FLOAT32)
+        return self._local(bags.ids, None, bags.weights, lengths=bags.lengths)
+
+    def _divide_means(self, request: _Request) -> None:
+        for number, feature in enumerate(self._features):
+            if feature.pooling == "mean":
+                sizes = np.maximum(request.bag_sizes[number, :, None], 1)
+                request.result[:, self._columns[number]] /= sizes.astype(FLOAT32)
 
     def _combine(self, request: _Request, answers: list[Array]) -> Array:
         result = request.result
@@ -246,13 +340,8 @@ class ShardedTableBatch(HasFeatures):
                     np.maximum(total, partial[:, source], out=total, where=has_rows)
                 else:
                     total += partial[:, source]
-        for number, (feature, columns) in enumerate(
-            zip(self._features, self._columns, strict=True)
-        ):
-            if feature.pooling == "mean":
-                result[:, columns] /= np.maximum(request.bag_sizes[number, :, None], 1).astype(
-                    FLOAT32
-                )
-            elif feature.pooling == "max":
-                result[~request.lengths[:, number].any(0), columns] = 0
+        self._divide_means(request)
+        for number, feature in enumerate(self._features):
+            if feature.pooling == "max":
+                result[~request.lengths[:, number].any(0), self._columns[number]] = 0
         return result

@@ -1,0 +1,1 @@
+"""Gradients of lookups, and optimisers that apply them in place."""

@@ -1,0 +1,116 @@
+"""The gradients of lookups: of their tables' rows, and of their sample weights."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .._args.arrays import Array, result_dtype
+from .._batched.batch import TableBatch
+from .._batched.features import Name
+from .._kernels.runtime import KernelFault
+from .._kernels.update import Pass
+from .._table.table import as_rows
+from .calls import BatchCall, read_gradient
+from .one_table import OneTableCall
+
+SparseGradient = tuple[NDArray[np.int64], Array]
+
+
+def _before_normalizing(gradient: Array, pooled: Array) -> Array:
+    """Only what is at right angles to a row turns it. A row of zeros takes no gradient."""
+    wide = pooled.astype(np.float64)
+    with np.errstate(all="ignore"):
+        largest = np.abs(wide).max(axis=1, keepdims=True, initial=0)
+        wide /= largest  # which keeps the squares in range
+        length = np.sqrt(np.einsum("ij,ij->i", wide, wide))[:, None]
+        wide /= length
+        wide *= -np.einsum("ij,ij->i", wide, gradient)[:, None]
+        wide += gradient
+        wide /= length * largest
+        wide[largest[:, 0] == 0] = 0
+        return wide.astype(gradient.dtype)
+
+
+def _read_call(grad_output: Any, *arguments: Any, **options: Any) -> OneTableCall:
+    call = OneTableCall(*arguments, **options)
+    gradient = read_gradient(grad_output, call.planned.shape, call.dtype)
+    if call.unnormalized is not None:
+        gradient = _before_normalizing(gradient, call.unnormalized)
+    call.planned.set_gradient(gradient)
+    return call
+
+
+def embedding_bag_backward(
+    grad_output: ArrayLike,
+    input: Any,
+    weight: Any,
+    offsets: ArrayLike | None = None,
+    *,
+    mode: str = "mean",
+    per_sample_weights: Any = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    dtype: Any = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    row_weights: ArrayLike | None = None,
+    normalize: bool = False,
+) -> SparseGradient:
+    """The sparse gradient of `weight`, given that of `embedding_bag`'s result.
+
+    Returns the distinct rows that the bags hold, in order, and the sum of each one's gradients.
+    The sums are float32, or float64 for such a matrix, whatever `dtype` the lookup had. Under
+    "max", a tie goes to the first in the bag. The other arguments are those of `embedding_bag`.
+    """
+    result_dtype(dtype, None)
+    call = _read_call(
+        grad_output,
+        input,
+        weight,
+        offsets,
+        mode=mode,
+        per_sample_weights=per_sample_weights,
+        include_last_offset=include_last_offset,
+        padding_idx=padding_idx,
+        lengths=lengths,
+        mask=mask,
+        row_weights=row_weights,
+        normalize=normalize,
+    )
+    try:
+        return Pass([call.planned], [call.rows]).sparse_gradients()[0]
+    except KernelFault as fault:
+        raise call.explain(fault) from None
+
+
+def weights_gradient(grad_output: Any, *arguments: Any, **options: Any) -> Array:
+    """The gradient of `embedding_bag`'s `per_sample_weights`, for each index that is in a bag."""
+    call = _read_call(grad_output, *arguments, **options)
+    try:
+        return Pass([call.planned], []).weights_gradient().reshape(call.bags.indices.shape)
+    except KernelFault as fault:
+        raise call.explain(fault) from None
+
+
+def batch_backward(
+    lookup: TableBatch, *arguments: Any, **options: Any
+) -> dict[Name, SparseGradient]:
+    """Each table's sparse gradient. The other arguments are those of `Optimizer.step`."""
+    call = BatchCall(lookup, *arguments, **options)
+    tables = [as_rows(table, "tables") for table in lookup._tables.values()]
+    try:
+        return dict(
+            zip(lookup._tables, Pass([call.planned], tables).sparse_gradients(), strict=True)
+        )
+    except KernelFault as fault:
+        raise call.explain(fault) from None
+
+
+def batch_weights_gradient(lookup: TableBatch, *arguments: Any, **options: Any) -> Array:
+    """A number for each id. The other arguments are those of `Optimizer.step`."""
+    call = BatchCall(lookup, *arguments, **options)
+    try:
+        return Pass([call.planned], []).weights_gradient()
+    except KernelFault as fault:
+        raise call.explain(fault) from None

@@ -1,0 +1,16 @@
+from typing import Any
+
+from .._args.arrays import Array, DType
+from .._args.bags import Bags
+from .._kernels.arrays import Rows
+from .._kernels.runtime import KernelFault
+from .._kernels.update import PlannedCall
+
+class OneTableCall:
+    planned: PlannedCall
+    bags: Bags
+    rows: Rows | Array
+    dtype: DType
+    unnormalized: Array | None
+    def __init__(self, input: Any, weight: Any, offsets: Any = None, **options: Any) -> None: ...
+    def explain(self, fault: KernelFault) -> Exception: ...
