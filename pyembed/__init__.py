@@ -29,6 +29,8 @@ from ._runtime.threads import get_num_threads, set_num_threads
 from ._table.live import LiveTable
 from ._table.table import Table
 from ._table.vocabulary import Vocabulary
+from ._training.backward import embedding_bag_backward
+from ._training.optimizer import Optimizer
 from ._version import __version__
 
 if _TYPE_CHECKING:
@@ -49,6 +51,7 @@ else:
 
 __all__ = [
     "LiveTable",
+    "Optimizer",
     "Table",
     "TableBatch",
     "Vocabulary",
@@ -57,6 +60,7 @@ __all__ = [
     "cat_reorder_batched_ad_indices",
     "embedding",
     "embedding_bag",
+    "embedding_bag_backward",
     "gather",
     "get_isa",
     "get_num_threads",

@@ -334,3 +334,30 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(rng, method):
     for each in optimizer, *copies:
         each.step(*call)
     assert all(snapshot(each) == snapshot(optimizer) for each in copies)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_run_resumes_from_a_file(rng, tmp_path, method):
+    tables = {"a": W.astype("f2"), "live": pe.LiveTable(W), "frozen": pe.quantize(W, "int8")}
+    lookup, path = pe.TableBatch(tables), tmp_path / "checkpoint"
+    optimizer = pe.Optimizer(lookup, method, 0.3, seed=2**63 + 5, tables=["a", "live"])
+    call = rng.standard_normal((2, 24)), rng.integers(0, 4, 12), np.arange(7) * 2
+    resumed = optimizer
+    for _ in range(3):
+        pe.save(path, {"optimizer": resumed, "model": resumed.lookup})
+        stored, loaded = path.read_bytes(), pe.load(path, verify=True)
+        resumed = loaded["optimizer"]
+        assert resumed.lookup is loaded["model"]
+        for each in optimizer, resumed:
+            each.step(*call)
+        assert snapshot(resumed) == snapshot(optimizer)
+        assert path.read_bytes() == stored
+
+
+def test_adam_resumed(tmp_path):
+    _, optimizer = start("adam")
+    optimizer.step(columns_of([1]), [1], [0, 1])
+    pe.save(tmp_path / "adam", {"adam": optimizer})
+    resumed = pe.load(tmp_path / "adam")["adam"]
+    resumed.step(columns_of([1]), [1], [0, 1])
+    np.testing.assert_allclose(resumed.lookup([1], [0, 1]), 8, rtol=1e-6)

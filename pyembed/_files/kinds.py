@@ -7,7 +7,9 @@ import numpy as np
 
 from .._batched.batch import TableBatch
 from .._kernels.bag import IdMap
+from .._table.table import Table
 from .._table.vocabulary import Vocabulary
+from .._training.optimizer import Optimizer
 
 
 class Kind(NamedTuple):
@@ -63,8 +65,24 @@ def _restore_batch(state: dict[str, Any]) -> TableBatch:
     return lookup
 
 
+def _as_floats(stored: Any) -> Any:
+    is_matrix = isinstance(stored, Table) and stored.format == "fp32"
+    return stored.packed.view(np.float32) if is_matrix else np.asarray(stored)
+
+
+def _restore_optimizer(state: dict[str, Any]) -> Optimizer:
+    arrays = {
+        table: {key: _as_floats(stored) for key, stored in dict(own).items()}
+        for table, own in dict(state["state"]).items()
+    }
+    optimizer = object.__new__(Optimizer)
+    optimizer.__setstate__(state | {"state": arrays, "aliases": dict(state["aliases"])})
+    return optimizer
+
+
 _COUNTS = "bad_index_count", "missing_counts"  # of one process's calls; they are not settings
 KINDS = [
     Kind("vocabulary", Vocabulary, _vocabulary_state, _restore_vocabulary),
     Kind("batch", TableBatch, _batch_state, _restore_batch),
+    Kind("optimizer", Optimizer, Optimizer.__getstate__, _restore_optimizer, writes=True),
 ]

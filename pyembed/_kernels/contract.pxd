@@ -43,6 +43,7 @@ cdef extern from "runtime/kernels.h" nogil:
         pe_kernel *pad
         pe_kernel *bucketize
         pe_kernel *gather
+        pe_kernel *update
 
 
 cdef extern from "runtime/tuning.h" nogil:

@@ -44,7 +44,7 @@ cdef extern from "update/backward.h" nogil:
         pe_type type
         pe_rule rule
         const pe_tuning *tuning
-        int num_threads
+        int num_threads, stage, num_stages
 
     ctypedef struct pe_runner:
         const pe_kernels *kernels
@@ -61,13 +61,15 @@ cdef extern from "update/backward.h" nogil:
     pe_outcome group_by_row(pe_backward *job, pe_runner on)
     void count_distinct(pe_backward *job)
     pe_outcome check_sums(const pe_backward *job, pe_runner on, int64_t *failed)
-    pe_outcome update_rows(const pe_backward *job, pe_runner on)
+    double cost_of_update(const pe_backward *job)
 
 
 cdef class PlannedCall:
     cdef pe_call call
-    cdef list held
+    cdef list held, tables
     cdef cnp.ndarray gradient
     cdef readonly tuple shape
 
-    cdef int plan(self, const pe_lookup *lookup, int64_t batch, bint pooled, held) except -1
+    cdef int plan(
+        self, const pe_lookup *lookup, int64_t batch, bint pooled, list tables, held
+    ) except -1

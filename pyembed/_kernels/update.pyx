@@ -9,6 +9,7 @@ from . cimport contract as c
 from .arrays cimport allocate, describe_rows, open_result, shape_of, type_of
 from .bag cimport Features, batch_size
 from .ids cimport PE_MAX
+from .live cimport locks_of_all, run_writing, start_reading, stop_reading
 from .runtime cimport active_kernels, active_tuning, check, run_without_gil
 
 import numpy as np
@@ -19,6 +20,7 @@ cnp.import_array()
 
 cdef cnp.dtype BYTE = np.dtype(np.uint8), INT64 = np.dtype(np.int64)
 cdef cnp.dtype FLOAT32 = np.dtype(np.float32)
+cdef double STAGE_COST = 100_000  # nanoseconds for which a live table's readers may have to wait
 cdef dict METHODS = {
     "sgd": PE_SGD, "adagrad": PE_ADAGRAD, "rowwise_adagrad": PE_ROWWISE_ADAGRAD, "adam": PE_ADAM,
 }
@@ -63,10 +65,12 @@ cdef tuple identity_of(const c.pe_rows *rows):
 cdef class PlannedCall:
     """A lookup whose offsets are checked. `shape` is that of its result."""
 
-    cdef int plan(self, const pe_lookup *lookup, int64_t batch, bint pooled, held) except -1:
+    cdef int plan(
+        self, const pe_lookup *lookup, int64_t batch, bint pooled, list tables, held
+    ) except -1:
         """`held` keeps alive what the lookup points to, but for its features, which are copied."""
         cdef int64_t f, count = lookup.num_features, width = 0
-        self.held, self.call.lookup = [held], lookup[0]
+        self.held, self.tables, self.call.lookup = [held], tables, lookup[0]
         features = <pe_feature *>hold(self.held, 2 * count, sizeof(pe_feature))
         memcpy(features, lookup.features, count * sizeof(pe_feature))
         self.call.lookup.features = features
@@ -102,7 +106,7 @@ def plan_batch(
     cdef PlannedCall planned = PlannedCall()
     features.start(&lookup, ids, offsets, weights)
     cdef int64_t batch = batch_size(lookup.offsets.count, lookup.num_features)
-    planned.plan(&lookup, batch, pooled, (features, ids, offsets, weights))
+    planned.plan(&lookup, batch, pooled, features.arrays, (features, ids, offsets, weights))
     return planned
 
 
@@ -126,14 +130,14 @@ cdef class Pass:
 
     cdef pe_backward job
     cdef pe_runner on
-    cdef list held
+    cdef list held, read, tables
     cdef cnp.dtype dtype
     cdef bint is_prepared
 
     def __cinit__(self, list calls not None, list tables not None):
         cdef PlannedCall planned
         cdef int64_t number, f
-        self.held, self.dtype = [list(calls), list(tables)], FLOAT32
+        self.held, self.read, self.tables, self.dtype = list(calls), [], list(tables), FLOAT32
         self.on = pe_runner(kernels=active_kernels(), run=run_without_gil)
         self.job.num_calls, self.job.num_targets = len(calls), len(tables)
         self.job.calls = <pe_call *>hold(self.held, len(calls), sizeof(pe_call))
@@ -151,6 +155,7 @@ cdef class Pass:
                     raise ValueError("a float64 gradient must be the only one")
                 self.dtype = planned.gradient.descr
             self.job.calls[number] = planned.call
+            self.read += planned.tables
             for f in range(planned.call.lookup.num_features):
                 rows = identity_of(&planned.call.features[f].rows)
                 planned.call.routes[f].target = numbers.get(rows, -1)
@@ -165,8 +170,11 @@ cdef class Pass:
         self.held.append(workspace.memory)
         if not keys_fit(&self.job):
             raise ValueError("a table's rows times the batch's ids must stay below 2**62")
+        cdef tuple locks = locks_of_all(self.read)
+        start_reading(locks)
         with nogil:
             outcome = route_calls(&self.job, self.on, &failed)
+        stop_reading(locks)
         return check_in(failed, outcome)
 
     cdef int group(self) except -1:
@@ -177,11 +185,14 @@ cdef class Pass:
                 count_distinct(&self.job)
         return check(outcome)
 
-    cdef int finish(self) except -1:
-        cdef c.pe_outcome outcome
-        with nogil:
-            outcome = update_rows(&self.job, self.on)
-        return check(outcome)
+    cdef int finish(self, tuple locks) except -1:
+        cdef double cost = cost_of_update(&self.job)
+        self.job.num_stages = 1 if locks is None else <int>min(cost / STAGE_COST + 1, 1e6)
+        cost /= self.job.num_stages
+        for stage in range(self.job.num_stages):
+            self.job.stage = stage
+            run_writing(locks, self.on.kernels.update, &self.job, cost)
+        return 0
 
     def sparse_gradients(self):
         """For each table, its distinct rows in order and their sums."""
@@ -197,7 +208,7 @@ cdef class Pass:
             sums = open_result(None, shape, self.dtype, None, False)
             target.numbers, target.sums = <int64_t *>numbers.data, <uint8_t *>sums.data
             results.append((numbers, sums))
-        self.finish()
+        self.finish(None)
         return results
 
     def weights_gradient(self):
@@ -238,10 +249,11 @@ cdef class Pass:
         self.is_prepared = True
 
     def take_step(self):
+        """The caller is inside `_table.turns.changing` for the live tables."""
         if not self.is_prepared:
             raise ValueError("the step is not prepared")
         self.is_prepared = False
-        self.finish()
+        self.finish(locks_of_all(self.tables))
 
     cdef int prepare_target(self, pe_target *target, state) except -1:
         cdef cnp.ndarray array

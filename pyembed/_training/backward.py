@@ -1,5 +1,6 @@
 """The gradients of lookups: of their tables' rows, and of their sample weights."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -97,8 +98,11 @@ def batch_backward(
     lookup: TableBatch, *arguments: Any, **options: Any
 ) -> dict[Name, SparseGradient]:
     """Each table's sparse gradient. The other arguments are those of `Optimizer.step`."""
-    call = BatchCall(lookup, *arguments, **options)
-    tables = [as_rows(table, "tables") for table in lookup._tables.values()]
+    with ExitStack() as no_appends:
+        for live, _ in lookup._live:
+            no_appends.enter_context(live._unchanging())
+        call = BatchCall(lookup, *arguments, **options)
+        tables = [as_rows(table, "tables") for table in lookup._tables.values()]
     try:
         return dict(
             zip(lookup._tables, Pass([call.planned], tables).sparse_gradients(), strict=True)

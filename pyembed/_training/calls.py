@@ -47,7 +47,7 @@ class BatchCall:
             anchor.check()
         try:
             self.planned = plan_batch(
-                lookup._native, call.ids, call.offsets, call.weights, lookup._pooled
+                lookup._current_features(), call.ids, call.offsets, call.weights, lookup._pooled
             )
         except KernelFault as fault:
             raise self.explain(fault) from None

@@ -1,6 +1,5 @@
 """Optimisers that take a lookup's gradient straight to the rows of its tables."""
 
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,9 @@ from .._args.arrays import FLOAT32, Array
 from .._batched.batch import TableBatch
 from .._batched.features import Name
 from .._kernels.update import BackwardFault, Pass, Workspace
+from .._table.live import LiveTable
 from .._table.table import as_rows
+from .._table.turns import changing
 from .calls import BatchCall
 from .settings import STATE_NAMES, Settings, as_amount, as_count
 from .sharded import Sharded
@@ -95,11 +96,22 @@ class Optimizer:
             name: [_zeros(self._state_shape(name)) for _ in STATE_NAMES[method]]
             for name in self._owners.values()
         }
-        self._workspace, self._lock = Workspace(), threading.Lock()
+        self._live = {n: t for n in self._states if isinstance(t := self._tables[n], LiveTable)}
+        self._workspace = Workspace()
+        self._in_use = [self._workspace, *(table._lock for table in self._live.values())]
 
     def _state_shape(self, name: Name) -> tuple[int, ...]:
         shape = self._tables[name].shape
         return shape[:1] if self.method == "rowwise_adagrad" else shape
+
+    def _make_room(self, name: Name) -> None:
+        """Appended rows get fresh state. Doubling keeps that to constant time for each."""
+        count, *rest = self._state_shape(name)
+        for at, old in enumerate(self._states[name]):
+            if len(old) < count:
+                grown = _zeros((max(count, 2 * len(old)), *rest))
+                grown[: len(old)] = old
+                self._states[name][at] = grown
 
     @property
     def lookup(self) -> Any:
@@ -129,22 +141,26 @@ class Optimizer:
     @property
     def state(self) -> dict[Name, dict[str, Array]]:
         """Views of each trained table's float32 state, under the names that torch gives them."""
-        keys = STATE_NAMES[self.method]
-        return {
-            name: {key: each.view() for key, each in zip(keys, self._states[owner], strict=True)}
-            for name, owner in self._owners.items()
-        }
+        keys, views = STATE_NAMES[self.method], {}
+        with changing(self._in_use):
+            for name, owner in self._owners.items():
+                self._make_room(owner)
+                arrays = (array[: len(self._tables[name])] for array in self._states[owner])
+                views[name] = dict(zip(keys, arrays, strict=True))
+        return views
 
     def _adopt_state(self, name: Name, state: Mapping[str, Array]) -> None:
-        """From here on it uses these arrays, in place."""
+        """From here on it uses these arrays, in place, unless the table has outgrown them."""
         arrays, shape = [state[key] for key in STATE_NAMES[self.method]], self._state_shape(name)
         for array in arrays:
-            if (array.shape, array.dtype) != (shape, FLOAT32) or not array.flags.carray:
+            fits = array.ndim and array.shape[1:] == shape[1:] and len(array) <= shape[0]
+            if not (fits and array.dtype == FLOAT32 and array.flags.carray):
                 raise ValueError(
                     f"the state of table {name!r} must be writable, contiguous float32 of shape "
                     f"{shape}, not {array.dtype} of shape {array.shape}"
                 )
         self._states[self._owners[name]] = [array.view() for array in arrays]
+        self._make_room(self._owners[name])
 
     def step(
         self,
@@ -165,19 +181,21 @@ class Optimizer:
         )
         if isinstance(lookup, TableBatch):
             return self._step_together([(lookup, *arguments)])
-        with self._lock:
+        with changing(self._in_use):
             calls = lookup._collect_gradients(self._settings.clip, *arguments)
             lookup._everywhere(lambda: self._prepare(calls)).take_step()
             self._steps += 1
 
     def _step_together(self, calls: Iterable[Sequence[Any]]) -> None:
         """One step from several calls: each a `TableBatch` on our tables and `step`'s arguments."""
-        with self._lock:
+        with changing(self._in_use):
             self._prepare(calls).take_step()
             self._steps += 1
 
     def _prepare(self, given: Iterable[Sequence[Any]]) -> Pass:
         calls = [BatchCall(*call) for call in given]
+        for name in self._live:
+            self._make_room(name)
         tables = [as_rows(self._tables[name], "tables") for name in self._states]
         prepared = Pass([call.planned for call in calls], tables)
         rule, states = self._settings.rule_for(self._steps + 1), list(self._states.values())
@@ -216,7 +234,8 @@ class Optimizer:
         }
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        _join_tables(stored["lookup"], stored["aliases"])
+        if isinstance(stored["lookup"], TableBatch):
+            _join_tables(stored["lookup"], stored["aliases"])
         arguments = {key: stored[key] for key in ("lookup", "tables", *Settings._fields)}
         Optimizer.__init__(self, **arguments)
         self.steps = stored["steps"]

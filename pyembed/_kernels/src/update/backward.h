@@ -167,11 +167,15 @@ static inline void count_distinct(pe_backward *job) {
     }
 }
 
-static inline pe_outcome update_rows(const pe_backward *job, pe_runner on) {
+static inline double cost_of_update(const pe_backward *job) {
     double cost = 0;
     for (int64_t t = 0; t < job->num_targets; t++)
         cost += job->targets[t].num_keys * update_cost(job->targets + t);
-    return on.run(on.kernels->update, job, cost);
+    return cost;
+}
+
+static inline pe_outcome update_rows(const pe_backward *job, pe_runner on) {
+    return on.run(on.kernels->update, job, cost_of_update(job));
 }
 
 /* Finite gradients can still have a sum, or a square, that is not. The extremes nearly always rule

@@ -112,6 +112,7 @@ typedef struct pe_backward {
     pe_rule rule;
     const pe_tuning *tuning;
     int num_threads;
+    int stage, num_stages; /* the update can stop between stages, for a live table's readers */
 
     /* The rest is the plan's. */
     pe_source *sources;

@@ -165,7 +165,9 @@ pe_outcome PE_VARIANT(update)(const void *untyped, pe_task task) {
     int64_t total = 0, before = 0;
     for (int64_t t = 0; t < job->num_targets; t++)
         total += job->targets[t].num_keys * weight_of_key(job->targets + t);
-    const span mine = share_of(total, task);
+    const span stage = share_of(total, (pe_task){job->stage, max64(job->num_stages, 1), NULL});
+    const span part = share_of(stage.end - stage.begin, task);
+    const span mine = {stage.begin + part.begin, stage.begin + part.end};
     /* The last tables first: their rows may still be in cache from the lookup. */
     for (int64_t t = job->num_targets - 1; t >= 0 && before < mine.end; t--) {
         const pe_target *target = job->targets + t;
