@@ -10,9 +10,7 @@ site=$root/build/sanitize/site
 
 checks='-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer'
 rm -rf "$site"
-# Instrumented bodies do not fold when specialised, and forcing them inline makes compiling thirty
-# times as slow. Without it, the same statements make the same accesses.
-CC=gcc CFLAGS="$checks -Dalways_inline=" LDFLAGS="$checks" \
+CC=gcc CFLAGS=$checks LDFLAGS="$checks" \
     "$python" setup.py --quiet build --build-base build/sanitize --build-lib "$site"
 
 # Python itself never frees some memory; tests/slow has its own test for leaks.

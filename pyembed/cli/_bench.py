@@ -1,30 +1,56 @@
-"""`pyembed bench`: the counterpart of FBGEMM's nbit_cpu benchmark."""
+"""`pyembed bench`: times lookups, as FBGEMM's nbit_cpu benchmark does, or search or training."""
 
+import itertools
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
+from click.core import ParameterSource
 
-from .. import Table, TableBatch, get_isa, get_num_threads, set_num_threads, use_isa
+from .. import (
+    Optimizer,
+    Table,
+    TableBatch,
+    get_isa,
+    get_num_threads,
+    set_num_threads,
+    top_k,
+    use_isa,
+)
 from .._args.arrays import UINT8, Array
 from .._batched.features import POOLINGS
 from .._kernels.arrays import PHYSICAL_MEMORY, allocate
 from .._ops.quantize import quantize_rows
+from .._ops.search import METRICS
 from .._runtime.dispatch import available_isas, choose_isa
 from .._table.formats import FORMAT_OF_DTYPE, FORMATS, RowFormat, row_format
+from .._training.settings import STATE_NAMES
 from ._report import size
 
 _OUTPUT_DTYPES = {format: dtype for dtype, format in FORMAT_OF_DTYPE.items()}
+_TRAINABLE = "fp32", "fp16", "bf16"
 _BYTES_PER_INDEX = 40  # while a batch is being drawn
+_BYTES_PER_RESULT = 40  # of a search, while it runs
+# The workloads that each option is for. Those not listed are for all.
+_APPLIES_TO = {
+    **dict.fromkeys(["num_queries", "k", "metric"], ("search",)),
+    "optimizer": ("train",),
+    **dict.fromkeys(
+        ["pooling", "num_tables", "batch_size", "bag_size", "output_dtype", "alpha", "reuse"],
+        ("lookup", "train"),
+    ),
+    **dict.fromkeys(["mixed", "weighted", "index_remapping"], ("lookup", "train")),
+}
 
 
 @dataclass(frozen=True)
 class Workload:
+    workload: str
     pooling: str
     num_tables: int
     num_embeddings: int
@@ -42,6 +68,10 @@ class Workload:
     warmup_runs: int
     fp8_exponent_bits: int
     fp8_exponent_bias: int
+    num_queries: int
+    k: int
+    metric: str
+    optimizer: str
 
     @property
     def format(self) -> RowFormat:
@@ -59,6 +89,29 @@ class Workload:
         return rows * total_width * (4 if self.output_dtype == "fp32" else 2)
 
 
+def _applies(option: str, workload: str) -> bool:
+    return workload in _APPLIES_TO.get(option, [workload])
+
+
+def _memory_needed(work: Workload) -> int:
+    dim = work.embedding_dim
+    row_bytes = work.format.row_bytes(dim) + 4 * work.index_remapping
+    if work.workload == "search":
+        per_query = 16 * dim + _BYTES_PER_RESULT * work.k
+        return work.num_embeddings * row_bytes + work.num_queries * per_query
+    outputs = work.output_bytes(dim)
+    if work.workload == "train":
+        state_width = 1 if work.optimizer == "rowwise_adagrad" else dim
+        row_bytes += 4 * state_width * len(STATE_NAMES[work.optimizer])
+        outputs *= 3  # the gradient is float32
+    return work.num_tables * (
+        work.num_embeddings * row_bytes
+        + work.rows_per_table * _BYTES_PER_INDEX
+        + outputs
+        + 2000  # the objects around a table
+    )
+
+
 def _check(work: Workload) -> None:
     if work.pooling == "none" and work.mixed:
         raise click.UsageError("--mixed needs pooling: a sequence has one width")
@@ -66,14 +119,11 @@ def _check(work: Workload) -> None:
         raise click.UsageError("--weighted needs --pooling sum or mean")
     if not (math.isfinite(work.alpha) and math.isfinite(work.reuse)):
         raise click.UsageError("--alpha and --reuse must be finite")
-    row_bytes = work.format.row_bytes(work.embedding_dim) + 4 * work.index_remapping
-    needed = work.num_tables * (
-        work.num_embeddings * row_bytes
-        + work.rows_per_table * _BYTES_PER_INDEX
-        + work.output_bytes(work.embedding_dim)
-        + 2000  # the objects around a table
-    )
-    if needed > 0.9 * PHYSICAL_MEMORY:
+    if work.workload == "train" and work.weights_precision not in _TRAINABLE:
+        raise click.UsageError(
+            f"--workload train needs --weights-precision {' or '.join(_TRAINABLE)}"
+        )
+    if (needed := _memory_needed(work)) > 0.9 * PHYSICAL_MEMORY:
         raise click.ClickException(
             f"the tables and batches need {size(needed)} of memory; "
             f"this machine has {size(PHYSICAL_MEMORY)}"
@@ -84,10 +134,11 @@ def _make_table(work: Workload, dim: int, rng: np.random.Generator) -> Table:
     kind = work.format
     count = min(work.num_embeddings, max(1, 65536 // dim))
     fp8_top_exponent = 2**kind.exponent_bits - 1 - kind.exponent_bias
-    values = rng.uniform(-1, 1, (count, dim)) * 2.0 ** min(0, fp8_top_exponent)
-    block = quantize_rows(values, kind, "minmax").packed
-    packed = allocate((work.num_embeddings, block.shape[1]), UINT8)
+    packed = allocate((work.num_embeddings, kind.row_bytes(dim)), UINT8)
     for start in range(0, len(packed), count):
+        if start == 0 or work.workload == "search":  # only a search's speed depends on the values
+            values = rng.uniform(-1, 1, (count, dim)) * 2.0 ** min(0, fp8_top_exponent)
+            block = quantize_rows(values, kind, "minmax").packed
         packed[start : start + count] = block[: len(packed) - start]
     return Table._wrap(packed, kind, dim)
 
@@ -109,8 +160,27 @@ def _batches(work: Workload, rng: np.random.Generator) -> Iterator[Array]:
         yield by_table.ravel()
 
 
-def measure(work: Workload) -> dict[str, Any]:
-    rng = np.random.default_rng(42)
+class _Task(NamedTuple):
+    call: Callable[[Array], object]
+    batches: Iterator[Array]
+    tables: list[Table]
+    rows: int  # read for each batch
+    moved: int  # bytes, likewise
+
+
+def _search(work: Workload, rng: np.random.Generator) -> _Task:
+    table = _make_table(work, work.embedding_dim, rng)
+    shape = work.num_queries, work.embedding_dim
+    return _Task(
+        lambda queries: top_k(queries, table, work.k, metric=work.metric),
+        (rng.standard_normal(shape, np.float32) for _ in itertools.count()),
+        [table],
+        rows=work.num_queries * len(table),
+        moved=len(table) * work.embedding_dim * work.format.bits // 8,
+    )
+
+
+def _lookup_or_train(work: Workload, rng: np.random.Generator) -> _Task:
     dims = np.full(work.num_tables, work.embedding_dim)
     if work.mixed:
         dims = -(-rng.integers(np.maximum(dims // 2, 1), dims * 3 // 2 + 1) // 8) * 8
@@ -126,26 +196,53 @@ def measure(work: Workload) -> dict[str, Any]:
     )
     offsets = np.arange(work.num_tables * work.batch_size + 1) * work.bag_size
     weights = rng.random(offsets[-1], np.float32) if work.weighted else None
-    batches, seconds = _batches(work, rng), []
-    for _ in range(work.warmup_runs + work.iters):
-        ids = next(batches)
-        start = time.perf_counter()
+    batches, rows, width = _batches(work, rng), int(offsets[-1]), int(dims.sum())
+    values = work.rows_per_table * width * work.format.bits // 8
+    moved = values + work.output_bytes(width)
+    if work.workload == "lookup":
+        return _Task(lambda ids: lookup(ids, offsets, weights), batches, tables, rows, moved)
+    optimizer = Optimizer(lookup, work.optimizer)
+    gradient = rng.standard_normal(lookup(next(batches), offsets, weights).shape, np.float32)
+
+    def train(ids: Array) -> None:
         lookup(ids, offsets, weights)
+        optimizer.step(gradient, ids, offsets, weights)
+
+    return _Task(train, batches, tables, rows, moved + gradient.nbytes + 2 * values)
+
+
+def measure(work: Workload) -> dict[str, Any]:
+    prepare = _search if work.workload == "search" else _lookup_or_train
+    task, seconds = prepare(work, np.random.default_rng(42)), []
+    for batch in itertools.islice(task.batches, work.warmup_runs + work.iters):
+        start = time.perf_counter()
+        task.call(batch)
         seconds.append(time.perf_counter() - start)
     median, p99 = np.percentile(seconds[work.warmup_runs :], [50, 99])
-    width = int(dims.sum())
-    moved = work.rows_per_table * width * work.format.bits // 8 + work.output_bytes(width)
     return {
-        **asdict(work),
+        **{name: value for name, value in asdict(work).items() if _applies(name, work.workload)},
         "isa": get_isa(),
         "threads": get_num_threads(),
-        "table_bytes": sum(table.nbytes for table in tables),
-        "bytes_per_batch": moved,
+        "table_bytes": sum(table.nbytes for table in task.tables),
+        "bytes_per_batch": task.moved,
         "median_us": median * 1e6,
         "p99_us": p99 * 1e6,
-        "rows_per_second": int(offsets[-1]) / median,
-        "gb_per_second": moved / median / 1e9,
+        "rows_per_second": task.rows / median,
+        "gb_per_second": task.moved / median / 1e9,
     }
+
+
+def _describe(work: Workload, table_bytes: int) -> str:
+    if work.workload == "search":
+        return (
+            f"{work.num_embeddings:,} {work.weights_precision} rows ({size(table_bytes)}), "
+            f"top {work.k} by {work.metric}, queries: {work.num_queries}"
+        )
+    return (
+        f"{work.num_tables} {work.weights_precision} tables ({size(table_bytes)}), "
+        f"batch {work.batch_size}, bags of {work.bag_size}, pooling {work.pooling}"
+        + (f", trained by {work.optimizer}" if work.workload == "train" else "")
+    )
 
 
 def _choice(*values: str) -> click.Choice[str]:
@@ -156,13 +253,16 @@ _COUNT = click.IntRange(1, 2**31 - 1)
 
 
 @click.command()
+@click.option("--workload", type=_choice("lookup", "search", "train"), default="lookup")
 @click.option("--pooling", type=_choice(*POOLINGS), default="sum")
 @click.option("--num-tables", type=_COUNT, default=32)
 @click.option("--num-embeddings", type=_COUNT, default=100_000, help="Rows in each table.")
 @click.option("--embedding-dim", type=_COUNT, default=128)
 @click.option("--batch-size", type=_COUNT, default=512)
 @click.option("--bag-size", type=_COUNT, default=20)
-@click.option("--weights-precision", type=_choice(*FORMATS), default="int4")
+@click.option(
+    "--weights-precision", type=_choice(*FORMATS), help="By default int4, or fp32 to train."
+)
 @click.option("--output-dtype", type=_choice(*_OUTPUT_DTYPES), default="fp16")
 @click.option("--alpha", default=1.0, help="Above 1, the exponent of Zipf indices; else uniform.")
 @click.option(
@@ -174,6 +274,10 @@ _COUNT = click.IntRange(1, 2**31 - 1)
 @click.option("--mixed", is_flag=True, help="Draw widths from half to 1.5 times --embedding-dim.")
 @click.option("--weighted", is_flag=True)
 @click.option("--index-remapping", is_flag=True, help="Go through an identity mapping.")
+@click.option("--num-queries", type=_COUNT, default=1, help="In each batch of a search.")
+@click.option("--k", type=_COUNT, default=10, help="Rows that a search returns for each query.")
+@click.option("--metric", type=_choice(*METRICS), default="dot", help="Of a search.")
+@click.option("--optimizer", type=_choice(*STATE_NAMES), default="rowwise_adagrad")
 @click.option("--iters", type=_COUNT, default=100)
 @click.option("--warmup-runs", type=click.IntRange(0), default=0)
 @click.option("--fp8-exponent-bits", default=4)
@@ -182,7 +286,15 @@ _COUNT = click.IntRange(1, 2**31 - 1)
 @click.option("--threads", type=click.IntRange(1), help="By default, as the library chooses.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def bench(isa: str | None, threads: int | None, as_json: bool, **options: Any) -> None:
-    """Time table-batched lookups on generated tables, with fresh indices for each batch."""
+    """Time lookups, top-k search or training steps on generated tables, with fresh batches."""
+    workload, source_of = options["workload"], click.get_current_context().get_parameter_source
+    for name in options:
+        if not _applies(name, workload) and source_of(name) == ParameterSource.COMMANDLINE:
+            flag = name.replace("_", "-")
+            raise click.UsageError(f"--{flag} does not apply to --workload {workload}")
+    options["weights_precision"] = options["weights_precision"] or (
+        "fp32" if workload == "train" else "int4"
+    )
     work = Workload(**options)
     _check(work)
     set_num_threads(threads or get_num_threads())
@@ -192,9 +304,7 @@ def bench(isa: str | None, threads: int | None, as_json: bool, **options: Any) -
         click.echo(json.dumps(result))
         return
     click.echo(
-        f"{work.num_tables} {work.weights_precision} tables ({size(result['table_bytes'])}), "
-        f"batch {work.batch_size}, bags of {work.bag_size}, pooling {work.pooling}; "
-        f"{result['isa']}, threads: {result['threads']}\n"
+        f"{_describe(work, result['table_bytes'])}; {result['isa']}, threads: {result['threads']}\n"
         f"per batch: median {result['median_us']:.1f} us, p99 {result['p99_us']:.1f} us\n"
         f"{result['rows_per_second'] / 1e6:.1f} million rows/s, {result['gb_per_second']:.2f} GB/s"
     )
