@@ -36,14 +36,6 @@ def _restore_vocabulary(state: dict[str, Any]) -> Vocabulary:
     return Vocabulary._from_arrays(state, seed)
 
 
-def _stored_remapping(remapping: Any) -> Any:
-    if not isinstance(remapping, tuple):
-        return remapping
-    ids, rows = remapping
-    order = np.argsort(ids)  # the hash table's own order may differ between processes
-    return [ids[order], rows[order]]
-
-
 def _restored_remapping(stored: Any) -> Any:
     if isinstance(stored, np.ndarray) and stored.ndim == 1:
         return IdMap(None, stored)  # unread: lookups check the entries that they meet
@@ -51,10 +43,7 @@ def _restored_remapping(stored: Any) -> Any:
 
 
 def _batch_state(lookup: TableBatch) -> dict[str, Any]:
-    state = lookup.__getstate__()
-    remappings = {name: _stored_remapping(each) for name, each in state["index_remapping"].items()}
-    settings = {key: value for key, value in state.items() if key not in _COUNTS}
-    return settings | {"index_remapping": remappings}
+    return {key: value for key, value in lookup.__getstate__().items() if key not in _COUNTS}
 
 
 def _restore_batch(state: dict[str, Any]) -> TableBatch:

@@ -42,11 +42,11 @@ def test_the_example_matches_torch():
 
 
 def test_from_a_model_id_to_sentence_vectors_as_the_docs_say(tmp_path):
-    page = (ROOT / "docs/tables.md").read_text()
+    page = (ROOT / "docs/importing.md").read_text()
     (command,) = (
         line.split() for line in page.splitlines() if line.startswith("pyembed quantize sentence")
     )
-    (code,) = (snippet for snippet in snippets("docs/tables.md") if "Tokenizer" in snippet)
+    (code,) = (snippet for snippet in snippets("docs/importing.md") if "Tokenizer" in snippet)
     run(sys.executable, "-m", *command, cwd=tmp_path)
     done = run_python(f"import sys; sys.modules['torch'] = None\n{code}", cwd=tmp_path)
     assert done.stdout == "(2, 384)\n"

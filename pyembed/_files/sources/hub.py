@@ -15,8 +15,8 @@ def is_model_id(source: str) -> bool:
 
 
 def _status_of(error: BaseException) -> int | None:
-    response = getattr(error, "response", getattr(error.__cause__, "response", None))
-    return getattr(response, "status_code", None)
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return next((each.status_code for each in responses if each is not None), None)
 
 
 def _advice(errors: Any, error: Exception) -> str:
