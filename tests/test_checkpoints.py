@@ -124,6 +124,8 @@ def test_scales_are_applied(codes, name, scale):
             {"embedding.weight": INT8, "mapping": MAPPING.astype("u2"), "weights": WEIGHTS},
             INT8[MAPPING] * WEIGHTS[:, None],
         ),
+        ({"wte.weight": MATRIX, "wte.weight_net.bias": WEIGHTS}, MATRIX),
+        ({"encoder.embedding.weight": MATRIX, "encoder.scale": np.float32(8)}, MATRIX),
         ({"embeddings": MATRIX, "logit_scale": np.float32(5)}, MATRIX),
         ({"embeddings.word.weight": MATRIX, "embeddings.position_ids": MAPPING[None]}, MATRIX),
     ],

@@ -46,6 +46,10 @@ def work_for(count):
     write({"source": tables})
     work = {"save": calls_in(lambda: pe.save("t", tables))}
     work["load"] = calls_in(lambda: pe.load("t", verify=True))
+    changed = pe.load("t", huge_pages=True)
+    for table in changed.values():
+        table.packed[0, 0] = 1
+    work["save changed"] = calls_in(lambda: pe.save("changed", changed))
     work["TableBatch"] = calls_in(lambda: pe.TableBatch(tables, feature_table_map=list(tables)))
     together = pickle.dumps(pe.TableBatch(pe.load("t")))
     apart = list(map(pickle.dumps, pe.load("t").values()))

@@ -220,6 +220,14 @@ def test_damaged_parts_never_get_a_fresh_checksum(path, part, owner, huge_pages)
     assert f"wrong for ['{part}']" in run(["inspect", str(path), "--verify"], fails=True)
 
 
+def test_an_optimizer_does_not_hide_damage_to_its_state(path):
+    pe.save(path, {"opt": pe.Optimizer(pe.TableBatch([W.copy()]), "adagrad")})
+    (part,) = (name for name in load_file(path) if name.startswith("opt/state"))
+    flip(path, part)
+    with pytest.raises(ValueError, match=f"'{part}' came from"):
+        pe.save(path, pe.load(path))
+
+
 def test_damaged_metadata(path):
     path.write_bytes(path.read_bytes().replace(b"2026", b"2025"))
     for read in pe.read_metadata, lambda path: pe.load(path, verify=True):

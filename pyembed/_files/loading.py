@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from .._args.arrays import as_flag
 from .._table.live import LiveTable
 from .._table.table import Table
 from .format import Contents, ObjectEntry
 from .kinds import KINDS, Kind
-from .origins import made_from
+from .origins import made_from, trace_of
 from .paths import AnyPath, escaped
 from .table_file import TableFile, open_tables
 
@@ -73,7 +71,7 @@ def load_stored(file: TableFile, in_memory: bool = False, live: bool = False) ->
     for name, entry in file.contents.objects.items():
         loaded[name] = restored = _restore(file.path, name, entry, loaded)
         parts = map(loaded.get, _parts_of(entry.state))
-        made_from[restored] = [part for part in parts if isinstance(part, np.ndarray)]
+        made_from[restored] = list(filter(None, map(trace_of, parts)))
     return loaded
 
 

@@ -2,19 +2,38 @@
 
 import weakref
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._args.arrays import Array
 from .._table.mapping import label_of
+from .._table.table import Table
 from .format import checksum
-from .table_file import Origin, open_tables
+from .table_file import Origin, reopen_tables
+
+
+class Trace(NamedTuple):
+    origin: Origin
+    mapped: Array | None  # the file's own bytes; None for a copy, which its owner is free to change
+
 
 # An object may copy its arrays, as a vocabulary does to grow, and copies have no label.
-made_from: "weakref.WeakKeyDictionary[Any, list[Array]]" = weakref.WeakKeyDictionary()
+made_from: "weakref.WeakKeyDictionary[Any, list[Trace]]" = weakref.WeakKeyDictionary()
+
+
+def trace_of(value: object) -> Trace | None:
+    array = value.packed if isinstance(value, Table) else value
+    if not isinstance(array, np.ndarray):
+        return None
+    origin, whole = label_of(array)
+    if not isinstance(origin, Origin):
+        return None
+    return Trace(origin, None if whole.flags.writeable else whole)
 
 
 def _is_damaged_in_its_file(origin: Origin) -> bool:
-    with suppress(OSError, ValueError), open_tables(origin.path) as file:
+    with suppress(OSError, ValueError), reopen_tables(origin.path) as file:
         entry = file.contents.tensors.get(origin.name)
         return bool(entry and entry.sha256 == origin.sha256 and not file.is_intact(origin.name))
     return False
@@ -26,17 +45,16 @@ class DamageCheck:
     def __init__(self, path: str) -> None:
         self._path, self._sound = path, set[Origin]()
 
-    def check(self, array: Array, sha256: str | None = None) -> None:
-        """`sha256` is the array's own checksum, if that is known."""
-        origin, whole = label_of(array)
-        if not isinstance(origin, Origin) or origin in self._sound:
+    def check(self, trace: Trace | None, sha256: str | None = None) -> None:
+        """`sha256` is the checksum of what is being saved, if that is known."""
+        if trace is None or (origin := trace.origin) in self._sound:
             return
         if origin.sha256 == sha256:
             is_damaged = False
-        elif whole.flags.writeable:  # a copy, which its owner is free to change
+        elif trace.mapped is None:
             is_damaged = _is_damaged_in_its_file(origin)
         else:
-            is_damaged = checksum([whole]) != origin.sha256
+            is_damaged = checksum([trace.mapped]) != origin.sha256
         if is_damaged:
             raise ValueError(
                 f"cannot save {self._path}: {origin.name!r} came from {origin.path}, which is "

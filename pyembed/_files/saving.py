@@ -14,7 +14,7 @@ from .._table.table import Table, as_table
 from .container import DTYPE_CODES, encode_header, lay_out
 from .format import RESERVED, ArrayEntry, Contents, Entry, ObjectEntry, describe
 from .kinds import KINDS
-from .origins import DamageCheck, made_from
+from .origins import DamageCheck, Trace, made_from, trace_of
 from .paths import AnyPath, as_path
 from .replacing import replacing, saving_to
 
@@ -49,8 +49,8 @@ def _as_streamed(value: Any, argument: str, is_part: bool) -> Streamed:
             return Streamed(entry, _pieces_of(array), array)
         if not is_table:
             raise (ValueError if array.dtype.name in FORMAT_OF_DTYPE else TypeError)(
-                f"{argument} must be a Table, a TableBatch, a Vocabulary, a float32, float16 or "
-                "bfloat16 matrix, or an array of integers or of 1 dimension, not "
+                f"{argument} must be a Table, a TableBatch, a Vocabulary, an Optimizer, a float32, "
+                "float16 or bfloat16 matrix, or an array of integers or of 1 dimension, not "
                 + (f"{array.dtype} of shape {array.shape}" if array.ndim else type(value).__name__)
             )
     table = as_table(value, argument)
@@ -73,7 +73,7 @@ class _Parts:
         self._holding = holding  # keeps live tables from changing
         self.tensors: dict[str, Streamed] = {}
         self.objects: dict[str, ObjectEntry] = {}
-        self.made_from: list[Array] = []
+        self.made_from: list[Trace] = []
         self._taken = set(named)
         self._found: dict[object, str] = {}
         self._alive: list[object] = []  # or an identity could pass to another object
@@ -153,10 +153,9 @@ def write(file: BinaryIO, path: str, named: Mapping[str, Any], metadata: Mapping
         file.write(encode_header(describe(contents, metadata), spans))
     damage = DamageCheck(path)
     for name, streamed in parts.tensors.items():
-        if streamed.array is not None:
-            damage.check(streamed.array, entries[name].sha256)
-    for array in parts.made_from:
-        damage.check(array)
+        damage.check(trace_of(streamed.array), entries[name].sha256)
+    for trace in parts.made_from:
+        damage.check(trace)
 
 
 def check_names(names: Iterable[Any]) -> None:
@@ -186,8 +185,8 @@ def save(
 
     Args:
         path: Where to. A file that is there passes on its mode, owner and group.
-        tables: `Table`s, float matrices, `Vocabulary`s, `TableBatch`es, and arrays of integers or
-            of one dimension. What appears twice is stored once.
+        tables: `Table`s, float matrices, `Vocabulary`s, `TableBatch`es, `Optimizer`s, and arrays
+            of integers or of one dimension. What appears twice is stored once.
         metadata: Strings for `read_metadata` to give back.
 
     Raises:

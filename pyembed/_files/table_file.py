@@ -15,7 +15,7 @@ from .container import Header, dtype_name, dtype_named, open_container, open_reg
 from .format import CHECKSUM_KEY, ArrayEntry, Entry, checksum, read_contents, users_metadata
 from .paths import AnyPath, as_path
 
-__all__ = ["AnyPath", "Origin", "TableFile", "map_again", "open_tables"]
+__all__ = ["AnyPath", "Origin", "TableFile", "map_again", "open_tables", "reopen_tables"]
 
 _IDENTIFYING_BYTES = 512
 
@@ -166,17 +166,21 @@ def open_tables(path: AnyPath) -> Iterator[TableFile]:
         yield TableFile(where, file, catalog)
 
 
-def _map_if_unchanged(file: TableFile, name: str, fingerprint: str) -> Table:
-    entry = file.contents.tensors.get(file.contents.names.get(name, name))
-    if not isinstance(entry, Entry) or entry.fingerprint != fingerprint:
-        raise ValueError(f"{file.path} has been replaced since table {name!r} was loaded from it")
-    return file.map(name)
+@contextmanager
+def reopen_tables(path: str) -> Iterator[TableFile]:
+    """Takes constant time if the file has been opened lately, or if its tables are in use."""
+    with open_regular(path) as handle:
+        if catalog := _catalogs.get(_identity(handle)):
+            yield TableFile(path, handle, catalog)
+            return
+    with open_tables(path) as file:
+        yield file
 
 
 def map_again(path: str, name: str, fingerprint: str) -> Table:
     """Stored pickles name this function and give these arguments."""
-    with open_regular(path) as handle:
-        if catalog := _catalogs.get(_identity(handle)):
-            return _map_if_unchanged(TableFile(path, handle, catalog), name, fingerprint)
-    with open_tables(path) as file:
-        return _map_if_unchanged(file, name, fingerprint)
+    with reopen_tables(path) as file:
+        entry = file.contents.tensors.get(file.contents.names.get(name, name))
+        if not isinstance(entry, Entry) or entry.fingerprint != fingerprint:
+            raise ValueError(f"{path} has been replaced since table {name!r} was loaded from it")
+        return file.map(name)

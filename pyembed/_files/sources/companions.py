@@ -13,8 +13,7 @@ from .base import Checkpoint, Matrix, Request, Tensor
 FLOATS = ("float16", "bfloat16", "float32", "float64", "float128")
 # What a module calls its table, when it is plain, packed, pruned or normalised.
 _TABLE_NAMES = (
-    *("weight", "embeddings", "embedding.weight"),
-    *("qweight", "weight_packed", "_data", "weight_orig", "weight_v"),
+    *("weight", "embeddings", "qweight", "weight_packed", "_data", "weight_orig", "weight_v"),
 )
 _ROLE = (
     r"q?scales?|scale_inv|scale_weight|scaler|SCB|biases|qbias|q?zeros|zero_points?|g_idx|absmax"
@@ -41,6 +40,7 @@ def _splits(name: str, names: Container[str]) -> Iterator[tuple[str, str, str]]:
     for at in reversed([-1, *(match.start() for match in re.finditer(r"[._]", name))]):
         stem = name[: max(at, 0)]
         tables = [stem, *(f"{stem}.{table}" if stem else table for table in _TABLE_NAMES)]
+        tables += [] if stem else ["embedding.weight"]  # a static model's
         table = next((table for table in tables if table in names), None)
         if table is not None and table != name:
             yield stem, table, name[at + 1 :]
@@ -52,7 +52,9 @@ def find_companions(checkpoint: Checkpoint, request: Request) -> dict[str, list[
     found = defaultdict(list)
     for name in names:
         for stem, table, role in _splits(name, names):
-            is_certain = bool(re.search(r"(^|\.)weight$", stem) or _CHANGES_MEANING.fullmatch(role))
+            is_in_module = name[len(stem) :][:1] == "_" and "." in role  # as in weight_net.bias
+            is_of_weight = re.search(r"(^|\.)weight$", stem) and not is_in_module
+            is_certain = bool(is_of_weight or _CHANGES_MEANING.fullmatch(role))
             if is_certain or _MAY_CHANGE_CODES.fullmatch(role):
                 found[table].append(Companion(name, role.lstrip("_"), is_certain))
                 break
