@@ -145,6 +145,19 @@ def test_a_live_table_does_not_hide_damage(path):
         pe.save(path, {"user": table})
 
 
+def test_a_hashed_remapping_is_mapped_and_its_damage_is_safe(path):
+    name = "model/index_remapping/shop/2"
+    _, _, buckets, _ = pe.load(path)["model"]._maps["shop"].stored()
+    assert not buckets.flags.writeable
+    tensors = load_file(path)
+    tensors[name] = tensors[name].copy()
+    tensors[name][:, 5:] = 2**64 - 1
+    save_file(tensors, path, header_of(path))
+    lookup = pe.load(path)["model"]
+    assert lookup(REQUEST)[0, 16] == 0  # the rows that it finds are out of range, and skipped
+    assert lookup.bad_index_count > 1
+
+
 def test_tables_alone_are_version_1_with_or_without_metadata(path):
     for metadata in None, METADATA:
         pe.save(path, {"a": W, "b": pe.quantize(W, "int8")}, metadata=metadata)

@@ -39,11 +39,17 @@ def _restore_vocabulary(state: dict[str, Any]) -> Vocabulary:
 def _restored_remapping(stored: Any) -> Any:
     if isinstance(stored, np.ndarray) and stored.ndim == 1:
         return IdMap(None, stored)  # unread: lookups check the entries that they meet
-    return tuple(stored) if isinstance(stored, list) else stored
+    if isinstance(stored, list):
+        return IdMap.restore(*stored) if len(stored) > 2 else tuple(stored)
+    return stored
 
 
 def _batch_state(lookup: TableBatch) -> dict[str, Any]:
-    return {key: value for key, value in lookup.__getstate__().items() if key not in _COUNTS}
+    state = {key: value for key, value in lookup.__getstate__().items() if key not in _COUNTS}
+    for name, remapping in lookup._maps.items():
+        if isinstance(remapping, IdMap) and (with_hash_table := remapping.stored()):
+            state["index_remapping"][name] = with_hash_table
+    return state
 
 
 def _restore_batch(state: dict[str, Any]) -> TableBatch:

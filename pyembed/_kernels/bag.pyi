@@ -19,6 +19,9 @@ class IdMap:
     ids: _Array | None
     rows: _Array
     def __init__(self, ids: _Array | None, rows: _Array) -> None: ...
+    def stored(self) -> tuple[_Array, _Array, _Array, int] | None: ...
+    @staticmethod
+    def restore(ids: _Array, rows: _Array, buckets: _Array, seed: int) -> IdMap: ...
 
 class Features:
     bad_ids: NDArray[np.int64]

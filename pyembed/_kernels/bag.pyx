@@ -2,7 +2,7 @@
 
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
-from libc.stdint cimport UINT32_MAX, int64_t, uint8_t
+from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint64_t
 
 from . cimport contract as c, ids as i
 from .arrays cimport (
@@ -187,6 +187,26 @@ cdef class IdMap:
             with nogil:
                 renumber_entries(&self.map.hash, <const int64_t *>rows.data)
         return 0
+
+    def stored(self):
+        """What `restore` takes, or None unless the buckets of a hash table hold the rows."""
+        if self.map.kind == i.PE_HASHED and not self.map.rows:
+            return self.ids, self.rows, self.buckets, self.map.hash.seed
+
+    @staticmethod
+    def restore(
+        cnp.ndarray ids not None, cnp.ndarray rows not None, cnp.ndarray buckets not None,
+        uint64_t seed,
+    ):
+        """Reads none of the arrays: a lookup checks each row that it finds."""
+        cdef KeyIndex index = KeyIndex.restore(ids, None, buckets, seed)
+        cdef IdMap restored = IdMap(None, rows)
+        if shape_of(rows) != shape_of(ids):
+            raise ValueError(f"index_remapping has {len(ids)} ids but rows of {shape_of(rows)}")
+        restored.ids, restored.buckets = index.words, index.buckets
+        restored.map.kind, restored.map.hash = i.PE_HASHED, index.native.hash
+        restored.map.rows = NULL
+        return restored
 
     def __reduce__(self):
         return IdMap, (self.ids, self.rows)
