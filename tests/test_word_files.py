@@ -135,6 +135,10 @@ def test_binary_vectors_that_look_like_text(start, ending):
     assert_array_equal(values, matrix)
 
 
+def test_words_may_all_be_ids():
+    assert read("7 1 1/007 10 10")[0] == ["7", "007"]
+
+
 def test_no_words():
     words, values, _ = read("0 5/")
     assert (words, values.shape) == ([], (0, 5))
@@ -170,6 +174,7 @@ BINARY = as_binary("xy", [[1, 1], [10, 10]])
         ("99999999999999999999 2/x 1 1", "4,294,967,295"),
         ("1 2000000000/x 1 1", "65,536"),
         ("-1 2/x 1 1", "gives -1 words"),
+        ("0.5 1 1/1 10 10", "only numbers, and no words"),
         ("1 0/x", "gives 0 values"),
         ("x" + " 1" * 70_000, "65,536"),
         ("x" + " 1" * MAX_LINE_BYTES, "the limit"),

@@ -43,7 +43,12 @@ def fields_of(line: bytes) -> list[bytes]:
 def _usual_width(data: bytes, newline: bytes) -> int:
     """Any one line may have a word like "route 66", or be wrong."""
     lines = (match[0] for match in re.finditer(b"[^%b]+" % newline, data))
-    fields = islice(filter(None, map(fields_of, lines)), _SAMPLED_LINES)
+    fields = list(islice(filter(None, map(fields_of, lines)), _SAMPLED_LINES))
+    words = [line[0] for line in fields]
+    if all(map(NUMBER.fullmatch, words)) and re.search(rb"[.,]|\de", b" ".join(words)):
+        raise ValueError(  # whole numbers may be ids
+            "holds only numbers, and no words; if it is a matrix, save it with numpy.save"
+        )
     widths = Counter(len(list(takewhile(NUMBER.fullmatch, line[:0:-1]))) for line in fields)
     return max(1, next((width for width, _ in widths.most_common() if width), 0))
 
