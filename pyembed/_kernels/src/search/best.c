@@ -73,7 +73,7 @@ void PE_VARIANT(offer_rows)(const pe_search *job, pe_query *query, const row_blo
     const pe_entry *worst = best->entries + capacity - 1;
     pthread_mutex_lock(&best->lock);
     /* All the ties of a table of equal rows lose at once. */
-    if (best->count == capacity && block->is_ascending && block->numbers[0] > worst->row)
+    if (best->count == capacity && block->lowest > worst->row)
         offered &= rows_reaching(block, keys, worst->key, true);
     for (; offered; offered &= offered - 1) {
         const int i = __builtin_ctzll(offered);

@@ -12,7 +12,6 @@ enum {
     SCAN_VECTORS = SCAN_ROWS / LANES,
     SCAN_GROUPS = SCAN_ROWS / GROUP_ROWS,
     OVERREAD = 2 * VEC_BYTES, /* the longest chunk */
-    STREAM_DISTANCE = 4096,   /* bytes */
 };
 
 typedef uint64_t row_set;
@@ -24,13 +23,13 @@ typedef union {
 } row_floats;
 
 typedef struct {
-    const row_address *rows; /* whole groups are readable, and as many more as are prefetched */
+    const row_address *rows; /* valid up to a whole vector, then as many as are prefetched */
     const int64_t *numbers;
     const float *bias; /* readable up to a whole vector; or NULL */
+    int64_t lowest;    /* no number is below it */
     int count;
-    bool is_ascending;
-    bool is_stream; /* the rows follow each other closely in memory */
-    bool has_room;  /* OVERREAD bytes after each row belong to the table too */
+    bool is_streamed; /* the rows are not in the order of their positions */
+    bool has_room;    /* OVERREAD bytes after each row belong to the table too */
     prefetch_plan prefetch;
 } row_block;
 
@@ -44,37 +43,19 @@ PE_INLINE row_block part_of(const row_block *block, int first, int count) {
     return part;
 }
 
-/* Past the count, the last row stands in. */
-PE_INLINE const uint8_t *row_in(const row_block *block, int i) {
-    return row_at(block->rows[i < block->count ? i : block->count - 1]);
+PE_NOINLINE void prefetch_as_planned(const row_block *block, int64_t row_bytes, int first,
+                                     int count) {
+    keep_prefetches();
+    const prefetch_plan plan = block->prefetch;
+    for (int i = first; i < first + count; i++) {
+        if (plan.later) prefetch_row(TO_L2, block->rows[i + plan.later], row_bytes);
+        prefetch_row(TO_L1, block->rows[i + plan.soon], row_bytes);
+    }
 }
-
-/* A stream is prefetched a little at every step of a loop, and other rows whole, before it. */
-typedef struct {
-    uint64_t next, moves; /* `moves` is all ones or none */
-} stream_ahead;
 
 /* For a loop that is about to read `count` rows from `first` on. */
-PE_INLINE stream_ahead prefetch_rows(const row_block *block, const pe_rows *table, int first,
-                                     int count) {
-    const row_address *rows = block->rows + first;
-    if (block->is_stream) {
-        const int64_t length = count * table->stride;
-        const uint64_t next = rows[0] + max64(STREAM_DISTANCE, length);
-        prefetch(TO_L1, next + length - 1);
-        return (stream_ahead){next, ~0ull};
-    }
-    for (int i = 0; i < count && block->prefetch.soon; i++) {
-        if (block->prefetch.later)
-            prefetch_row(TO_L2, rows[i + block->prefetch.later], table->row_bytes);
-        prefetch_row(TO_L1, rows[i + block->prefetch.soon], table->row_bytes);
-    }
-    return (stream_ahead){rows[0], 0};
-}
-
-PE_INLINE void prefetch_stream(stream_ahead *ahead, int bytes) {
-    PE_UNROLL for (int at = 0; at < bytes; at += LINE) prefetch(TO_L1, ahead->next + at);
-    ahead->next += bytes & ahead->moves;
+PE_INLINE void prefetch_after(const row_block *block, int64_t row_bytes, int first, int count) {
+    if (block->prefetch.soon) prefetch_as_planned(block, row_bytes, first, count);
 }
 
 /* The scale and bias of each integer row. */
@@ -82,25 +63,32 @@ typedef struct {
     row_floats scales, biases;
 } row_params;
 
-PE_INLINE void read_params(const pe_rows *table, const row_block *block, row_params *params) {
+/* Copies each row's pair of `size` bytes to where unzip_lanes will put it in the row's lane. */
+PE_INLINE void gather_pairs(int size, const row_address *rows, int64_t at, uint8_t *pairs) {
+    PE_UNROLL for (int r = 0; r < LANES; r++) {
+        const int place = r / 2 % 2 * LANES / 2 + r / 4 * 2 + r % 2;
+        memcpy(pairs + place * size, row_at(rows[r]) + at, size);
+    }
+}
+
+PE_NOINLINE void read_params(const pe_rows *table, const row_block *block, row_params *params) {
+    const row_address *rows = block->rows;
     const int64_t at = table->params_at;
-    const int count = vectors_in(block) * LANES;
+    const int count = vectors_in(block);
+    vec pairs[SCAN_VECTORS][2];
     if (table->format == PE_ROW_INT8_F32) {
-        for (int i = 0; i < count; i++) {
-            params->scales.of[i] = LOAD_AS(float, row_in(block, i) + at);
-            params->biases.of[i] = LOAD_AS(float, row_in(block, i) + at + 4);
+        for (int v = 0; v < count; v++) gather_pairs(8, rows + v * LANES, at, (uint8_t *)pairs[v]);
+    } else {
+        uint8_t halves[SCAN_VECTORS][VEC_BYTES];
+        for (int v = 0; v < count; v++) gather_pairs(4, rows + v * LANES, at, halves[v]);
+        for (int v = 0; v < count; v++) {
+            pairs[v][0] = vec_from_f16(whole_chunk(halves[v]));
+            pairs[v][1] = vec_from_f16(whole_chunk(halves[v] + VEC_BYTES / 2));
         }
-        return;
     }
-    uint16_t scales[SCAN_ROWS], biases[SCAN_ROWS];
-    for (int i = 0; i < count; i++) {
-        scales[i] = LOAD_AS(uint16_t, row_in(block, i) + at);
-        biases[i] = LOAD_AS(uint16_t, row_in(block, i) + at + 2);
-    }
-    for (int v = 0; v < count / LANES; v++) {
-        params->scales.vectors[v] = vec_from_f16(whole_chunk(scales + v * LANES));
-        params->biases.vectors[v] = vec_from_f16(whole_chunk(biases + v * LANES));
-    }
+    for (int v = 0; v < count; v++)
+        unzip_lanes(pairs[v][0], pairs[v][1], &params->scales.vectors[v],
+                    &params->biases.vectors[v]);
 }
 
 /* Clears what fold_quads would read past a block's last group. */

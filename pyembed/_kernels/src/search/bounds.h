@@ -58,13 +58,13 @@ typedef struct {
     row_floats squares, errors;                               /* of float rows: |x|^2 and |e| */
 } row_summary;
 
-/* For LANES rows: the factors of the pe_rounded fields that may_reach pairs them with. */
+/* For LANES rows: the factors of the pe_rounded fields that highest_keys pairs them with. */
 typedef struct {
     vec scale, bias, spread, error, constant;
 } row_terms;
 
-PE_INLINE void find_terms(const pe_search *job, const row_block *block, const row_summary *rows,
-                          row_terms *terms) {
+PE_NOINLINE void find_terms(const pe_search *job, const row_block *block, const row_summary *rows,
+                            row_terms *terms) {
     const int dim = job->table.dim, middle = num_codes(job->table.format) / 2;
     const float margin = rounding_margin(dim), root = __builtin_sqrtf(dim);
     const bool has_codes = is_scaled(job->table.format), has_moments = needs_moments(job);
@@ -109,14 +109,26 @@ PE_INLINE float sieve_bar(const pe_query *query) {
     return bar - __builtin_fabsf(bar) * 0x1p-21f;
 }
 
-/* The rows that cannot be ruled out, given w.c. A NaN anywhere rules nothing out. */
-PE_INLINE row_set may_reach(const row_terms *rows, const pe_rounded *query, ivec products,
-                            float bar) {
+/* The most that the keys of LANES rows can be, given w.c, but for the query's own part. */
+PE_INLINE vec highest_keys(const row_terms *rows, const pe_rounded *query, ivec products) {
     const vec codes =
         vec_fma(vec_from_int((uvec)products), vec_splat(query->step), vec_splat(query->offset));
     vec most = vec_fma(rows->error, vec_splat(query->length), rows->constant);
     most = vec_fma(rows->spread, vec_splat(query->residue), most);
     most = vec_fma(rows->bias, vec_splat(query->sum), most);
-    most = vec_fma(rows->scale, codes, most);
-    return lane_bits(most < bar) ^ first_rows(LANES);
+    return vec_fma(rows->scale, codes, most);
+}
+
+/* The rows that cannot be ruled out. A NaN anywhere rules nothing out. */
+PE_INLINE row_set survivors_of(const row_block *block, const row_terms *terms,
+                               const pe_query *query, const ivec *products) {
+    const float bar = sieve_bar(query);
+    const int count = vectors_in(block);
+    row_set beaten = 0;
+    PE_UNROLL for (int v = 0; v < SCAN_VECTORS; v++) {
+        if (v >= count) break;
+        beaten |= lane_bits(highest_keys(&terms[v], &query->rounded, products[v]) < bar)
+                  << v * LANES;
+    }
+    return ~beaten & first_rows(block->count);
 }

@@ -103,19 +103,17 @@ PE_INLINE void sum_rows(pe_format format, pe_metric metric, const pe_rows *table
                         const row_block *block, const vec *query, vec *sums, vec *squares) {
     const row_reader reader = reader_of(format, metric == PE_DOT, table, block);
     for (int first = 0; first < block->count; first += GROUP_ROWS) {
-        stream_ahead ahead = prefetch_rows(block, table, first, GROUP_ROWS);
+        prefetch_after(block, table->row_bytes, first, GROUP_ROWS);
         row_group group;
         PE_UNROLL for (int r = 0; r < GROUP_ROWS; r++) {
-            group.rows[r] = row_in(block, first + r);
+            group.rows[r] = row_at(block->rows[first + r]);
             group.params[r] = params_of(&reader, group.rows[r]);
             group.sums[r] = group.squares[r] = (vec){0};
         }
         for (int64_t number = 0; number < reader.whole_chunks; number++) {
-            prefetch_stream(&ahead, GROUP_ROWS * chunk_bytes(format));
             add_chunk(metric, &reader, query, number, false, &group);
         }
         if (reader.tail_bytes) {
-            prefetch_stream(&ahead, GROUP_ROWS * chunk_bytes(format));
             add_chunk(metric, &reader, query, reader.whole_chunks, true, &group);
         }
         *sums++ = fold_four(AS_FLOATS, group.sums);
@@ -128,11 +126,10 @@ PE_INLINE void decode_rows(pe_format format, bool as_codes, const pe_rows *table
     const row_reader reader = reader_of(format, as_codes, table, block);
     const int parts = parts_of(format);
     for (int i = 0; i < block->count; i++) {
-        stream_ahead ahead = prefetch_rows(block, table, i, 1);
+        prefetch_after(block, table->row_bytes, i, 1);
         const uint8_t *row = row_at(block->rows[i]);
         const quad params = params_of(&reader, row);
         for (int64_t number = 0; number < reader.whole_chunks; number++, values += parts) {
-            prefetch_stream(&ahead, chunk_bytes(format));
             read_chunk(&reader, row, params, number, false, values);
         }
         if (!reader.tail_bytes) continue;

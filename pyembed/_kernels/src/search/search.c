@@ -11,8 +11,9 @@ enum {
     LEAST_TASK_ROWS = 256, /* with fewer, tasks divide the queries too */
     STRETCH_ROWS = 4096,
     MOST_STRETCHES = 512,
-    LONGEST_REST = 32, /* in blocks */
-    WINDOW = BLOCK_ROWS + PE_MAX_DISTANCE + GROUP_ROWS,
+    LONGEST_REST = 32,         /* in blocks */
+    MOST_STREAMED_QUERIES = 3, /* more wait for arithmetic, not for memory */
+    WINDOW = BLOCK_ROWS + PE_MAX_DISTANCE + LANES,
 };
 
 typedef struct {
@@ -31,7 +32,7 @@ typedef struct {
     pe_feature row_numbers;
     pe_segment segments[2];
     id_walk walk;
-    row_block shape;     /* what all blocks have in common */
+    prefetch_plan prefetch;
     int rest, next_rest; /* blocks to go without the sieve: now, and after it next fails */
 } scanner;
 
@@ -47,8 +48,14 @@ PE_INLINE void deliver(const pe_search *job, pe_query *query, const row_block *b
         return;
     }
     const int64_t number = job->batch.begin + (query - job->prepared);
-    uint8_t *out = job->scores + number * job->scores_stride + position * sizeof(float);
-    memcpy(out, scores, block->count * sizeof(float));
+    const int64_t *numbers = block->numbers;
+    uint8_t *out = job->scores + number * job->scores_stride;
+    if (!block->is_streamed) {
+        memcpy(out + position * sizeof(float), scores, block->count * sizeof(float));
+        return;
+    }
+    for (int i = 0, count = block->count; i < count; i++)
+        memcpy(out + numbers[i] * sizeof(float), &scores->of[i], sizeof(float));
 }
 
 static void score_rows(const pe_search *job, pe_query *query, const row_block *block,
@@ -85,7 +92,7 @@ static void score_survivors(const pe_search *job, pe_query *query, const row_blo
     int64_t numbers[SCAN_ROWS];
     row_floats bias;
     row_block few = {.rows = rows, .numbers = numbers, .bias = block->bias ? bias.of : NULL};
-    few.is_ascending = block->is_ascending, few.has_room = block->has_room;
+    few.lowest = block->lowest, few.has_room = block->has_room;
     for (; survivors; survivors &= survivors - 1, few.count++) {
         const int i = __builtin_ctzll(survivors);
         rows[few.count] = block->rows[i], numbers[few.count] = block->numbers[i];
@@ -93,6 +100,7 @@ static void score_survivors(const pe_search *job, pe_query *query, const row_blo
         if (few.count % LANES == 0) bias.vectors[few.count / LANES] = (vec){0};
         bias.of[few.count] = block->bias[i];
     }
+    for (int i = few.count; i % LANES; i++) rows[i] = rows[0];
     score_rows(job, query, &few, 0);
 }
 
@@ -151,25 +159,24 @@ static void start_scanner(scanner *s, const pe_search *job) {
                         PE_STRICT,
                         residence_of(job->tuning, table_bytes, bytes_read),
                         job->tuning};
-    s->shape = (row_block){.prefetch = plan_prefetch(&s->input, table, table->row_bytes, false)};
-    s->shape.is_ascending = job->candidates.kind == PE_NO_BAG;
-    s->shape.is_stream =
-        s->shape.is_ascending && table->stride > 0 && table->stride < table->row_bytes + LINE;
+    s->prefetch = plan_prefetch(&s->input, table, table->row_bytes, false);
 }
 
 PE_INLINE row_address address_in(const pe_rows *table, int64_t row) {
     return (uintptr_t)table->data + (uint64_t)row * table->stride;
 }
 
+PE_INLINE void gather_bias(pe_type type, pe_vector bias, row_block block, float *values) {
+    for (int i = 0; i < block.count; i++)
+        values[i] = load_real(type, bias.data + block.numbers[i] * bias.stride);
+}
+
 static void read_bias(const pe_vector *bias, const row_block *block, row_floats *values) {
-    const bool is_float32 = is_plain(bias, PE_F32);
     values->vectors[vectors_in(block) - 1] = (vec){0};
-    if (is_float32 && block->is_ascending) {
-        memcpy(values, address_of(bias, block->numbers[0]), block->count * sizeof(float));
-        return;
-    }
-    for (int i = 0; i < block->count; i++)
-        values->of[i] = load_real(bias->type, bias->data + block->numbers[i] * bias->stride);
+    if (bias->type == PE_F32)
+        gather_bias(PE_F32, *bias, *block, values->of);
+    else
+        gather_bias(bias->type, *bias, *block, values->of);
 }
 
 /* The query whose own bag holds a position: `from` or a later one. */
@@ -178,43 +185,70 @@ PE_INLINE int64_t owner_of(const pe_search *job, int64_t position, int64_t from)
     return from;
 }
 
-/* Fills `rows` for `count` candidates and those that will be prefetched. */
-static pe_outcome find_rows(scanner *s, int64_t position, int count, const int64_t **numbers) {
-    const pe_rows table = s->job->table;
-    const int ahead = s->shape.is_stream ? 0 : PE_MAX_DISTANCE;
-    if (s->shape.is_ascending) {
-        row_address row = address_in(&table, position);
-        for (int i = 0; i < count + ahead; i++, row += (uint64_t)table.stride)
-            s->numbers[i] = position + i, s->rows[i] = row;
-        *numbers = s->numbers;
-        return PE_DONE;
+/* Some neighbouring positions among the candidates. */
+typedef struct {
+    span positions;
+    /* One core reads memory half again as fast at several places as at one. A streamed stretch is
+       GROUP_ROWS equal parts of the table, which take turns to give a row; the hardware prefetches
+       them. */
+    bool is_streamed, has_room;
+} stretch;
+
+/* Lists `count` rows of a table that is its own candidates, from a multiple of GROUP_ROWS on. */
+static void list_rows(scanner *s, const stretch *along, int64_t position, int count) {
+    const pe_rows *table = &s->job->table;
+    const int64_t begin = along->positions.begin, length = along->positions.end - begin;
+    const int64_t apart = along->is_streamed ? length / GROUP_ROWS : 1;
+    const uint64_t step = along->is_streamed ? 1 : GROUP_ROWS, stride = step * table->stride;
+    typedef uint64_t group __attribute__((vector_size(GROUP_ROWS * sizeof(uint64_t))));
+    group numbers = (group){0, 1, 2, 3} * apart + (begin + (position - begin) / GROUP_ROWS * step);
+    group rows = numbers * table->stride + (uintptr_t)table->data;
+    for (int i = 0; i < count; i += GROUP_ROWS, numbers += step, rows += stride) {
+        memcpy(s->numbers + i, &numbers, sizeof numbers);
+        memcpy(s->rows + i, &rows, sizeof rows);
     }
-    const pe_outcome outcome = walk_rows(&s->walk, position, count, numbers);
-    if (outcome.status) return outcome;
-    for (int i = 0; i < count + ahead; i++) s->rows[i] = address_in(&table, (*numbers)[i]);
+}
+
+/* Fills `rows` for `count` candidates and those that will be prefetched. */
+static pe_outcome find_rows(scanner *s, const stretch *along, int64_t position, int count,
+                            const int64_t **numbers) {
+    const pe_rows table = s->job->table;
+    const int wanted = count + (along->is_streamed ? 0 : PE_MAX_DISTANCE);
+    const int found = min64(wanted, along->positions.end - position);
+    if (s->job->candidates.kind == PE_NO_BAG) {
+        list_rows(s, along, position, found);
+        *numbers = s->numbers;
+    } else {
+        const pe_outcome outcome = walk_rows(&s->walk, position, count, numbers);
+        if (outcome.status) return outcome;
+        const int64_t *checked = *numbers;
+        for (int i = 0; i < found; i++) s->rows[i] = address_in(&table, checked[i]);
+    }
+    const row_address last = s->rows[found - 1];
+    for (int i = found; i < wanted; i++) s->rows[i] = last;
     return PE_DONE;
 }
 
 /* With PE_OWN_BAGS, each candidate meets only the query whose bag it is in. */
-static pe_outcome search_stretch(scanner *s, span queries, span positions) {
+static pe_outcome search_stretch(scanner *s, span queries, stretch along) {
     const pe_search *job = s->job;
-    const pe_rows *table = &job->table;
-    const bool is_dense = s->shape.is_stream && table->stride == table->row_bytes;
-    const int64_t rows_with_room = is_dense ? table->count - ceil_div(OVERREAD, table->stride) : 0;
+    const span positions = along.positions;
+    row_block block = {.is_streamed = along.is_streamed, .has_room = along.has_room};
+    if (!along.is_streamed) block.prefetch = s->prefetch;
     start_walk(&s->walk, &s->input, 0, positions);
     s->walk.cold = false; /* it would take the numbers for addresses */
     for (int64_t start = positions.begin; start < positions.end; start += BLOCK_ROWS) {
         const int count = min64(BLOCK_ROWS, positions.end - start);
         const int64_t *numbers;
-        const pe_outcome outcome = find_rows(s, start, count, &numbers);
+        const pe_outcome outcome = find_rows(s, &along, start, count, &numbers);
         if (outcome.status) return outcome;
-        row_block block = s->shape;
-        if (start == positions.begin && !block.is_stream) {
+        if (start == positions.begin) {
             const int first = min64(count, max64(block.prefetch.soon, block.prefetch.later));
-            for (int i = 0; i < first; i++) prefetch_row(TO_L2, s->rows[i], table->row_bytes);
+            for (int i = 0; i < first; i++) prefetch_row(TO_L2, s->rows[i], job->table.row_bytes);
         }
         for (int i = 0; i < count; i += block.count) {
             block.rows = s->rows + i, block.numbers = numbers + i;
+            block.lowest = job->candidates.kind == PE_NO_BAG ? numbers[i] : 0;
             block.count = min64(SCAN_ROWS, count - i);
             if (job->candidates.kind == PE_OWN_BAGS) {
                 queries.begin = owner_of(job, start + i, queries.begin);
@@ -222,12 +256,27 @@ static pe_outcome search_stretch(scanner *s, span queries, span positions) {
                 const int64_t end = bag_begin(&job->candidates, job->batch.begin + queries.end);
                 block.count = min64(block.count, end - start - i);
             }
-            block.has_room = start + i + block.count <= rows_with_room;
             if (job->bias.data) read_bias(&job->bias, &block, &s->bias), block.bias = s->bias.of;
             search_block(s, queries, &block, start + i);
         }
     }
     return PE_DONE;
+}
+
+/* Rows that lie close together, but for the last few, can be read in quicker ways. */
+static pe_outcome search_rows(scanner *s, span queries, span positions) {
+    const pe_rows *table = &s->job->table;
+    const int64_t gap = table->stride - table->row_bytes;
+    if (s->job->candidates.kind == PE_NO_BAG && table->dim && gap >= 0 && gap < LINE) {
+        const int64_t limit =
+            min64(positions.end, table->count - ceil_div(OVERREAD, table->stride));
+        const int64_t length = max64(limit - positions.begin, 0) / SCAN_ROWS * SCAN_ROWS;
+        const bool is_streamed = queries.end - queries.begin <= MOST_STREAMED_QUERIES;
+        const span most = {positions.begin, positions.begin + length};
+        search_stretch(s, queries, (stretch){most, is_streamed, gap == 0});
+        positions.begin = most.end;
+    }
+    return search_stretch(s, queries, (stretch){.positions = positions});
 }
 
 /* Dividing the work */
@@ -259,7 +308,7 @@ static pe_outcome search_shared_rows(scanner *s, pe_task task) {
         const span blocks =
             share_of(ceil_div(num_rows, SCAN_ROWS), (pe_task){turn * step % count, count, 0});
         const span positions = {blocks.begin * SCAN_ROWS, min64(blocks.end * SCAN_ROWS, num_rows)};
-        const pe_outcome outcome = search_stretch(s, queries, positions);
+        const pe_outcome outcome = search_rows(s, queries, positions);
         if (outcome.status) return outcome;
     }
     return PE_DONE;
@@ -274,5 +323,5 @@ pe_outcome PE_VARIANT(search)(const void *untyped, pe_task task) {
     if (job->candidates.kind != PE_OWN_BAGS) return search_shared_rows(s, task);
     const int64_t first = bag_begin(&job->candidates, job->batch.begin);
     const span mine = share_of(bag_begin(&job->candidates, job->batch.end) - first, task);
-    return search_stretch(s, (span){0, 1}, (span){first + mine.begin, first + mine.end});
+    return search_rows(s, (span){0, 1}, (span){first + mine.begin, first + mine.end});
 }

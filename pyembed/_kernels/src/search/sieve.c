@@ -38,17 +38,19 @@ PE_INLINE bytes part_of_codes(int bits, bytes packed, int part) {
 
 /* Adds the codes of a vector to each lane's sum, and their squares to another. */
 PE_INLINE void add_moments(int bits, bytes packed, ivec *sum, ivec *squares) {
-    bytes codes = {0}, products = {0};
+    bytes codes = {0};
+    product_sums products = {0};
     PE_UNROLL for (int p = 0; p < 8 / bits; p++) {
         const bytes part = part_of_codes(bits, packed, p);
         codes = (bytes)((uvec)codes + (uvec)part);
         products = add_products(products, part, bits == 8 ? part_of_codes(4, part, 0) : part);
     }
-    *sum += finish_products(add_products((bytes){0}, codes, each_byte(1)));
+    *sum += finish_products(add_products((product_sums){0}, codes, each_byte(1)));
     *squares += finish_products(products);
     if (bits == 8) /* two squares of bytes would not fit in 16 bits */
-        *squares += finish_products(add_products((bytes){0}, packed, part_of_codes(4, packed, 1)))
-                    << 4;
+        *squares +=
+            finish_products(add_products((product_sums){0}, packed, part_of_codes(4, packed, 1)))
+            << 4;
 }
 
 /* The row sieve */
@@ -63,7 +65,7 @@ PE_INLINE void add_vector(bool with_moments, const code_reader *reader, const by
     const int parts = 8 / reader->bits;
     PE_UNROLL for (int r = 0; r < GROUP_ROWS; r++) {
         const bytes packed = read_codes(reader, group->codes[r], number, is_tail);
-        bytes products = {0};
+        product_sums products = {0};
         PE_UNROLL for (int p = 0; p < parts; p++) products = add_products(
             products, part_of_codes(reader->bits, packed, p), weights[number * parts + p]);
         group->products[r] += finish_products(products);
@@ -87,18 +89,16 @@ PE_INLINE void multiply_rows(int bits, bool with_moments, const pe_rows *table,
     const code_reader reader = reader_of(bits, table->dim, block->has_room);
     vec products[SCAN_GROUPS], sums[SCAN_GROUPS], squares[SCAN_GROUPS];
     for (int first = 0, g = 0; first < block->count; first += GROUP_ROWS, g++) {
-        stream_ahead ahead = prefetch_rows(block, table, first, GROUP_ROWS);
+        prefetch_after(block, table->row_bytes, first, GROUP_ROWS);
         code_group group;
         PE_UNROLL for (int r = 0; r < GROUP_ROWS; r++) {
-            group.codes[r] = row_in(block, first + r) + table->codes_at;
+            group.codes[r] = row_at(block->rows[first + r]) + table->codes_at;
             group.products[r] = group.sums[r] = group.squares[r] = (ivec){0};
         }
         for (int64_t number = 0; number < reader.whole_vectors; number++) {
-            prefetch_stream(&ahead, GROUP_ROWS * VEC_BYTES);
             add_vector(with_moments, &reader, weights, number, false, &group);
         }
         if (reader.tail_bytes) {
-            prefetch_stream(&ahead, GROUP_ROWS * VEC_BYTES);
             add_vector(with_moments, &reader, weights, reader.whole_vectors, true, &group);
         }
         products[g] = fold_ints(group.products);
@@ -119,27 +119,27 @@ PE_INLINE void multiply_any_rows(bool with_moments, const pe_rows *table, const 
     }
 }
 
+/* The moments go to `summary`, if there is one. */
+PE_NOINLINE void multiply_block(const pe_rows *table, const row_block *block,
+                                const pe_rounded *query, ivec *totals, row_summary *summary) {
+    if (summary)
+        multiply_any_rows(true, table, block, (const bytes *)query->weights, totals, summary);
+    else
+        multiply_any_rows(false, table, block, (const bytes *)query->weights, totals, NULL);
+}
+
 static void sieve_rows(const pe_search *job, const row_block *block, const pe_query *queries,
                        int count, row_set *survivors) {
     row_summary summary;
     row_terms terms[SCAN_VECTORS];
     ivec products[SCAN_VECTORS];
+    multiply_block(&job->table, block, &queries->rounded, products,
+                   needs_moments(job) ? &summary : NULL);
+    read_params(&job->table, block, &summary.params);
+    find_terms(job, block, &summary, terms);
     for (int q = 0; q < count; q++) {
-        const pe_rounded *query = &queries[q].rounded;
-        const bytes *weights = (const bytes *)query->weights;
-        if (q == 0 && needs_moments(job))
-            multiply_any_rows(true, &job->table, block, weights, products, &summary);
-        else
-            multiply_any_rows(false, &job->table, block, weights, products, &summary);
-        if (q == 0) {
-            read_params(&job->table, block, &summary.params);
-            find_terms(job, block, &summary, terms);
-        }
-        const float bar = sieve_bar(&queries[q]);
-        row_set rows = 0;
-        for (int v = 0; v < vectors_in(block); v++)
-            rows |= may_reach(&terms[v], query, products[v], bar) << v * LANES;
-        survivors[q] = rows & first_rows(block->count);
+        if (q) multiply_block(&job->table, block, &queries[q].rounded, products, NULL);
+        survivors[q] = survivors_of(block, terms, &queries[q], products);
     }
 }
 
@@ -154,13 +154,12 @@ PE_INLINE int panel_steps(const pe_rows *table) {
 
 /* Lays out LANES rows. */
 PE_INLINE void lay_out(int bits, int64_t dim, bool has_room, const uint8_t *const *codes,
-                       stream_ahead ahead, bytes *panel, ivec *code_sum, ivec *code_squares) {
+                       bytes *panel, ivec *code_sum, ivec *code_squares) {
     const code_reader reader = reader_of(bits, dim, has_room);
     const int parts = 8 / bits, num_words = ceil_div(dim, 4 * parts);
     ivec sum = {0}, squares = {0};
     for (int number = 0; number * LANES < num_words; number++) {
         vec words[LANES];
-        prefetch_stream(&ahead, LANES * VEC_BYTES);
         if (number < reader.whole_vectors) {
             PE_UNROLL for (int r = 0; r < LANES; r++) words[r] =
                 (vec)read_codes(&reader, codes[r], number, false);
@@ -213,37 +212,37 @@ static void round_row(const pe_rows *table, const row_block *block, int i, vec *
     summary->errors.of[i] = scale * __builtin_sqrtf(error);
 }
 
-static void fill_panel(const pe_rows *table, const row_block *block, sieve_memory *memory,
-                       row_summary *summary) {
+PE_NOINLINE void fill_panel(const pe_rows *table, const row_block *block, sieve_memory *memory,
+                            row_summary *summary) {
     const bool has_codes = is_scaled(table->format), has_room = block->has_room || !has_codes;
     const int bits = has_codes ? bits_of(table->format) : 8, steps = panel_steps(table);
     if (!has_codes && block->count < SCAN_ROWS) memset(summary, 0, sizeof *summary);
     for (int v = 0; v < vectors_in(block); v++) {
         const int first = v * LANES, count = min64(LANES, block->count - first);
         const uint8_t *codes[LANES];
-        stream_ahead ahead = {(uintptr_t)memory->rounded, 0};
-        if (has_codes) ahead = prefetch_rows(block, table, first, count);
+        if (has_codes) prefetch_after(block, table->row_bytes, first, count);
         for (int r = 0; r < count && !has_codes; r++)
             round_row(table, block, first + r, memory->decoded, memory->rounded[r], summary);
         for (int r = 0; r < LANES; r++)
-            codes[r] = has_codes ? row_in(block, first + r) + table->codes_at
+            codes[r] = has_codes ? row_at(block->rows[first + r]) + table->codes_at
                                  : (const uint8_t *)memory->rounded[r < count ? r : 0];
         bytes *panel = memory->panel + v * steps;
         ivec *sum = &summary->code_sums[v], *squares = &summary->code_squares[v];
-        if (bits == 8) lay_out(8, table->dim, has_room, codes, ahead, panel, sum, squares);
-        if (bits == 4) lay_out(4, table->dim, has_room, codes, ahead, panel, sum, squares);
-        if (bits == 2) lay_out(2, table->dim, has_room, codes, ahead, panel, sum, squares);
+        if (bits == 8) lay_out(8, table->dim, has_room, codes, panel, sum, squares);
+        if (bits == 4) lay_out(4, table->dim, has_room, codes, panel, sum, squares);
+        if (bits == 2) lay_out(2, table->dim, has_room, codes, panel, sum, squares);
     }
     if (has_codes) read_params(table, block, &summary->params);
 }
 
 /* Multiplies PANEL_VECTORS of rows by PANEL_QUERIES, and adds a run of steps to their totals. */
 PE_INLINE void multiply_tile(const bytes *const *rows, const int8_t *const *weights, span steps,
-                             ivec (*totals)[PANEL_VECTORS]) {
-    bytes sums[PANEL_QUERIES][PANEL_VECTORS];
+                             bool is_first, ivec (*totals)[SCAN_VECTORS], int first) {
+    product_sums sums[PANEL_QUERIES][PANEL_VECTORS];
     PE_UNROLL for (int q = 0; q < PANEL_QUERIES; q++) {
-        PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[q][v] = (bytes){0};
+        PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[q][v] = (product_sums){0};
     }
+    if (steps.begin >= steps.end) __builtin_unreachable();
     for (int64_t step = steps.begin; step < steps.end; step++) {
         PE_UNROLL for (int q = 0; q < PANEL_QUERIES; q++) {
             const bytes four = (bytes)((uvec){0} + LOAD_AS(uint32_t, weights[q] + 4 * step));
@@ -252,44 +251,43 @@ PE_INLINE void multiply_tile(const bytes *const *rows, const int8_t *const *weig
         }
     }
     PE_UNROLL for (int q = 0; q < PANEL_QUERIES; q++) {
-        PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) totals[q][v] =
-            steps.begin ? totals[q][v] + finish_products(sums[q][v]) : finish_products(sums[q][v]);
+        PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            ivec *total = &totals[q][first + v];
+            *total = finish_products(sums[q][v]) + (is_first ? (ivec){0} : *total);
+        }
     }
 }
 
-static void sieve_panel(const pe_search *job, const row_block *block, const pe_query *queries,
-                        int count, sieve_memory *memory, row_set *survivors) {
-    const int steps = panel_steps(&job->table), num_vectors = vectors_in(block);
+/* The last vector of rows stands in for those that a tile lacks. */
+PE_NOINLINE void multiply_panel(const bytes *panel, int num_vectors, int steps, int run,
+                                const int8_t *const *weights, ivec (*totals)[SCAN_VECTORS]) {
+    for (int first = 0; first < num_vectors; first += PANEL_VECTORS) {
+        const bytes *rows[PANEL_VECTORS];
+        PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) rows[v] =
+            panel + min64(first + v, num_vectors - 1) * steps;
+        multiply_tile(rows, weights, (span){0, min64(run, steps)}, true, totals, first);
+        for (int step = run; step < steps; step += run)
+            multiply_tile(rows, weights, (span){step, min64(step + run, steps)}, false, totals,
+                          first);
+    }
+}
+
+PE_NOINLINE void sieve_panel(const pe_search *job, const row_block *block, const pe_query *queries,
+                             int count, sieve_memory *memory, row_set *survivors) {
+    const int steps = panel_steps(&job->table);
     const int run = weight_layout_of(PE_PANEL_SIEVE, &job->table).run;
     row_summary summary;
     row_terms terms[SCAN_VECTORS];
     fill_panel(&job->table, block, memory, &summary);
     find_terms(job, block, &summary, terms);
-    /* The last query, and the last vector of rows, stand in for those that a tile lacks. */
     for (int first = 0; first < count; first += PANEL_QUERIES) {
-        const int num_queries = min64(PANEL_QUERIES, count - first);
         const int8_t *weights[PANEL_QUERIES];
-        ivec totals[SCAN_VECTORS / PANEL_VECTORS][PANEL_QUERIES][PANEL_VECTORS];
+        ivec products[PANEL_QUERIES][SCAN_VECTORS];
         PE_UNROLL for (int q = 0; q < PANEL_QUERIES; q++) weights[q] =
-            queries[first + min64(q, num_queries - 1)].rounded.weights;
-        for (int tile = 0; tile * PANEL_VECTORS < num_vectors; tile++) {
-            const bytes *rows[PANEL_VECTORS];
-            PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) rows[v] =
-                memory->panel + min64(tile * PANEL_VECTORS + v, num_vectors - 1) * steps;
-            for (int step = 0; step < steps; step += run)
-                multiply_tile(rows, weights, (span){step, min64(step + run, steps)}, totals[tile]);
-        }
-        for (int q = 0; q < num_queries; q++) {
-            const pe_query *query = &queries[first + q];
-            const float bar = sieve_bar(query);
-            row_set rows = 0;
-            PE_UNROLL for (int v = 0; v < SCAN_VECTORS; v++) {
-                if (v >= num_vectors) break;
-                const ivec products = totals[v / PANEL_VECTORS][q][v % PANEL_VECTORS];
-                rows |= may_reach(&terms[v], &query->rounded, products, bar) << v * LANES;
-            }
-            survivors[first + q] = rows & first_rows(block->count);
-        }
+            queries[min64(first + q, count - 1)].rounded.weights;
+        multiply_panel(memory->panel, vectors_in(block), steps, run, weights, products);
+        for (int q = first; q < min64(first + PANEL_QUERIES, count); q++)
+            survivors[q] = survivors_of(block, terms, &queries[q], products[q - first]);
     }
 }
 

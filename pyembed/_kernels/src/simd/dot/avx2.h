@@ -1,12 +1,12 @@
 /* dot.h says what each function does. */
 #pragma once
 
-PE_INLINE bytes add_products(bytes sums, bytes codes, bytes weights) {
-    return _mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, weights));
+PE_INLINE product_sums add_products(product_sums sums, bytes codes, bytes weights) {
+    return sums + (product_sums)_mm256_maddubs_epi16(codes, weights);
 }
 
-PE_INLINE ivec finish_products(bytes sums) {
-    return (ivec)_mm256_madd_epi16(sums, _mm256_set1_epi16(1));
+PE_INLINE ivec finish_products(product_sums sums) {
+    return (ivec)_mm256_madd_epi16((bytes)sums, _mm256_set1_epi16(1));
 }
 
 PE_INLINE void unzip_lanes(vec a, vec b, vec *even, vec *odd) {

@@ -2,15 +2,15 @@
 #pragma once
 
 /* The even bytes and then the odd ones, as 16-bit lanes: fewer steps than widening both halves. */
-PE_INLINE bytes add_products(bytes sums, bytes codes, bytes weights) {
+PE_INLINE product_sums add_products(product_sums sums, bytes codes, bytes weights) {
     const uint16x8_t pairs = (uint16x8_t)codes;
     const int16x8_t even = vshrq_n_s16(vshlq_n_s16((int16x8_t)weights, 8), 8);
     const int16x8_t odd = vshrq_n_s16((int16x8_t)weights, 8);
     const int16x8_t with_even = vmlaq_s16((int16x8_t)sums, (int16x8_t)(pairs & 0xff), even);
-    return (bytes)vmlaq_s16(with_even, (int16x8_t)vshrq_n_u16(pairs, 8), odd);
+    return (product_sums)vmlaq_s16(with_even, (int16x8_t)vshrq_n_u16(pairs, 8), odd);
 }
 
-PE_INLINE ivec finish_products(bytes sums) { return vpaddlq_s16((int16x8_t)sums); }
+PE_INLINE ivec finish_products(product_sums sums) { return vpaddlq_s16((int16x8_t)sums); }
 
 PE_INLINE void unzip_lanes(vec a, vec b, vec *even, vec *odd) {
     *even = vuzp1q_f32(a, b);

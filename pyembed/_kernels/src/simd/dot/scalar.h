@@ -4,14 +4,14 @@
 typedef uint16_t byte_pairs __attribute__((vector_size(VEC_BYTES)));
 typedef int16_t signed_pairs __attribute__((vector_size(VEC_BYTES)));
 
-PE_INLINE bytes add_products(bytes sums, bytes codes, bytes weights) {
+PE_INLINE product_sums add_products(product_sums sums, bytes codes, bytes weights) {
     const byte_pairs even = (byte_pairs)((signed_pairs)((byte_pairs)weights << 8) >> 8);
     const byte_pairs odd = (byte_pairs)((signed_pairs)weights >> 8);
     const byte_pairs pairs = (byte_pairs)codes;
-    return (bytes)((byte_pairs)sums + (pairs & 0xff) * even + (pairs >> 8) * odd);
+    return sums + (pairs & 0xff) * even + (pairs >> 8) * odd;
 }
 
-PE_INLINE ivec finish_products(bytes sums) {
+PE_INLINE ivec finish_products(product_sums sums) {
     return ((ivec)((uvec)sums << 16) >> 16) + ((ivec)sums >> 16);
 }
 
