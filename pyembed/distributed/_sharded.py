@@ -1,10 +1,9 @@
 """A table batch whose ranks exchange ids and partial results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
@@ -26,6 +25,7 @@ from .._kernels.runtime import KernelFault
 from .._table.formats import RowFormat
 from .._training.calls import refuse_not_finite
 from .._training.sharded import Result, Sharded
+from ._collectives import check_membership, describe, exchange, raise_from
 from ._gradients import collect_gradients, earliness
 from ._placement import place_tables
 from ._saving import save_sharded
@@ -58,22 +58,6 @@ class _Bags(NamedTuple):
     ids: Array
     weights: Array | None
     lengths: Array  # [owned feature][sample], flattened
-
-
-_ERRORS = {
-    kind.__name__: kind
-    for kind in (IndexError, TypeError, ValueError, FileNotFoundError, OSError, MemoryError)
-}
-
-
-def _describe(error: Exception) -> str:
-    name = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), "other")
-    return f"{name} {error}"
-
-
-def _raise_from(rank: int, description: str) -> NoReturn:
-    name, _, message = description.partition(" ")
-    raise _ERRORS.get(name, RuntimeError)(f"on rank {rank}: {message}")
 
 
 class ShardedTableBatch(Sharded):
@@ -130,8 +114,7 @@ class ShardedTableBatch(Sharded):
 
         `pooling` and `feature_table_map` are those of `TableBatch`, without "none".
         """
-        if not dist.is_initialized() or dist.get_rank(group) < 0:
-            raise ValueError("this process must be in an initialised torch.distributed group")
+        check_membership(group)
         failure, settings = None, None
         try:
             with open_tables(path) as file:
@@ -142,12 +125,12 @@ class ShardedTableBatch(Sharded):
         except Exception as error:
             failure = error
         reports: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(reports, (failure and _describe(failure), settings), group)
+        dist.all_gather_object(reports, (failure and describe(failure), settings), group)
         if failure:
             raise failure
         for rank, (description, _) in enumerate(reports):
             if description:
-                _raise_from(rank, description)
+                raise_from(rank, description)
         for rank, (_, theirs) in enumerate(reports):
             if theirs != settings:
                 raise ValueError(f"rank {rank} has another file, pooling or feature_table_map")
@@ -205,11 +188,11 @@ class ShardedTableBatch(Sharded):
         try:
             result = attempt()
         except Exception as error:
-            self._share_failure(_describe(error))
+            self._share_failure(describe(error))
             raise
         for rank, description in enumerate(self._share_failure("")):
             if description:
-                _raise_from(rank, description)
+                raise_from(rank, description)
         return result
 
     def _share_failure(self, description: str) -> list[str]:
@@ -226,7 +209,7 @@ class ShardedTableBatch(Sharded):
             request = divide()
             messages = request.messages
         except Exception as error:
-            failure, text = error, np.frombuffer(_describe(error).encode(errors="replace"), UINT8)
+            failure, text = error, np.frombuffer(describe(error).encode(errors="replace"), UINT8)
             messages = [(_Header(True, len(text)), [text])] * self._num_ranks
         size = len(_Header._fields) * 8
         sent = [[np.array(header, np.int64)] for header, _ in messages]
@@ -237,21 +220,11 @@ class ShardedTableBatch(Sharded):
             raise failure
         for rank, header in enumerate(headers):
             if header.failed:
-                _raise_from(rank, bodies[rank].tobytes().decode())
+                raise_from(rank, bodies[rank].tobytes().decode())
         return request, [self._unpack(*message) for message in zip(headers, bodies, strict=True)]
 
     def _exchange(self, messages: list[list[Array]], sizes: list[int]) -> list[Array]:
-        """Sends each rank its arrays, joined, and returns the bytes from each."""
-        outgoing = np.concatenate([p.reshape(-1).view(UINT8) for parts in messages for p in parts])
-        incoming = np.empty(sum(sizes), UINT8)
-        dist.all_to_all_single(
-            torch.from_numpy(incoming),
-            torch.from_numpy(outgoing),
-            sizes,
-            [sum(part.nbytes for part in parts) for parts in messages],
-            self._group,
-        )
-        return np.split(incoming, np.cumsum(sizes)[:-1])
+        return exchange(messages, sizes, self._group)
 
     def _divide(
         self,

@@ -13,7 +13,7 @@ from helpers import ROOT, W, make_bags, make_table, run, snippets
 
 import pyembed as pe
 from pyembed._files.format import Entry
-from pyembed.distributed import ShardedTableBatch
+from pyembed.distributed import ShardedTableBatch, top_k
 from pyembed.distributed._placement import place_tables
 
 ROWS = {"item": 3001, "user": 40, "tag": 30, "tiny": 1, "empty": 0}
@@ -81,6 +81,38 @@ def bad_input_raises_everywhere(rank, ranks):
         ShardedTableBatch.load("other.safetensors" if rank == 1 else PATH)
 
 
+def search_matches_one_process(rank, ranks):
+    rng, items = np.random.default_rng(rank), pe.load(PATH)["item"]
+    table = items.take(np.arange(900) % 200)  # ties within and across ranks
+    bias = np.resize([0, 0, -np.inf, 0.5, np.nan], 900)
+    for ends in np.linspace(0, 900, ranks + 1, dtype=int), [0, 0, 3, 900][-ranks - 1 :]:
+        mine = slice(ends[rank] * (rank > 0), ends[rank + 1])
+        for step, metric in enumerate(["dot", "cosine", "l2"] * 3):
+            queries = rng.standard_normal((0 if step == rank else 3 + rank, table.shape[1]))
+            bags = [rng.integers(0, 900, rng.integers(0, 400)) for _ in queries]
+            forms = [None, rng.integers(0, 900, 50), bags, rng.integers(0, 900, (len(bags), 9))]
+            k = [1, 30, 1000][(step // 3 + rank) % 3]
+            options = {"metric": metric, "rows": forms[step % 4], "exclude": forms[-step % 4]}
+            biases = (bias[mine], bias) if step % 2 else (None, None)
+            ours = top_k(queries, table[mine], k, bias=biases[0], **options)
+            alone = pe.top_k(queries, table, k, bias=biases[1], **options)
+            assert [part.dtype for part in ours] == [np.float32, np.int64]
+            assert np.array_equal(ours, alone)
+    good = {"queries": np.ones(8), "shard": W, "k": 2}
+    for arguments, error, message in [
+        ({"rows": [0, 4 * ranks]}, IndexError, rf"rows\[1\] .* table of {4 * ranks} rows"),
+        ({"exclude": [[0], [1, 2]]}, ValueError, "exclude has 2 bags"),
+        ({"queries": [np.nan] * 8}, ValueError, "a query must be finite"),
+        ({"k": 0}, ValueError, "k must be at least 1"),
+        ({"bias": [1]}, ValueError, "bias has shape"),
+    ]:
+        with pytest.raises(error, match=message if rank == 1 else f"on rank 1: .*{message}"):
+            top_k(**good | (arguments if rank == 1 else {}))
+    with pytest.raises(ValueError, match="must have the same width"):
+        top_k(np.ones(8 - rank), W[:, rank:], 2)
+    assert top_k(**good)[1].tolist() == [3, 7]
+
+
 def a_dead_rank_is_an_error(rank, ranks):
     lookup = ShardedTableBatch.load(PATH, feature_table_map=["item"])
     dist.barrier()
@@ -95,6 +127,7 @@ def works_in_a_subgroup(rank, ranks):
         assert (
             ShardedTableBatch.load("other.safetensors", group=group)([0, 3], [0, 2])[0, 0] == 1001
         )
+        assert top_k(-W[0], W * rank, 1, group=group)[1] == 0
     dist.barrier()
 
 
@@ -104,6 +137,7 @@ def works_in_a_subgroup(rank, ranks):
     [
         matches_one_process,
         bad_input_raises_everywhere,
+        search_matches_one_process,
         a_dead_rank_is_an_error,
         works_in_a_subgroup,
     ],
