@@ -1,4 +1,4 @@
-"""Adds pooled embeddings to Spark DataFrames."""
+"""Adds pooled embeddings, or the best rows of a table, to Spark DataFrames."""
 
 import functools
 import os
@@ -8,20 +8,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql.pandas.functions import arrow_udf
 
-from ._args.arrays import as_choice
+from ._args.arrays import Array, as_choice, as_int, as_reals
 from ._batched.batch import TableBatch
 from ._files.paths import AnyPath, as_path
 from ._files.picking import Model
 from ._files.table_file import open_tables
 from ._ops.lookup import MODES, embedding_bag
+from ._ops.search import METRICS, top_k
 from ._runtime.threads import set_num_threads
 
-__all__ = ["with_embedding"]
+__all__ = ["with_embedding", "with_top_k"]
 
 
 @functools.lru_cache(maxsize=16)
@@ -93,6 +96,11 @@ def _pin(df: DataFrame, path: AnyPath, check: Callable[[Model], object]) -> _Pin
     return _PinnedFile(paths, model.version if model else _version_on_an_executor(df, paths))
 
 
+def _use_the_tasks_cores() -> None:
+    if task := TaskContext.get():
+        set_num_threads(max(1, int(task.cpus())))
+
+
 class _Pooling(NamedTuple):
     table: str | None
     mode: str
@@ -119,18 +127,56 @@ class _Pooling(NamedTuple):
         return lambda ids, weights: batch({0: ids}, None, None if weights is None else {0: weights})
 
     def run(self, file: _PinnedFile, ids: Any, weights: Any = None) -> Any:
-        if task := TaskContext.get():
-            set_num_threads(max(1, int(task.cpus())))
+        _use_the_tasks_cores()
         pooled = self.lookup_in(file.open())(ids, weights)
         vectors = pa.FixedSizeListArray.from_arrays(pooled.ravel(), pooled.shape[1])
         return vectors.cast(pa.list_(pa.float32()))
 
 
-def _list_column(df: DataFrame, name: str, argument: str, items: type | tuple[type, ...]) -> Column:
+class _Search(NamedTuple):
+    table: str | None
+    k: int
+    metric: str
+    bias: Array | None
+    bag_names: list[str]  # of the columns that follow the queries
+
+    def check(self, model: Model) -> None:
+        table = model.table(self.table, "table=")
+        top_k(np.empty((0, table.shape[1])), table, self.k, bias=self.bias)
+
+    def run(self, file: _PinnedFile, queries: Any, *bags: Any) -> Any:
+        _use_the_tasks_cores()
+        table = file.open().table(self.table, "table=")
+        is_given = queries.is_valid()
+        given = queries.filter(is_given)
+        if lengths := set(given.value_lengths().unique().to_pylist()) - {table.shape[1]}:
+            raise ValueError(
+                f"a query has {min(lengths)} values, but the table's rows have a width of "
+                f"{table.shape[1]}"
+            )
+        vectors = as_reals(given.flatten(), "a query").reshape(len(given), table.shape[1])
+        named = {name: bag.filter(is_given) for name, bag in zip(self.bag_names, bags, strict=True)}
+        k = min(self.k, max(len(table), 1))
+        scores, rows = top_k(vectors, table, k, metric=self.metric, bias=self.bias, **named)
+        is_found = rows >= 0
+        counts = np.zeros(len(queries) + 1, np.int64)
+        counts[1:][is_given.to_numpy(zero_copy_only=False)] = is_found.sum(1)
+        best = pa.StructArray.from_arrays([rows[is_found], scores[is_found]], ["row", "score"])
+        offsets = pa.array(counts.cumsum(), pa.int32())
+        return pa.ListArray.from_arrays(offsets, best, mask=queries.is_null())
+
+
+_INTEGERS = "integers", (types.IntegralType,)
+_IDS = "integers or strings", (types.IntegralType, types.StringType)
+_REALS = "floats or integers", (types.IntegralType, types.FloatType, types.DoubleType)
+
+
+def _list_column(
+    df: DataFrame, name: str, argument: str, what: str, items: tuple[type, ...]
+) -> Column:
     column = df["`" + name.replace("`", "``") + "`" if name in df.columns else name]
     kind = df.select(column).schema[0].dataType
     if not (isinstance(kind, types.ArrayType) and isinstance(kind.elementType, items)):
-        what = "integers or strings" if argument == "column" else "floats or integers"
         raise TypeError(f"{argument}={name!r} must hold lists of {what}, not {kind.simpleString()}")
     return column
 
@@ -165,12 +211,11 @@ def with_embedding(
         on_missing: For a key that the vocabulary lacks: as for `TableBatch`.
     """
     mode = as_choice(mode, "mode", MODES)
-    columns = [_list_column(df, column, "column", (types.IntegralType, types.StringType))]
+    columns = [_list_column(df, column, "column", *_IDS)]
     if weights is not None:
         if mode == "max":
             raise ValueError("weights works with mode 'sum' or 'mean', not 'max'")
-        numbers = types.IntegralType, types.FloatType, types.DoubleType
-        columns.append(_list_column(df, weights, "weights", numbers))
+        columns.append(_list_column(df, weights, "weights", *_REALS))
     items = df.select(columns[0]).schema[0].dataType.elementType  # type: ignore[attr-defined]
     has_strings = isinstance(items, types.StringType)
     has_keys = has_strings or vocabulary is not None
@@ -184,3 +229,52 @@ def with_embedding(
 
     pool = arrow_udf(pyembed_pool, types.ArrayType(types.FloatType()))  # type: ignore[call-overload]
     return df.withColumn(output, pool(*columns))
+
+
+def with_top_k(
+    df: DataFrame,
+    column: str,
+    path: AnyPath,
+    k: int,
+    *,
+    table: str | None = None,
+    metric: str = "dot",
+    rows: str | None = None,
+    exclude: str | None = None,
+    bias: ArrayLike | None = None,
+    output: str = "top_k",
+) -> DataFrame:
+    """Add each query's `k` best rows, as `array<struct<row: bigint, score: float>>`.
+
+    They are those of `pyembed.top_k`, without its padding. A null query gives null.
+
+    Args:
+        df: The rows to search for.
+        column: The column that holds the queries, such as one that `with_embedding` added.
+        path: A table file, as for `with_embedding`.
+        k: How many rows to find.
+        table: Which table to search, if the file has several.
+        metric: "dot", "cosine" or "l2".
+        rows: A column that holds each query's candidates, as row numbers. Null is none.
+        exclude: A column that holds the row numbers to leave out.
+        bias: A value for each row of the table, added to its score. It travels with the tasks.
+        output: The name of the new column.
+    """
+    queries = _list_column(df, column, "column", *_REALS)
+    bags = {
+        argument: _list_column(df, name, argument, *_INTEGERS)
+        for argument, name in [("rows", rows), ("exclude", exclude)]
+        if name is not None
+    }
+    if (count := as_int(k, "k")) < 1:
+        raise ValueError(f"k must be at least 1, not {k}")
+    biases = None if bias is None else as_reals(bias, "bias").astype(np.float32)
+    search = _Search(table, count, as_choice(metric, "metric", METRICS), biases, list(bags))
+    file = _pin(df, path, search.check)
+
+    def pyembed_top_k(*columns: pa.Array) -> pa.Array:  # Spark reads these annotations
+        return search.run(file, *columns)
+
+    entry = types.StructType().add("row", types.LongType()).add("score", types.FloatType())
+    find = arrow_udf(pyembed_top_k, types.ArrayType(entry))  # type: ignore[call-overload]
+    return df.withColumn(output, find(queries, *bags.values()))

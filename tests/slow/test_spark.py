@@ -10,7 +10,7 @@ from pyspark.errors import PythonException
 from pyspark.sql import SparkSession
 
 import pyembed as pe
-from pyembed.spark import with_embedding
+from pyembed.spark import with_embedding, with_top_k
 
 LOOPBACK = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
 
@@ -52,6 +52,52 @@ def test_matches_a_single_process(spark, rng, tmp_path, mode, weighted):
     np.testing.assert_array_equal(
         vectors(result, "v"), pool(ids, table, offsets, mode, weights if weighted else None)
     )
+
+
+def test_top_k_matches_a_single_process(spark, rng, tmp_path):
+    table, bias, path = make_table(rng, "int4", 21), rng.random(50), tmp_path / "t"
+    pe.save(path, {"other": W, "item": table})
+    queries = rng.standard_normal((200, 21), np.float32)
+    offered, seen = (
+        [rng.integers(0, 50, n).tolist() for n in rng.integers(0, 12, 200)] for _ in "ab"
+    )
+    data = [
+        (query if number % 7 and not 60 < number < 170 else None, rows or None, exclude)
+        for number, (query, rows, exclude) in enumerate(
+            zip(queries.tolist(), offered, seen, strict=True)
+        )
+    ]
+    df = spark.createDataFrame(data, "q array<float>, offered array<int>, seen array<bigint>")
+    options = {"table": "item", "exclude": "seen"}
+    df = with_top_k(df, "q", path, 5, **options)
+    df = with_top_k(
+        df, "q", path, 5, metric="l2", rows="offered", bias=bias, output="few", **options
+    )
+    assert df.schema["few"].dataType.simpleString() == "array<struct<row:bigint,score:float>>"
+    alone = {
+        "top_k": pe.top_k(queries, table, 5, exclude=seen),
+        "few": pe.top_k(queries, table, 5, metric="l2", rows=offered, exclude=seen, bias=bias),
+    }
+    for number, found in enumerate(df.collect()):
+        for name, (scores, rows) in alone.items():
+            best = [pair for pair in zip(rows[number], scores[number], strict=True) if pair[0] >= 0]
+            assert found[name] == (None if found.q is None else best)
+
+
+def test_top_k_names_what_is_wrong(spark, tmp_path):
+    pe.save(path := tmp_path / "t", {"w": W})
+    df = spark.createDataFrame(
+        [([1.0] * 8, [1.0] * 7, [4])], "q array<double>, short array<float>, ids array<int>"
+    )
+    for arguments, error, message in [
+        ({"k": 0}, ValueError, "k must be at least 1"),
+        ({"bias": [1]}, ValueError, "bias has shape"),
+        ({"exclude": "q"}, TypeError, "exclude='q' must hold lists of integers"),
+        ({"column": "short"}, PythonException, "a query has 7 values, but .* width of 8"),
+        ({"exclude": "ids"}, PythonException, "4 is out of range for a table of 4 rows"),
+    ]:
+        with pytest.raises(error, match=message):
+            with_top_k(df, **{"column": "q", "path": path, "k": 2} | arguments).collect()
 
 
 def test_a_replaced_file_is_read_again(spark, tmp_path):
