@@ -69,16 +69,17 @@ def _check_encoding(context: click.Context, option: click.Parameter, given: str)
 
 def _report(matrices: dict[str, Matrix], outcomes: dict[str, Outcome]) -> None:
     show_table(
-        ["table", "shape", "before", "after", "relative error"],
+        ["table", "shape", "before", "after", "relative error", "recall@10"],
         [
             [
                 *(name, (entry.rows, entry.dim)),
                 *(size(matrices[name].nbytes), size(entry.nbytes), f"{error:.4g}"),
+                "-" if recall is None else f"{recall:.3f}",
             ]
-            for name, (_, entry, error, _) in outcomes.items()
+            for name, (_, entry, error, _, recall) in outcomes.items()
         ],
     )
-    for name, (_, _, error, under_mse) in outcomes.items():
+    for name, (_, _, error, under_mse, _) in outcomes.items():
         if error and under_mse <= _WORTH_MSE * error:
             warn(f"--method mse would cut the error of {name} to about {under_mse:.2g}")
 

@@ -17,6 +17,7 @@ from .._ops.quantize import METHODS
 from .._table.encoding import quantize_rows
 from .._table.formats import RowFormat
 from .._table.table import Table
+from ._recall import RecallSample
 
 _VALUES_PER_STEP = 1 << 21
 _SAMPLED_ROWS = 128  # to see what mse would gain
@@ -28,6 +29,7 @@ class Outcome(NamedTuple):
     entry: Entry
     error: float
     error_under_mse: float  # an estimate
+    recall: float | None
 
 
 def _sum_of_squares(values: Array) -> float:
@@ -70,6 +72,7 @@ class Spool(NamedTuple):
     def add(self, matrix: Matrix, format: RowFormat) -> Outcome:
         start, rows, dim = self.file.tell(), 0, 0
         total, error, sampled = 0.0, 0.0, np.zeros(2)
+        neighbours = RecallSample(format)
         blocks, is_small = matrix.blocks(_VALUES_PER_STEP), matrix.nbytes < _VALUES_PER_STEP
         for values, source_bytes in blocks if is_small else _read_ahead(blocks):
             part = quantize_rows(values, format, self.method, first_row=rows)
@@ -80,6 +83,7 @@ class Spool(NamedTuple):
             values = values if values.itemsize == 8 else values.astype(np.float32, copy=False)
             total += _sum_of_squares(values)
             error += _squared_error(part, values)
+            neighbours.add(values, part)
             if self.method != "mse" and format.params_bytes and len(values):
                 sampled += _errors_by_method(values, format, rows)
             self.advance(source_bytes)
@@ -87,4 +91,4 @@ class Spool(NamedTuple):
         table = Streamed(entry, self._pieces(start, start + entry.nbytes))
         relative = math.sqrt(error / total) if total else 0.0
         gain = math.sqrt(sampled[1] / sampled[0]) if sampled[0] else 1.0
-        return Outcome(table, entry, relative, relative * gain)
+        return Outcome(table, entry, relative, relative * gain, neighbours.recall())
