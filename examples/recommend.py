@@ -1,36 +1,40 @@
-"""Score the candidates of several requests: reorder, look up all features at once, rank."""
+"""From a request's raw ids to the best 20 of its 500 candidates."""
+
+from typing import Any
 
 import numpy as np
 
 import pyembed as pe
 
+# A stand-in for a trained two-tower model, whose ids are 64-bit hashes.
 rng = np.random.default_rng(0)
-sizes = {"users": 10_000, "items": 100_000, "tags": 500}
-tables = {name: pe.quantize(rng.normal(0, 0.2, (n, 32)), "int4") for name, n in sizes.items()}
-lookup = pe.TableBatch(
-    tables,
-    feature_table_map={"user": "users", "history": "items", "item": "items", "tags": "tags"},
-    pooling=["sum", "mean", "sum", "mean"],
+user_ids, item_ids = rng.integers(0, 2**62, 50_000), rng.integers(0, 2**62, 200_000)
+towers = {
+    "user": pe.quantize(rng.standard_normal((len(user_ids), 32), np.float32), "int8"),
+    "history": pe.quantize(rng.standard_normal((len(item_ids), 32), np.float32), "int4"),
+}
+item_vectors = pe.quantize(rng.standard_normal((len(item_ids), 64), np.float32), "int4")
+popularity = rng.random(len(item_ids), np.float32)
+
+users, items = pe.Vocabulary(user_ids), pe.Vocabulary(item_ids)
+describe_user = pe.TableBatch(
+    towers,
+    pooling="mean",
+    index_remapping={"user": users, "history": items},
+    on_missing="drop",  # a new user or item adds nothing
 )
 
-# The first two features belong to the request, the others to each of its candidates.
-users = [7, 42]
-histories = [[11, 5002, 93], []]
-candidates = [{93: [1, 4], 870: [4], 12: []}, {5: [2], 99_000: [2, 7, 9]}]  # item: its tags
 
-segments: list[list[int]] = []
-for user, history, items in zip(users, histories, candidates, strict=True):
-    segments += [[user], history, *([item] for item in items), *items.values()]
-indices, offsets, _ = pe.reorder_requests(
-    lengths=[len(segment) for segment in segments],
-    values=[value for segment in segments for value in segment],
-    candidates=[len(items) for items in candidates],
-    broadcast=[True, True, False, False],
-)
+def recommend(user: int, history: Any, candidates: Any) -> tuple[Any, Any]:
+    """The candidates, at least 20, must be in the catalogue."""
+    query = describe_user({"user": [user], "history": [history]})[0]  # the two, side by side
+    scores, rows = pe.top_k(query, item_vectors, 20, rows=items.rows(candidates), bias=popularity)
+    return items.keys(rows), scores
 
-pooled = lookup(indices, offsets)
-part = {name: pooled[:, at] for name, at in zip(lookup.features, lookup.columns, strict=True)}
-scores = iter(((part["user"] + part["history"]) * (part["item"] + part["tags"])).sum(axis=1))
-for user, items in zip(users, candidates, strict=True):
-    ranked = sorted(((next(scores), item) for item in items), reverse=True)
-    print(f"user {user}:", ", ".join(f"item {item} ({score:+.2f})" for score, item in ranked))
+
+if __name__ == "__main__":
+    new_item = 7
+    history = np.append(rng.choice(item_ids, 30), new_item)
+    best, scores = recommend(user_ids[42], history, rng.choice(item_ids, 500, replace=False))
+    for item, score in zip(best, scores, strict=True):
+        print(f"item {item:19} {score:+.2f}")

@@ -1,6 +1,7 @@
-import sys
+import runpy
 
-from helpers import ROOT, run, run_python, snippets
+import numpy as np
+from helpers import ROOT, run_python, snippets
 
 
 def test_the_readmes_snippets_run(tmp_path):
@@ -9,6 +10,12 @@ def test_the_readmes_snippets_run(tmp_path):
     assert run_python("\n".join(code), cwd=tmp_path).stdout
 
 
-def test_the_recommender_ranks_every_candidate():
-    lines = run(sys.executable, ROOT / "examples/recommend.py").stdout.splitlines()
-    assert [line.count("item") for line in lines] == [3, 2]
+def test_the_recommender_finds_the_best_candidates(capsys):
+    example = runpy.run_path(str(ROOT / "examples/recommend.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("item") == 20
+    ids, users, seen = example["item_ids"], *(t.dequantize() for t in example["towers"].values())
+    best, scores = example["recommend"](example["user_ids"][3], [ids[8], 7, ids[9]], ids[:500])
+    query = np.append(users[3], seen[8:10].mean(0))
+    expected = example["item_vectors"][:500].dequantize() @ query + example["popularity"][:500]
+    assert best.tolist() == ids[np.argsort(-expected)[:20]].tolist()
+    np.testing.assert_allclose(scores, np.sort(expected)[:-21:-1], rtol=1e-5)
