@@ -9,10 +9,11 @@ from torch import Tensor
 from torch._jit_internal import is_scripting
 
 from .._table.formats import row_format
+from . import _fused
 from ._lookups import BatchedLookup, Plan
 from ._modules import Embedding
 from ._rows import StoredRows
-from ._tensors import is_eager
+from ._tensors import is_eager, needs_gradient
 from ._views import View
 
 
@@ -57,6 +58,7 @@ class ManyTables(torch.nn.Module):
         self.add_module(self._TABLES, torch.nn.ModuleDict(tables))
         self._plan = plan.to_json()
         self._cached: _Cached | None = None
+        self._is_trainable = False
 
     def _holders(self) -> dict[str, StoredRows]:
         return self._modules[self._TABLES]._modules  # type: ignore[union-attr,return-value]
@@ -66,6 +68,18 @@ class ManyTables(torch.nn.Module):
         if cached is None or not cached.is_current(holders):
             cached = self.__dict__["_cached"] = _Cached(holders, Plan.from_json(self._plan))
         return cached.lookup
+
+    def _call(
+        self, lookup: BatchedLookup, indices: Any, offsets: Any, weights: Any, lengths: Any
+    ) -> Tensor:
+        """An eager call, where no table wants a `grad` of its own."""
+        if not (self._is_trainable and torch.is_grad_enabled()):
+            return lookup(indices, offsets, weights, lengths)
+        result = lookup(
+            indices, offsets, weights.detach() if needs_gradient(weights) else weights, lengths
+        )
+        bags, holders = (indices, offsets, weights, lengths), self._holders().values()
+        return _fused.record(result, lookup.batch, lookup.views, self._operands()[0], holders, bags)
 
     def _operands(self) -> tuple[list[Tensor], list[int]]:
         """The tables as the operators take them."""
@@ -107,7 +121,7 @@ class ManyTables(torch.nn.Module):
         return {**super().__getstate__(), "_cached": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__({"_is_trainable": False, **state})  # type: ignore[no-untyped-call]
         if "_settings" in state:
             self._upgrade(self.__dict__.pop("_settings"))
 
@@ -161,7 +175,7 @@ class TableBatchedEmbeddingBags(ManyTables):
     ) -> Tensor:
         if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
             if is_eager(indices) or not isinstance(indices, Tensor | torch.fx.Proxy):
-                return self._lookup()(indices, offsets, per_sample_weights)
+                return self._call(self._lookup(), indices, offsets, per_sample_weights, None)
         tensors, formats = self._operands()
         result: Tensor = torch.ops.pyembed.table_batch(
             tensors, formats, self._plan, indices, offsets, per_sample_weights

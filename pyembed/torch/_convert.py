@@ -1,6 +1,8 @@
 """Swaps a model's embedding modules for pyembed's."""
 
 import functools
+import inspect
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,13 +10,19 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from .._args.arrays import Array, as_choice
+from .._args.arrays import Array, as_choice, as_flag
 from .._ops.quantize import METHODS, quantize
 from .._table.formats import FORMATS
 from .._table.table import Table
+from .._training.optimizer import Optimizer
+from .._training.settings import STATE_NAMES
 from . import _losses, _replace, _transformers
+from ._batched import ManyTables
+from ._fbgemm_training import SplitTableBatchedEmbeddingBags
 from ._patterns import Tree
 from ._rows import StoredRows
+from ._trainers import Trainers
+from ._views import address_of, identity_of
 
 _Formats = str | Mapping[str, str | None] | None
 
@@ -24,15 +32,13 @@ def _check_model(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Equal for tensors on the same values, as two Parameters made from one tensor are."""
-    return _losses.address_of(tensor) or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
-
-
 class _Conversion:
     """Builds every replacement before the model changes, so that a refusal changes nothing."""
 
-    def __init__(self, model: Module, format: _Formats, method: str, skip: list[str]) -> None:
+    def __init__(
+        self, model: Module, format: _Formats, method: str, skip: list[str], trains: bool
+    ) -> None:
+        self._model, self._trains = model, trains
         self._tree, self._format, self._method, self._skip = Tree(model), format, method, skip
         self._tree.check(skip, "skip", self._tree.paths)
         if isinstance(format, Mapping):
@@ -41,11 +47,11 @@ class _Conversion:
         # For the rows that modules share, and each format: the first module to hold them so.
         self._packed: dict[Any, dict[str, StoredRows]] = {}
         self._quantized: dict[Module, Tensor] = {}  # with its floats
-        self.swaps: list[tuple[Module, str, Module]] = []
+        self._swaps: list[tuple[Module, str, Module]] = []
         self.warnings: list[str] = []
         self.root = self._visit(model) or model
         self._warn_of_ties()
-        self.ties = _transformers.ties_of(self._tree) if self._quantized else {}
+        self._ties = _transformers.ties_of(self._tree) if self._quantized else {}
 
     def _name(self, module: Module) -> str:
         return f"model.{self._tree.paths[module][0]}".rstrip(".")
@@ -74,17 +80,19 @@ class _Conversion:
             ):
                 for name, child in module._modules.items():
                     if child is not None and (new_child := self._visit(child)) is not None:
-                        self.swaps.append((module, name, new_child))
+                        self._swaps.append((module, name, new_child))
         return self._replaced[module]
 
     def _build(self, module: Any) -> Module | None:
         """The module's replacement, or None if it stays."""
         kind, base = _replace.kind_of(module)
         members = _replace.members_of(module) if kind and kind.endswith("collection") else {}
+        if kind == "fbgemm training" and not self._trains:
+            return None
         if kind in (None, "converted collection") or any(map(self._is_skipped, members.values())):
             return None
         is_packed = kind != "table" or hasattr(module, "packed")
-        if is_packed and kind != "collection":
+        if is_packed and kind not in ("collection", "fbgemm training"):
             self._warn_of_formats(members.values() or [module])
         if isinstance(module, StoredRows) and (is_packed or self._format_of(module) is None):
             return None
@@ -102,6 +110,8 @@ class _Conversion:
                 return _replace.from_collection(module, tables) if can_join else None
             if kind == "torch.ao":
                 return _replace.from_torch_ao(module, warn)
+            if kind == "fbgemm training":
+                return SplitTableBatchedEmbeddingBags(module)
             if kind == "fbgemm":
                 return _replace.from_fbgemm(module)
             return _replace.from_quantized_collection(module)
@@ -114,6 +124,10 @@ class _Conversion:
         weight, format = module.weight, self._format_of(module)
         if format is None:
             return _replace.from_float(module, weight)
+        if self._trains and weight.requires_grad and isinstance(self._format, str):
+            raise ValueError(
+                f"a table cannot be trained as {format}; freeze it, or choose its format by pattern"
+            )
         if reader := _losses.reader_of_weight(module, self._tree):
             self._warn(
                 module,
@@ -121,7 +135,7 @@ class _Conversion:
                 "give it the format None",
             )
         self._quantized[module] = weight
-        holders = self._packed.setdefault(_identity(weight), {})
+        holders = self._packed.setdefault(identity_of(weight), {})
         if format in holders:
             new = _replace.from_float(module, holders[format].table)
             new.packed = holders[format].packed
@@ -154,16 +168,76 @@ class _Conversion:
             _losses.floats_that_stay(self._tree, set(self._quantized)) if self._quantized else {}
         )
         for module, weight in self._quantized.items():
-            if other := staying.pop(_losses.address_of(weight), None):
+            if other := staying.pop(address_of(weight), None):
                 self._warn(
                     module,
                     f"is tied to {other}, which stays float, so the tie ends and the model would "
                     "grow by the packed rows; give it the format None to keep one copy",
                 )
 
+    def trainers(self, method: str | None, options: Mapping[str, Any]) -> Trainers:
+        names: dict[Module, str] = {}
+        for old, new in self._replaced.items():
+            if not self._is_skipped(old):
+                names[new or old] = self._name(old)
+        for module, name in list(names.items()):
+            if isinstance(module, ManyTables):  # a quantised peer's tables were never visited
+                for key, table in module._holders().items():
+                    if table not in self._tree.paths:
+                        names.setdefault(table, f"{name}.{module._TABLES}.{key}")
+            if isinstance(module, SplitTableBatchedEmbeddingBags) and method is not None:
+                own = module.fused_optimizer
+                if method != own.method or not _agree(options, own._options):
+                    self.warnings.append(f"{name} keeps the settings of its own {own!r}")
+        trainers = Trainers(names, method, options)
+        fused = {old for old, new in self._replaced.items() if (new or old) in trainers.tables}
+        others = _losses.floats_that_stay(self._tree, fused | set(self._quantized))
+        for table in fused:
+            if other := others.get(address_of(table.weight)):  # type: ignore[arg-type]
+                raise ValueError(
+                    f"cannot convert {self._name(table)}: it is tied to {other}, whose gradient "
+                    "optimizer= would not see; use trainable=True, or skip it"
+                )
+            if reader := _losses.reader_of_weight(table, self._tree):
+                self._warn(
+                    table,
+                    f"has its weight read by {type(reader).__name__}, and optimizer= sees only "
+                    "the gradients of lookups",
+                )
+        return trainers
+
+    def commit(self) -> None:
+        for parent, name, new in self._swaps:
+            setattr(parent, name, new)
+        for module in self._quantized:
+            if (
+                isinstance(module, StoredRows)
+                and module.fused_optimizer
+                and module is not self._model
+            ):
+                module.fused_optimizer._release(module)
+        _transformers.adapt(Tree(self.root), self._ties)
+
+
+def _agree(given: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
+    """To float32, in which FBGEMM keeps its learning rate."""
+    return all(
+        math.isclose(value, own[key], rel_tol=1e-6)
+        if isinstance(value, float) and own.get(key)
+        else value == own.get(key)
+        for key, value in given.items()
+    )
+
 
 def convert(
-    model: Module, format: _Formats = None, *, method: str = "minmax", skip: Iterable[str] = ()
+    model: Module,
+    format: _Formats = None,
+    *,
+    method: str = "minmax",
+    skip: Iterable[str] = (),
+    trainable: bool = False,
+    optimizer: str | None = None,
+    **options: Any,
 ) -> Module:
     """Swap the embedding modules in `model` for pyembed's, in place, and return it.
 
@@ -179,6 +253,10 @@ def convert(
             models. Rows that are quantised already keep their bytes.
         method: As in `pyembed.quantize`.
         skip: Patterns for modules to leave as they are, with all that is inside them.
+        trainable: Whether results carry gradients, for the tables and for `per_sample_weights`.
+        optimizer: A method of `pyembed.Optimizer`, which then updates the tables inside backward.
+            It implies `trainable`. With either, FBGEMM's training module is converted too.
+        options: The other arguments of `pyembed.Optimizer`, such as `learning_rate`.
 
     Patterns are those of `fnmatch`, for module paths and the table names inside a collection.
     One that matches nothing is an error.
@@ -194,14 +272,21 @@ def convert(
     as_choice(method, "method", METHODS)
     if not isinstance(skip, Iterable | None):
         raise TypeError(f"skip must be a list of patterns, not {type(skip).__name__}")
-    conversion = _Conversion(
-        model, format, method, [skip] if isinstance(skip, str) else [*(skip or ())]
-    )
+    if optimizer is not None:
+        as_choice(optimizer, "optimizer", STATE_NAMES)
+    known = inspect.signature(Optimizer).parameters.keys() - {"lookup", "method", "tables"}
+    for name in options.keys() - (known if optimizer else ()):
+        advice = " without optimizer=" if name in known else ""
+        raise TypeError(f"convert() got an unexpected keyword argument {name!r}{advice}")
+    trains = as_flag(trainable, "trainable") or optimizer is not None
+    patterns = [skip] if isinstance(skip, str) else list(skip or ())
+    conversion = _Conversion(model, format, method, patterns, trains)
+    trainers = conversion.trainers(optimizer, options) if trains else None
     for message in conversion.warnings:
         warnings.warn(message, stacklevel=2)
-    for parent, name, new in conversion.swaps:
-        setattr(parent, name, new)
-    _transformers.adapt(Tree(conversion.root), conversion.ties)
+    conversion.commit()
+    if trainers is not None:
+        trainers.attach()
     return conversion.root
 
 
@@ -215,6 +300,6 @@ def tables(model: Module) -> dict[str, Table | Array]:
     by_tensor: dict[Any, Table | Array] = {}
     for path, module in model.named_modules():
         if isinstance(module, StoredRows):
-            key = _identity(module._rows()), module._row_format
+            key = identity_of(module._rows()), module._row_format
             found[path or "weight"] = by_tensor.setdefault(key, module.table)
     return found

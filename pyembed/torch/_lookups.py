@@ -12,7 +12,7 @@ from .._batched.batch import TableBatch
 from .._ops.jagged import permute_features
 from .._ops.lookup import embedding, embedding_bag
 from .._table.table import Table
-from ._tensors import refuse_gradients, to_tensor
+from ._tensors import needs_gradient, refuse_gradients, to_tensor
 from ._views import View, Views
 
 
@@ -96,8 +96,7 @@ class BatchedLookup:
     def __call__(
         self, indices: Any, offsets: Any, weights: Any, lengths: Any = None
     ) -> torch.Tensor:
-        if weights is not None and isinstance(weights, torch.Tensor):
-            refuse_gradients(weights)
+        refuse_gradients(weights)
         if not self._prunes:
             indices = as_integers(indices, "indices", IndexError)
             if indices.size and indices.flat[position := indices.argmin()] < 0:
@@ -111,18 +110,16 @@ class BatchedLookup:
         """The lengths, ids and weights of our features, out of a KeyedJaggedTensor's."""
         if keys == self._keys:
             return lengths, ids, weights
-        refuse_gradients(weights)
         position = {key: at for at, key in enumerate(keys)}
         try:
             order = np.array([position[key] for key in self._keys])
         except KeyError as missing:
             raise ValueError(f"features has no key {missing}") from None
         by_key = as_array(lengths, "lengths").reshape(len(keys), -1)
-        return permute_features(order, by_key, ids, weights)
-
-    def pool_features(self, keys: list[str], ids: Any, lengths: Any, weights: Any) -> torch.Tensor:
-        lengths, ids, weights = self.select(keys, ids, lengths, weights)
-        return self(ids, None, weights, lengths)
+        if not (needs_gradient(weights) and torch.is_grad_enabled()):
+            return permute_features(order, by_key, ids, weights)
+        lengths, ids, places = permute_features(order, by_key, ids, np.arange(len(weights)))
+        return lengths, ids, weights[places]
 
     def pool_uneven_features(
         self,
@@ -137,7 +134,8 @@ class BatchedLookup:
         one of them for each feature and sample."""
         if len(set(strides)) > 1:
             lengths = torch.nn.utils.rnn.pad_sequence(list(torch.split(lengths, strides)), True)
-        pooled = self.pool_features(keys, ids, lengths.reshape(-1), weights)
+        lengths, ids, weights = self.select(keys, ids, lengths.reshape(-1), weights)
+        pooled = self(ids, None, weights, lengths)
         counts = [strides[keys.index(key)] for key in self._keys]
         if inverse_indices.dim() == 2:
             parts = zip(counts, self.batch.columns, inverse_indices, strict=True)

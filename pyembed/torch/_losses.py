@@ -6,10 +6,10 @@ import inspect
 import itertools
 from types import CodeType
 
-import torch
 from torch.nn import Module
 
 from ._patterns import Tree
+from ._views import address_of
 
 
 @functools.lru_cache(256)
@@ -38,17 +38,12 @@ def reader_of_weight(module: Module, tree: Tree) -> Module | None:
     return next(readers, None)
 
 
-def address_of(tensor: torch.Tensor) -> int | None:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return tensor.data_ptr() if is_plain and tensor.numel() else None
-
-
-def floats_that_stay(tree: Tree, quantized: set[Module]) -> dict[int | None, str]:
-    """By address, the name of each tensor that a module other than the `quantized` holds."""
+def floats_that_stay(tree: Tree, changed: set[Module]) -> dict[int | None, str]:
+    """By address, the name of each tensor that a module other than the `changed` holds."""
     return {
         address_of(tensor): f"{paths[0]}.{name}".lstrip(".")
         for module, paths in tree.paths.items()
-        if module not in quantized
+        if module not in changed
         for name, tensor in (module._parameters | module._buffers).items()
         if tensor is not None and address_of(tensor)
     }

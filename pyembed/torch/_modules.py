@@ -8,10 +8,10 @@ from torch._jit_internal import is_scripting
 
 from .._args.arrays import as_choice, as_flag
 from .._ops.lookup import MODES
-from . import _ops, _peers  # noqa: F401 (_ops registers the operators)
+from . import _fused, _gradients, _peers  # noqa: F401 (_gradients registers the operators)
 from ._lookups import look_up, pool
 from ._rows import StoredRows
-from ._tensors import is_eager, to_tensor
+from ._tensors import is_compiling_only, is_eager, needs_gradient, to_tensor, uncompiled
 from ._views import describe
 
 
@@ -19,7 +19,75 @@ def _is_nested(input: Any) -> bool:
     return isinstance(input, Tensor) and input.is_nested
 
 
-class Embedding(StoredRows, torch.nn.Embedding):
+class _OneTable(StoredRows):
+    """The way from a call to the kernels, an operator or autograd. Mode "none" does not pool."""
+
+    def _run(
+        self, input: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: str, closed: bool
+    ) -> Tensor:
+        if not is_scripting():
+            if is_eager(input) and not (self._is_trainable and self._gives_gradients(weights)):
+                return self._run_eagerly(input, offsets, weights, mode, closed)
+            if _is_nested(input):
+                return self._run_nested(input, weights, mode)
+            if self._is_trainable and self._is_outside_graphs(input):
+                run = uncompiled(self._run) if is_compiling_only() else self._run_fused
+                return run(input, offsets, weights, mode, closed)
+        (rows, format, dtype), padding = self._operands(), self.padding_idx
+        if self._is_trainable:
+            style = self.scale_grad_by_freq, self.sparse
+            result: Tensor = torch.ops.pyembed.differentiable_lookup(
+                input, rows, format, dtype, offsets, weights, mode, closed, padding, *style
+            )
+        elif mode == "none":
+            result = torch.ops.pyembed.embedding(input, rows, format, dtype)
+        else:
+            result = torch.ops.pyembed.embedding_bag(
+                input, rows, format, dtype, offsets, weights, mode, closed, padding
+            )
+        return result
+
+    def _gives_gradients(self, weights: Any) -> bool:
+        return torch.is_grad_enabled() and (self._rows().requires_grad or needs_gradient(weights))
+
+    def _is_outside_graphs(self, input: Any) -> bool:
+        """No graph can hold a fused step, and no compiled one a sparse gradient."""
+        is_fused = self.fused_optimizer is not None
+        if not ((is_fused or self.sparse) and self._gives_gradients(None)):
+            return False
+        if is_compiling_only():
+            return True
+        if is_fused and not is_eager(input):
+            _fused.refuse_tracer(self)
+            return False
+        return is_fused
+
+    def _run_eagerly(
+        self, input: Any, offsets: Any, weights: Any, mode: str, closed: bool
+    ) -> Tensor:
+        rows, dtype = self._current_view().rows, self._asked_dtype()
+        if mode == "none":
+            return look_up(input, rows, dtype)
+        return pool(input, rows, dtype, offsets, weights, mode, closed, self.padding_idx)
+
+    def _run_fused(self, *arguments: Any) -> Tensor:
+        with torch.no_grad():
+            result = self._run_eagerly(*arguments)
+        return _fused.record_one_table(result, self, *arguments)
+
+    def _run_nested(self, input: Any, weights: Any, mode: str) -> Tensor:
+        if mode != "none":
+            return self._run(*_flat_bags(input, weights), mode, True)
+        values = self._run(input.values(), None, None, mode, False)
+        return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths())
+
+    def __prepare_scriptable__(self) -> Any:
+        if self.fused_optimizer is not None:
+            _fused.refuse_tracer(self)
+        return self
+
+
+class Embedding(_OneTable, torch.nn.Embedding):
     """`torch.nn.Embedding` over a `Table`, a Parameter, a tensor or an array, without a copy.
 
     `dtype` is that of the result: by default the weight's, or float32 for a `Table`.
@@ -31,24 +99,10 @@ class Embedding(StoredRows, torch.nn.Embedding):
         super().__init__(weight, padding_idx, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._look_up(input)
-
-    def _look_up(self, input: Tensor) -> Tensor:
-        if not is_scripting():
-            if is_eager(input):
-                return look_up(input, self._current_view().rows, self._asked_dtype())
-            if _is_nested(input):
-                nested: Any = input
-                values = self._look_up(nested.values())
-                return torch.nested.nested_tensor_from_jagged(
-                    values, nested.offsets(), nested.lengths()
-                )
-        rows, row_format, dtype = self._operands()
-        result: Tensor = torch.ops.pyembed.embedding(input, rows, row_format, dtype)
-        return result
+        return self._run(input, None, None, "none", False)
 
 
-class EmbeddingBag(StoredRows, torch.nn.EmbeddingBag):
+class EmbeddingBag(_OneTable, torch.nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag`. `weight` and `dtype` are as in `Embedding`."""
 
     def __init__(
@@ -67,23 +121,7 @@ class EmbeddingBag(StoredRows, torch.nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        return self._pool(input, offsets, per_sample_weights, self.include_last_offset)
-
-    def _pool(
-        self, input: Tensor, offsets: Tensor | None, weights: Tensor | None, closed: bool
-    ) -> Tensor:
-        mode, padding = self.mode, self.padding_idx
-        if not is_scripting():
-            if is_eager(input):
-                table, asked = self._current_view().rows, self._asked_dtype()
-                return pool(input, table, asked, offsets, weights, mode, closed, padding)
-            if _is_nested(input):
-                return self._pool(*_flat_bags(input, weights), True)
-        rows, row_format, dtype = self._operands()
-        result: Tensor = torch.ops.pyembed.embedding_bag(
-            input, rows, row_format, dtype, offsets, weights, mode, closed, padding
-        )
-        return result
+        return self._run(input, offsets, per_sample_weights, self.mode, self.include_last_offset)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
@@ -122,7 +160,7 @@ class QuantizedEmbedding(_FromTorchAo, Embedding):
     """`Embedding` with the arguments of `torch.ao.nn.quantized.Embedding`."""
 
     def forward(self, indices: Tensor | None = None, input: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        return self._look_up(_either(indices, input))
+        return self._run(_either(indices, input), None, None, "none", False)
 
 
 class QuantizedEmbeddingBag(_FromTorchAo, EmbeddingBag):
@@ -144,7 +182,7 @@ class QuantizedEmbeddingBag(_FromTorchAo, EmbeddingBag):
         ids, weights = _either(indices, input), per_sample_weights
         if self.pruned_weights:
             ids, weights = _remap(ids, weights, compressed_indices_mapping)
-        return self._pool(ids, offsets, weights, self.include_last_offset)
+        return self._run(ids, offsets, weights, self.mode, self.include_last_offset)
 
 
 def _remap(

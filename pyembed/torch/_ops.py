@@ -19,7 +19,7 @@ _BUILT: Any = WeakIdKeyDictionary()
 _FORMAT_LENGTH = 5
 
 
-def _rows(weight: Tensor, row_format: Sequence[int]) -> Any:
+def rows_of(weight: Tensor, row_format: Sequence[int]) -> Any:
     built, key = _BUILT.setdefault(weight, {}), tuple(row_format)
     view = built.get(key)
     if view is None or not view.shows(weight):
@@ -46,19 +46,19 @@ def _width(weight: Tensor, row_format: Sequence[int]) -> int:
     return row_format[0] if row_format else weight.shape[1]
 
 
-def _embedding(input: Tensor, weight: Tensor, row_format: list[int], dtype: Any) -> Tensor:
-    return look_up(input, _rows(weight, row_format), dtype)
+def embedding(input: Tensor, weight: Tensor, row_format: list[int], dtype: Any) -> Tensor:
+    return look_up(input, rows_of(weight, row_format), dtype)
 
 
-def _fake_embedding(input: Tensor, weight: Tensor, row_format: list[int], dtype: Any) -> Tensor:
+def fake_embedding(input: Tensor, weight: Tensor, row_format: list[int], dtype: Any) -> Tensor:
     return weight.new_empty((*input.shape, _width(weight, row_format)), dtype=dtype)
 
 
-def _embedding_bag(input: Tensor, weight: Tensor, row_format: list[int], *rest: Any) -> Tensor:
-    return pool(input, _rows(weight, row_format), *rest)
+def embedding_bag(input: Tensor, weight: Tensor, row_format: list[int], *rest: Any) -> Tensor:
+    return pool(input, rows_of(weight, row_format), *rest)
 
 
-def _fake_embedding_bag(
+def fake_embedding_bag(
     input: Tensor,
     weight: Tensor,
     row_format: list[int],
@@ -125,25 +125,27 @@ def _fake_pool_features(
     return _fake_result(tensors, row_formats, read, batch)
 
 
-def _register(name: str, arguments: str, real: Any, fake: Any) -> None:
+def register(
+    name: str, arguments: str, real: Any, fake: Any, is_differentiable: bool = False
+) -> None:
     name = f"pyembed::{name}"
     torch.library.define(name, f"({arguments}) -> Tensor")
     torch.library.impl(name, "cpu", real)
-    # Results carry no gradient, even if the table is a Parameter that asks for one.
-    torch.library.impl(name, "Autograd", torch.library.fallthrough_kernel)
+    if not is_differentiable:  # even if the table is a Parameter that asks for a gradient
+        torch.library.impl(name, "Autograd", torch.library.fallthrough_kernel)
     torch.library.register_fake(name, fake)
 
 
-_ROWS = "Tensor input, Tensor weight, int[] row_format, ScalarType dtype"
-_BAGS = "Tensor? offsets, Tensor? weights, str mode, bool include_last_offset, int? padding_idx"
+ROWS = "Tensor input, Tensor weight, int[] row_format, ScalarType dtype"
+BAGS = "Tensor? offsets, Tensor? weights, str mode, bool include_last_offset, int? padding_idx"
 _TABLES = "Tensor[] tensors, int[] row_formats, str plan"
 _BATCH = "Tensor indices, Tensor offsets, Tensor? weights"
 _FEATURES = "str[] keys, Tensor ids, Tensor lengths, Tensor? weights"
 _STRIDES = "SymInt[] strides, Tensor inverse_indices"
 
-_register("embedding", _ROWS, _embedding, _fake_embedding)
-_register("embedding_bag", f"{_ROWS}, {_BAGS}", _embedding_bag, _fake_embedding_bag)
-_register("table_batch", f"{_TABLES}, {_BATCH}", _table_batch, _fake_table_batch)
-_register(
+register("embedding", ROWS, embedding, fake_embedding)
+register("embedding_bag", f"{ROWS}, {BAGS}", embedding_bag, fake_embedding_bag)
+register("table_batch", f"{_TABLES}, {_BATCH}", _table_batch, _fake_table_batch)
+register(
     "pool_features", f"{_TABLES}, {_FEATURES}, {_STRIDES}", _pool_features, _fake_pool_features
 )

@@ -28,6 +28,11 @@ _KINDS = [
         "IntNBitTableBatchedEmbeddingBagsCodegen",
         "fbgemm",
     ),
+    (
+        "fbgemm_gpu.split_table_batched_embeddings_ops_training",
+        "SplitTableBatchedEmbeddingBagsCodegen",
+        "fbgemm training",
+    ),
     ("torchrec.modules.embedding_modules", "EmbeddingBagCollection", "collection"),
     ("torchrec.modules.embedding_modules", "EmbeddingCollection", "collection"),
     ("torchrec.quant.embedding_modules", "EmbeddingBagCollection", "quantized collection"),
@@ -81,9 +86,10 @@ def _take_over(new: Any, old: Any) -> Any:
         # A qconfig has served its purpose, and often cannot be pickled.
         if name not in vars(new) and name not in ("weight", "qconfig", "_compiled_call_impl"):
             vars(new)[name] = value
+    state = old._state_names() if isinstance(old, StoredRows) else ()
     for store in "_parameters", "_buffers", "_modules":
         for name, value in getattr(old, store).items():
-            if name not in ("weight", "parametrizations"):
+            if name not in ("weight", "parametrizations", *state):
                 getattr(new, store).setdefault(name, value)
     new._non_persistent_buffers_set |= old._non_persistent_buffers_set - {"weight"}
     return new

@@ -3,6 +3,7 @@
 import copy
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from .._args.arrays import Array, as_array, as_int
@@ -13,9 +14,12 @@ from ._lookups import computed_as
 from ._tensors import borrow, to_tensor
 from ._views import View, describe, view_rows
 
+STATE_PREFIX = "optimizer_"  # of the buffers that hold a fused optimiser's state
+_STATE = frozenset(STATE_PREFIX + name for name in ("step", "sum", "exp_avg", "exp_avg_sq"))
 _PLACEHOLDER_SHAPE = (1,)
 _BORROWED = frozenset(("weight", "packed", "row_format", "index_remapping"))
 _TORCH_SETTINGS = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
+_UNTRAINED = {"_is_trainable": False, "fused_optimizer": None}
 
 
 @torch.inference_mode(False)  # so that it can be loaded into in any mode
@@ -48,6 +52,8 @@ class StoredRows(torch.nn.Module):
     __jit_unused_properties__ = ("table",)
     if TYPE_CHECKING:  # TorchScript would read the annotation
         weight: Any
+        fused_optimizer: Any
+        _is_trainable: bool
     # Defaults for modules that were saved without these.
     _saves_placeholder = False  # a `weight` that fits no float table, so that loading one fails
     _loads_packed = False  # whether a float table takes packed rows from a state dict
@@ -77,7 +83,7 @@ class StoredRows(torch.nn.Module):
             if not -len(rows) <= self.padding_idx < len(rows):
                 raise ValueError(f"padding_idx={padding_idx} is out of range for {len(rows)} rows")
             self.padding_idx %= len(rows)
-        self.__dict__.update(_TORCH_SETTINGS)
+        self.__dict__.update(_TORCH_SETTINGS | _UNTRAINED)
 
     def _rows(self) -> torch.Tensor:
         """The stored tensor, without the cost of Module.__getattr__."""
@@ -121,15 +127,25 @@ class StoredRows(torch.nn.Module):
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         if requires_grad and "weight" not in self._parameters:
-            raise ValueError("requires_grad=True cannot be honoured: pyembed computes no gradients")
+            raise ValueError("requires_grad=True needs a weight that is a float Parameter")
         return super().requires_grad_(requires_grad)
 
     def _release_old_rows(self) -> None:
         if self._view is not None and not self._view.shows(self._rows()):
             self._view = None
 
-    def _apply(self, *arguments: Any, **named: Any) -> Any:
-        super()._apply(*arguments, **named)  # type: ignore[no-untyped-call]
+    def _state_names(self) -> list[str]:
+        return [name for name in self._buffers if name in _STATE]
+
+    def _apply(self, fn: Any, *arguments: Any, **named: Any) -> Any:
+        state = {id(self._buffers[name]) for name in self._state_names()}
+
+        def keeping_state_exact(tensor: torch.Tensor) -> Any:
+            new = fn(tensor)
+            is_rounded = id(tensor) in state and new.dtype != tensor.dtype
+            return tensor.to(new.device) if is_rounded else new
+
+        super()._apply(keeping_state_exact, *arguments, **named)  # type: ignore[no-untyped-call]
         self._release_old_rows()
         return self
 
@@ -137,7 +153,7 @@ class StoredRows(torch.nn.Module):
         return {**super().__getstate__(), "_view": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**_TORCH_SETTINGS, "_view": None, **state})  # type: ignore[no-untyped-call]
+        super().__setstate__({**_TORCH_SETTINGS, **_UNTRAINED, "_view": None, **state})  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -146,6 +162,9 @@ class StoredRows(torch.nn.Module):
 
     def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
         """Rewrites this table's entries in `state` to the form that it saves them in."""
+        if prefix + "weight" in state and f"{prefix}{STATE_PREFIX}step" not in state:
+            for name in self._state_names():  # the original's state dict has none, so ours stays
+                state.setdefault(prefix + name, self._buffers[name])
         weight, packed, row_format = (prefix + key for key in ("weight", "packed", "row_format"))
         is_placeholder = getattr(state.get(weight), "shape", None) == _PLACEHOLDER_SHAPE
         if is_placeholder and (self._row_format or self._loads_packed) and row_format in state:
@@ -164,6 +183,10 @@ class StoredRows(torch.nn.Module):
                     f"it was saved with row_format {saved}, but this module has "
                     f"{self._row_format}; convert the model to the format that was saved"
                 )
+        for name in self._state_names():
+            given, kept = state.get(prefix + name), self._buffers[name]
+            if given is not None and kept is not None and np.shape(given) != kept.shape:
+                raise ValueError(f"its {name} has shape {np.shape(given)}, not {kept.shape}")
         if isinstance(rows, torch.Tensor):
             if rows.shape != own.shape:
                 raise ValueError(f"size mismatch: it has shape {rows.shape}, not {own.shape}")

@@ -1,13 +1,15 @@
 """Crosses between tensors and arrays without copies."""
 
 import warnings
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.fx import _symbolic_trace
 
 from .._args.arrays import Array
+
+_Function = TypeVar("_Function")
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -37,9 +39,22 @@ def is_eager(value: Any) -> bool:
     )
 
 
-def refuse_gradients(weights: torch.Tensor | None) -> None:
-    if weights is not None and weights.requires_grad and torch.is_grad_enabled():
+def is_compiling_only() -> bool:
+    """Under torch.compile, which can leave a call out of its graph, as an export cannot."""
+    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+
+
+def uncompiled(function: _Function) -> _Function:
+    return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def needs_gradient(weights: Any) -> bool:
+    return isinstance(weights, torch.Tensor) and weights.requires_grad
+
+
+def refuse_gradients(weights: Any) -> None:
+    if weights is not None and needs_gradient(weights) and torch.is_grad_enabled():
         raise ValueError(
-            "per_sample_weights has requires_grad=True, but pyembed computes no gradients; "
-            "detach it or use torch.no_grad()"
+            "per_sample_weights has requires_grad=True, but this module gives no gradients; "
+            "convert it with trainable=True, detach the weights or use torch.no_grad()"
         )

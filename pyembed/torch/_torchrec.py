@@ -9,7 +9,11 @@ import torchrec
 from torch import Tensor
 from torch._jit_internal import is_scripting
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
-from torchrec.modules.embedding_modules import get_embedding_names_by_table, reorder_inverse_indices
+from torchrec.modules.embedding_modules import (
+    get_embedding_names_by_table,
+    process_pooled_embeddings,
+    reorder_inverse_indices,
+)
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from .. import _public
@@ -17,8 +21,9 @@ from . import _peers
 from ._batched import ManyTables
 from ._lookups import Plan
 from ._rows import StoredRows
-from ._tensors import is_eager
+from ._tensors import is_compiling_only, is_eager, uncompiled
 
+torch.fx.wrap("process_pooled_embeddings")
 torch.fx.wrap("reorder_inverse_indices")
 
 
@@ -42,7 +47,11 @@ class _Collection(ManyTables):
 
     def __init__(self, tables: dict[str, StoredRows], plan: Plan, configs: list[Any]) -> None:
         super().__init__(tables, plan)
-        self._inputs = list(plan.keys)
+        self._inputs, self._feature_tables, self._modes = (
+            list(plan.keys),
+            plan.feature_tables,
+            plan.pooling,
+        )
         self._set_configs(configs)
 
     def _set_configs(self, configs: list[Any]) -> None:
@@ -58,6 +67,18 @@ class _Collection(ManyTables):
     def output_dtype(self) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, Plan.from_json(self._plan).dtype)
         return dtype
+
+    def _is_one_call(self) -> bool:
+        """False if a table wants a `grad`, which its own module gives."""
+        if not (self._is_trainable and torch.is_grad_enabled()):
+            return True
+        holders = self._holders().values()
+        return not any(h._rows().requires_grad and h.fused_optimizer is None for h in holders)
+
+    def _leaves_the_graph(self) -> bool:
+        """Fused tables would each break a compiled graph, so the collection does it once."""
+        is_fused = any(holder.fused_optimizer is not None for holder in self._holders().values())
+        return is_fused and is_compiling_only() and torch.is_grad_enabled()
 
     def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
         for name, holder in self._holders().items():
@@ -97,19 +118,40 @@ class EmbeddingBagCollection(_Collection, torchrec.EmbeddingBagCollection):  # t
     def _pool_at_once(self, features: Any) -> Any:
         keys, ids, lengths = features.keys(), features.values(), features.lengths()
         weights = features.weights() if self._weighted else None
-        pooled = self._lookup().pool_features(keys, ids, lengths, weights)
-        return KeyedTensor(self._keys, self._widths, pooled)
+        lookup = self._lookup()
+        lengths, ids, weights = lookup.select(keys, ids, lengths, weights)
+        return KeyedTensor(
+            self._keys, self._widths, self._call(lookup, ids, None, weights, lengths)
+        )
+
+    def _pool_each(self, features: KeyedJaggedTensor, inverse_indices: Tensor) -> Tensor:
+        by_key = features.to_dict()
+        parts: list[Tensor] = []
+        for number, holder in enumerate(self.embedding_bags.values()):
+            for at, table in enumerate(self._feature_tables):  # which are in the tables' order
+                if table == number:
+                    bags, mode = by_key[self._inputs[at]], self._modes[at]
+                    weights = bags.weights() if self._weighted else None
+                    parts.append(
+                        holder._run(bags.values(), bags.offsets(), weights, mode, True).float()
+                    )
+        pooled: Tensor = process_pooled_embeddings(parts, inverse_indices)
+        return pooled
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
-            if _is_plain(features):
+        if not is_scripting():
+            if _is_plain(features) and self._is_one_call():
                 return self._pool_at_once(features)
+            if self._leaves_the_graph():
+                return uncompiled(self.forward)(features)
         features = maybe_td_to_kjt(features, None)
+        inverse = reorder_inverse_indices(features.inverse_indices_or_none(), self._inputs)
+        if self._is_trainable:
+            return KeyedTensor(self._keys, self._widths, self._pool_each(features, inverse))
         keys, ids, lengths = features.keys(), features.values(), features.lengths()
         weights = features.weights() if self._weighted else None
         tensors, formats = self._operands()
         strides = features.stride_per_key()
-        inverse = reorder_inverse_indices(features.inverse_indices_or_none(), self._inputs)
         pooled = torch.ops.pyembed.pool_features(
             tensors, formats, self._plan, keys, ids, lengths, weights, strides, inverse
         )
@@ -125,6 +167,7 @@ class EmbeddingBagCollection(_Collection, torchrec.EmbeddingBagCollection):  # t
             config.pooling = torchrec.PoolingType[plan.pooling[features[0]].upper()]
             configs.append(config)
         self._set_configs(configs)
+        self._feature_tables, self._modes = plan.feature_tables, plan.pooling
 
 
 class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: ignore[misc]
@@ -147,7 +190,6 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
         self._embedding_names_by_table = get_embedding_names_by_table(configs)
         self._use_gather_select, self._use_gather_select_per_sharding = False, None
         # A graph cannot know where one call's result splits, so it makes a call for each feature.
-        self._feature_tables = plan.feature_tables
         self._feature_plans = [
             plan._replace(
                 tables=[plan.tables[table]], feature_tables=[0], pooling=["none"], keys=[key]
@@ -161,7 +203,7 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
     def _look_up_at_once(self, features: Any) -> dict[str, Any]:
         lookup, keys = self._lookup(), features.keys()
         lengths, ids, _ = lookup.select(keys, features.values(), features.lengths(), None)
-        rows = lookup(ids, None, None, lengths)
+        rows = self._call(lookup, ids, None, None, lengths)
         lengths = torch.as_tensor(lengths).view(len(self._keys), -1)
         sizes = lengths.sum(1).tolist()
         all_ids = (
@@ -172,23 +214,25 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         features = maybe_td_to_kjt(features, None)
-        if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
-            if _is_plain(features):
+        if not is_scripting():
+            if _is_plain(features) and self._is_one_call():
                 return self._look_up_at_once(features)
+            if self._leaves_the_graph():
+                return uncompiled(self.forward)(features)
         by_key = features.to_dict()
-        tables: list[Tensor] = []
-        formats: list[list[int]] = []
-        for holder in self.embeddings.values():
-            stored, format, _ = holder._operands()
-            tables.append(stored)
-            formats.append(format)
         result: dict[str, JaggedTensor] = {}
-        for at, table in enumerate(self._feature_tables):
-            feature, plan = by_key[self._inputs[at]], self._feature_plans[at]
-            rows = torch.ops.pyembed.table_batch(
-                [tables[table]], formats[table], plan, feature.values(), feature.offsets(), None
-            )
-            result[self._keys[at]] = self._jagged(rows, feature.lengths(), feature.values())
+        for number, holder in enumerate(self.embeddings.values()):
+            stored, format, _ = holder._operands()
+            for at, table in enumerate(self._feature_tables):  # which are in the tables' order
+                if table == number:
+                    bags, plan = by_key[self._inputs[at]], self._feature_plans[at]
+                    if self._is_trainable and len(format) == 0:
+                        rows = holder(bags.values()).float()
+                    else:
+                        rows = torch.ops.pyembed.table_batch(
+                            [stored], format, plan, bags.values(), bags.offsets(), None
+                        )
+                    result[self._keys[at]] = self._jagged(rows, bags.lengths(), bags.values())
         return result
 
 

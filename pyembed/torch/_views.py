@@ -35,10 +35,20 @@ def view_rows(stored: torch.Tensor | Array, row_format: Sequence[int]) -> Table 
     )
 
 
+def address_of(tensor: torch.Tensor) -> int | None:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.data_ptr() if is_plain and tensor.numel() else None
+
+
+def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for tensors on the same values, as two Parameters made from one tensor are."""
+    return address_of(tensor) or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
+
+
 class View:
     """A tensor as `rows` for the kernels. It keeps that memory alive, but not the tensor."""
 
-    __slots__ = ("_anchor", "_layout", "is_given", "rows")
+    __slots__ = ("_anchor", "_layout", "batches", "is_given", "rows")
 
     def __init__(
         self, tensor: torch.Tensor, row_format: Sequence[int] = (), rows: Table | None = None
@@ -48,6 +58,7 @@ class View:
         self._anchor = Anchor(alias, "weight")
         self._layout = alias.shape, alias.stride(), alias.dtype
         self.is_given = rows is not None
+        self.batches: dict[Any, Any] = {}  # TableBatches over the rows, by their settings
         # Over an array, since callers ask `shows`; a Table over a tensor would check once more.
         self.rows = view_rows(as_array(alias, "weight"), row_format) if rows is None else rows
 

@@ -125,3 +125,20 @@ def saved(value):
 
 def opened(data):
     return torch.load(io.BytesIO(data), weights_only=False)
+
+
+def loss_of(result):
+    """A sum in which every value has a factor of its own."""
+    if isinstance(result, dict):
+        return sum(loss_of(rows.values()) for rows in result.values())
+    values = result.values() if isinstance(result, torchrec.KeyedTensor) else result
+    return (values * torch.arange(values.numel()).view(values.shape).cos().to(values.dtype)).sum()
+
+
+def gradients_of(module, *inputs):
+    """The result, and dense gradients for each parameter and input that asks for one."""
+    given = [x.weights() if isinstance(x, torchrec.KeyedJaggedTensor) else x for x in inputs]
+    leaves = [x for x in (*module.parameters(), *given) if x is not None and x.requires_grad]
+    result = module(*inputs)
+    found = torch.autograd.grad(loss_of(result), leaves)
+    return outputs_of(result), [each.to_dense() for each in found]
