@@ -3,7 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -132,7 +132,7 @@ def _resized(state: Tensor | None, zeros: Tensor) -> Tensor:
 class _Pending:
     """The calls that one backward has reached. It lives as long as that backward does."""
 
-    _by_backward: "weakref.WeakValueDictionary[int, _Pending]" = weakref.WeakValueDictionary()
+    _by_backward: ClassVar[Any] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self.calls: list[tuple[Call, Tensor]] = []

@@ -79,7 +79,7 @@ class BatchedLookup:
     """A TableBatch over tensors: the tables, and after them the index remappings."""
 
     def __init__(self, plan: Plan, views: list[View]) -> None:
-        self.views, self._keys, self._prunes = Views(views), list(plan.keys), plan.prunes
+        self.views, self._keys = Views(views), list(plan.keys)
         rows = self.views.rows
         remapped = [plan.tables[number] for number in plan.remapped]
         is_named = len(set(plan.keys)) == len(plan.feature_tables)
@@ -91,19 +91,13 @@ class BatchedLookup:
             dtype=plan.dtype,
             index_remapping=dict(zip(remapped, rows[len(plan.tables) :], strict=True)),
             on_bad_index=plan.on_bad_index,
+            on_missing="prune" if plan.prunes else "raise",
         )
 
     def __call__(
         self, indices: Any, offsets: Any, weights: Any, lengths: Any = None
     ) -> torch.Tensor:
         refuse_gradients(weights)
-        if not self._prunes:
-            indices = as_integers(indices, "indices", IndexError)
-            if indices.size and indices.flat[position := indices.argmin()] < 0:
-                raise IndexError(
-                    f"indices[{position}] = {indices.flat[position]} is out of range: only a "
-                    "module that FBGEMM quantised takes -1 for a pruned entry"
-                )
         return to_tensor(self.batch(indices, offsets, weights, lengths=lengths))
 
     def select(self, keys: list[str], ids: Any, lengths: Any, weights: Any) -> tuple[Any, Any, Any]:

@@ -192,7 +192,7 @@ def test_minus_one_is_an_error_unless_fbgemm_took_it(build, format):
     ours = convert(build(), format)
     ours(features(0, 1, 2, 3, -1))
     for bad in -1, -2, 10:
-        with pytest.raises(IndexError, match=f"= {bad} .*out of range"):
+        with pytest.raises(IndexError, match=f"= {bad} .*table .t[01]."):
             ours(features(0, bad, 2, 3, 4))
     theirs = bag_collection(dtype=torch.qint8)
     assert_same(convert(theirs)(features(0, -1, 2, 3, 4)), theirs(features(0, -1, 2, 3, 4)))
