@@ -79,7 +79,9 @@ class ManyTables(torch.nn.Module):
             indices, offsets, weights.detach() if needs_gradient(weights) else weights, lengths
         )
         bags, holders = (indices, offsets, weights, lengths), self._holders().values()
-        return _fused.record(result, lookup.batch, lookup.views, self._operands()[0], holders, bags)
+        tensors = [holder._rows() for holder in holders]
+        tensors += [h.index_remapping for h in holders if "index_remapping" in h._buffers]
+        return _fused.record(result, lookup.batch, lookup.views, tensors, holders, bags)
 
     def _operands(self) -> tuple[list[Tensor], list[int]]:
         """The tables as the operators take them."""

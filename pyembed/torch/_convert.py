@@ -190,10 +190,10 @@ class _Conversion:
                 if method != own.method or not _agree(options, own._options):
                     self.warnings.append(f"{name} keeps the settings of its own {own!r}")
         trainers = Trainers(names, method, options)
-        fused = {old for old, new in self._replaced.items() if (new or old) in trainers.tables}
+        fused: set[Any] = {old for old, new in self._replaced.items() if (new or old) in trainers.tables}
         others = _losses.floats_that_stay(self._tree, fused | set(self._quantized))
         for table in fused:
-            if other := others.get(address_of(table.weight)):  # type: ignore[arg-type]
+            if other := others.get(address_of(table.weight)):
                 raise ValueError(
                     f"cannot convert {self._name(table)}: it is tied to {other}, whose gradient "
                     "optimizer= would not see; use trainable=True, or skip it"

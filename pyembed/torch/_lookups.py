@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._args.arrays import Array, as_array, as_integers
+from .._args.arrays import Array, as_array
 from .._batched.batch import TableBatch
 from .._ops.jagged import permute_features
 from .._ops.lookup import embedding, embedding_bag

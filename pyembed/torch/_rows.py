@@ -1,6 +1,5 @@
 """How a module holds, saves and loads one table."""
 
-import copy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,10 +8,11 @@ import torch
 from .._args.arrays import Array, as_array, as_int
 from .._ops.lookup import embedding
 from .._table.formats import FORMATS
+from .._table.live import LiveTable, _LiveSlice, _snapshot
 from .._table.table import Table
 from ._lookups import computed_as
 from ._tensors import borrow, to_tensor
-from ._views import View, describe, view_rows
+from ._views import LIVE_TABLES, View, describe, view_rows
 
 STATE_PREFIX = "optimizer_"  # of the buffers that hold a fused optimiser's state
 _STATE = frozenset(STATE_PREFIX + name for name in ("step", "sum", "exp_avg", "exp_avg_sq"))
@@ -37,6 +37,7 @@ def _repoint(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """`old` on the memory of `new`, wherever torch allows it, so that its sharers follow."""
     if (old.device, old.is_inference()) != (new.device, new.is_inference()):
         return new.detach()
+    LIVE_TABLES.pop(old, None)
     old.data = new
     return old
 
@@ -84,6 +85,9 @@ class StoredRows(torch.nn.Module):
                 raise ValueError(f"padding_idx={padding_idx} is out of range for {len(rows)} rows")
             self.padding_idx %= len(rows)
         self.__dict__.update(_TORCH_SETTINGS | _UNTRAINED)
+        if isinstance(rows, LiveTable | _LiveSlice):
+            LIVE_TABLES[self._rows()] = rows
+            del self.num_embeddings  # it grows, so __getattr__ gives it
 
     def _rows(self) -> torch.Tensor:
         """The stored tensor, without the cost of Module.__getattr__."""
@@ -123,6 +127,8 @@ class StoredRows(torch.nn.Module):
                 f"a quantised {type(self).__name__} has no float weight; use its `table`, or give "
                 "convert the format None for this module"
             )
+        if name == "num_embeddings" and self.__dict__.get("_row_format"):
+            return len(LIVE_TABLES.get(self._rows(), self._rows()))
         return super().__getattr__(name)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
@@ -149,14 +155,21 @@ class StoredRows(torch.nn.Module):
         self._release_old_rows()
         return self
 
+    def _live_snapshot(self) -> dict[str, torch.Tensor]:
+        """What to save in place of `packed`, if that stands for a LiveTable."""
+        live = LIVE_TABLES.get(self._rows())
+        return {} if live is None else {"packed": to_tensor(_snapshot(live).packed)}
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_view": None}  # type: ignore[no-untyped-call]
+        own = {"_view": None, "_buffers": self._buffers | self._live_snapshot()}
+        return {**super().__getstate__(), **own}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**_TORCH_SETTINGS, **_UNTRAINED, "_view": None, **state})  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: rows for name, rows in self._live_snapshot().items()})
         if self._saves_placeholder:
             destination[prefix + "weight"] = torch.zeros(_PLACEHOLDER_SHAPE)
 
@@ -175,6 +188,8 @@ class StoredRows(torch.nn.Module):
 
     def _check_state(self, state: dict[str, Any], prefix: str) -> None:
         key, own = prefix + self._rows_name, self._rows()
+        if own in LIVE_TABLES:  # it may have grown
+            own.data = borrow(LIVE_TABLES[own].packed)
         rows, row_format = state.get(key), state.get(prefix + "row_format")
         if rows is not None or (row_format is not None and self._row_format):
             saved = () if row_format is None else tuple(torch.as_tensor(row_format).tolist())
@@ -215,7 +230,8 @@ class StoredRows(torch.nn.Module):
             errors.append(refusal)
             return
         # torch loads in place, so it gets a twin with new buffers. Readers see them once whole.
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
         borrowed = {n: b for n, b in self._buffers.items() if n in _BORROWED and b is not None}
         with torch.inference_mode(False):
             twin._buffers = self._buffers | {n: torch.empty_like(b) for n, b in borrowed.items()}

@@ -8,11 +8,15 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._args.arrays import Array, as_array
 from .._args.tensors import Anchor
 from .._table.formats import FORMATS, LAYOUTS
 from .._table.table import Table
+
+# The tensors that stand for a LiveTable. A graph hands its operator no more than the tensor.
+LIVE_TABLES: Any = WeakIdKeyDictionary()
 
 
 def describe(table: Table) -> tuple[int, ...]:
@@ -54,6 +58,7 @@ class View:
         self, tensor: torch.Tensor, row_format: Sequence[int] = (), rows: Table | None = None
     ) -> None:
         """`rows` is the Table that `tensor` was made from, if there is one."""
+        rows = LIVE_TABLES.get(tensor, rows)
         alias = tensor.data  # holds the GIL, unlike detach(), so no load can swap it meanwhile
         self._anchor = Anchor(alias, "weight")
         self._layout = alias.shape, alias.stride(), alias.dtype

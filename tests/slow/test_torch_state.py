@@ -4,6 +4,7 @@ import copy
 import io
 import threading
 
+import numpy as np
 import pytest
 import torch
 from helpers import W
@@ -159,3 +160,26 @@ def test_a_collection_loads_all_of_its_tables_or_none(format):
     assert_same(module(features), before)
     module.load_state_dict(state)
     assert_same(module(features), source(features))
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [lambda m: m, torch.fx.symbolic_trace, torch.compile(backend="aot_eager", fullgraph=True)],
+    ids=["eager", "fx", "compile"],
+)
+def test_a_module_follows_a_live_table(trace):
+    live = pe.LiveTable(pe.quantize(W, "int8"))
+    module = Embedding(live)
+    traced = trace(module.share_memory())
+    assert traced(torch.tensor([1, 2]))[:, 0].tolist() == [10, 100]
+    live.append(np.full((100_000, 8), 7.0))
+    live.update(1, np.full(8, 5.0))
+    ids = torch.tensor([1, 100_003])
+    assert traced(ids)[:, 0].tolist() == [5, 7]
+    assert module.table is live and module.num_embeddings == 100_004
+
+    copied, state = opened(saved(module)), module.state_dict()
+    live.update(1, np.full(8, 6.0))
+    assert (copied(ids)[:, 0].tolist(), copied.num_embeddings) == ([5, 7], 100_004)
+    module.load_state_dict(state)
+    assert (traced(ids)[0, 0], live.dequantize()[1, 0]) == (5, 6)
