@@ -190,7 +190,9 @@ class _Conversion:
                 if method != own.method or not _agree(options, own._options):
                     self.warnings.append(f"{name} keeps the settings of its own {own!r}")
         trainers = Trainers(names, method, options)
-        fused: set[Any] = {old for old, new in self._replaced.items() if (new or old) in trainers.tables}
+        fused: set[Any] = {
+            old for old, new in self._replaced.items() if (new or old) in trainers.tables
+        }
         others = _losses.floats_that_stay(self._tree, fused | set(self._quantized))
         for table in fused:
             if other := others.get(address_of(table.weight)):
