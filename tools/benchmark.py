@@ -61,7 +61,7 @@ def _draw(records: list[dict[str, Any]], isas: list[str], path: Path) -> None:
     from chart import draw
 
     rows: report.Rows = {}
-    for record in records:
+    for record in (record for record in records if record["speed_up"]):
         spans = rows.setdefault(f"{record['operator']}({record['case']})", [])
         spans.append((record["speed_up"], record["speed_up"]))
     draw(rows, isas, path)

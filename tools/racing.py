@@ -86,6 +86,8 @@ def keep_freed_memory() -> None:
 
 
 def _peers(job: Job, threads: int, wanted: Collection[str]) -> dict[str, Contender]:
+    if job.peer is None:
+        return {}
     import torch
 
     keep_freed_memory()

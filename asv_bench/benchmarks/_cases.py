@@ -39,7 +39,7 @@ class Job:
     inputs: Sequence[Any]
     items: int  # rows or elements, for each call
     bytes_moved: int
-    peer: Callable[[], Call]  # imports the peer when asked
+    peer: Callable[[], Call] | None = None  # imports the peer when asked
     numpy: Callable[[], Call] | None = None
     agree: Callable[[Any, Any], bool] = close
     fetched_rows: Any = None  # the bytes that the inputs index, if memory sets the pace
