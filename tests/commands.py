@@ -28,9 +28,9 @@ def refusal(command):
     result = CliRunner().invoke(main, command, catch_exceptions=False)
     assert result.exit_code, result.output
     assert files_here() == before
-    (line,) = result.stderr.splitlines()
+    (line,) = result.output.splitlines()
     assert line.isprintable()
-    assert result.stdout.replace("\n", "").isprintable()
+    assert not result.stdout
     return line
 
 

@@ -145,8 +145,15 @@ def quantize(
     """
     if more_names and not names:
         raise click.UsageError(f"unexpected argument {more_names[0]!r}; put --tensor before names")
+    choices: list[str] = []  # told with the result, so that a failure stays one line
     request = Request(
-        names + more_names, list(formats.by_pattern), set(ignore), key, encoding, tell, warn
+        names + more_names,
+        list(formats.by_pattern),
+        set(ignore),
+        key,
+        encoding,
+        choices.append,
+        warn,
     )
     with unwinding_at_signals(), replacing(dest) as file:
         matrices = open_source(source, dest, request)
@@ -167,6 +174,8 @@ def quantize(
             outcomes = _quantize_all(source, matrices, kinds, spool)
             tables = {name: outcome.table for name, outcome in outcomes.items()}
             write(file, dest, tables | keys, {})
+    for choice in choices:
+        tell(choice)
     _report(matrices, outcomes)
     for name, vocabulary in keys.items():
         tell(f"The {len(vocabulary):,} keys are in the vocabulary {name}.")
