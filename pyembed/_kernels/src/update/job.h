@@ -13,7 +13,7 @@
 
 enum {
     PE_PIECE_KEYS = 256,    /* a row with more keys is hot, and is summed in pieces of this many */
-    PE_SUM_COLUMNS = 65536, /* a wider row's sum does not fit in a task's scratch */
+    PE_SUM_COLUMNS = 32768, /* a wider row's sum does not fit in a task's scratch */
     PE_DIGIT_BITS = 11,
     PE_WIDEST_LANES = 16,
 };
@@ -123,7 +123,7 @@ typedef struct pe_backward {
     int64_t num_pieces;
     uint8_t *partial_sums;
     int64_t *digit_counts;
-    float *wide_sums; /* one of wide_columns for each of num_threads, if a table needs them */
+    float *wide_sums; /* two of wide_columns for each of num_threads, if a table needs them */
     int64_t wide_columns;
     float limit; /* for PE_CHECK */
 } pe_backward;

@@ -13,20 +13,23 @@ typedef struct {
 } update_kind;
 
 typedef struct {
+    const void *values; /* to be multiplied by `factor` */
+    float factor, rate;
+} scaled_gradient;
+
+typedef struct {
     uint8_t *values;
     float *state[2];
-    const void *gradient; /* to be multiplied by `factor` */
-    float factor;
-    float rate;
-    uint32_t noise;
+    scaled_gradient gradient;
+    uvec counters; /* of the noise, for the next columns */
 } row_update;
 
 PE_INLINE int matrices_of(pe_method method) {
     return method == PE_ADAM ? 2 : method == PE_ADAGRAD ? 1 : 0;
 }
 
-PE_INLINE vec gradient_at(const row_update *row, columns c) {
-    return load_columns(PE_ROW_F32, row->gradient, c) * row->factor;
+PE_INLINE vec gradient_at(const scaled_gradient *gradient, columns c) {
+    return load_columns(PE_ROW_F32, gradient->values, c) * gradient->factor;
 }
 
 /* Moves a running mean towards `value`, and returns it. */
@@ -37,9 +40,9 @@ PE_INLINE vec update_mean(float *means, columns c, vec value, float forget) {
     return mean;
 }
 
-PE_INLINE void update_columns(update_kind kind, const pe_rule *rule, const row_update *row,
-                              columns c) {
-    vec direction = gradient_at(row, c);
+/* A row's columns must come in order. */
+PE_INLINE void update_columns(update_kind kind, const pe_rule *rule, row_update *row, columns c) {
+    vec direction = gradient_at(&row->gradient, c);
     if (kind.method == PE_ADAGRAD) {
         const vec sum = vec_fma(direction, direction, load_columns(PE_ROW_F32, row->state[0], c));
         store_columns(PE_ROW_F32, row->state[0], c, sum);
@@ -51,13 +54,13 @@ PE_INLINE void update_columns(update_kind kind, const pe_rule *rule, const row_u
                     (vec_sqrt(square) + rule->eps);
     }
     const vec kept = load_columns(kind.format, row->values, c) * rule->keep;
-    vec values = vec_fma(direction, vec_splat(-row->rate), kept);
+    vec values = vec_fma(direction, vec_splat(-row->gradient.rate), kept);
     if (kind.stochastic)
-        values = round_stochastically(kind.format, values, noise_of_columns(row->noise, c.first));
+        values = round_stochastically(kind.format, values, next_noise(&row->counters));
     store_columns(kind.format, row->values, c, values);
 }
 
-PE_INLINE float sum_of_squares(const row_update *row, int64_t dim) {
+PE_INLINE float sum_of_squares(const scaled_gradient *row, int64_t dim) {
     vec even = vec_splat(0), odd = even;
     int64_t c = 0;
     for (; c + 2 * LANES <= dim; c += 2 * LANES) {
@@ -77,21 +80,31 @@ PE_INLINE float sum_of_squares(const row_update *row, int64_t dim) {
     return vec_total(even + odd);
 }
 
+PE_INLINE scaled_gradient with_rate(update_kind kind, const pe_rule *rule, const pe_target *target,
+                                    int64_t number, pe_source source) {
+    scaled_gradient gradient = {source.gradient, source.factor, rule->rate};
+    if (kind.method != PE_ROWWISE_ADAGRAD) return gradient;
+    const int64_t dim = target->rows.dim;
+    const float sum = target->state[0][number] += sum_of_squares(&gradient, dim) * (1.0f / dim);
+    gradient.rate /= __builtin_sqrtf(sum) + rule->eps;
+    return gradient;
+}
+
 PE_INLINE void update_row(update_kind kind, const pe_rule *rule, const pe_target *target,
-                          int64_t number, const void *gradient, float factor) {
+                          int64_t number, scaled_gradient gradient) {
     const int64_t dim = target->rows.dim;
     row_update row = {.values = target->rows.data + number * target->rows.stride,
-                      .gradient = gradient,
-                      .factor = factor,
-                      .rate = rule->rate};
+                      .gradient = gradient};
     PE_UNROLL for (int m = 0; m < matrices_of(kind.method); m++) row.state[m] =
         target->state[m] + number * dim;
-    if (kind.stochastic) row.noise = noise_of_row(target->noise, number);
-    if (kind.method == PE_ROWWISE_ADAGRAD) {
-        const float sum = target->state[0][number] += sum_of_squares(&row, dim) * (1.0f / dim);
-        row.rate /= __builtin_sqrtf(sum) + rule->eps;
+    if (kind.stochastic) row.counters = first_counters(target->noise, number);
+    enum { UNROLLED = WANTS_SPECIAL_LOOPS ? 4 : 1 };
+    int64_t c = 0;
+    for (; UNROLLED > 1 && c + UNROLLED * LANES <= dim; c += UNROLLED * LANES) {
+        PE_UNROLL for (int v = 0; v < UNROLLED; v++)
+            update_columns(kind, rule, &row, whole_columns(c + v * LANES));
     }
-    for (int64_t c = 0; c < in_whole_vectors(dim); c += LANES)
+    for (; c < in_whole_vectors(dim); c += LANES)
         update_columns(kind, rule, &row, whole_columns(c));
     if (dim & (LANES - 1)) update_columns(kind, rule, &row, last_columns(dim));
 }

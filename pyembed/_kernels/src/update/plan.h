@@ -152,7 +152,7 @@ static inline double lay_out(pe_backward *job, void *memory) {
     job->sources = reserve(&room, job->num_sources + job->num_pieces, sizeof(pe_source));
     job->extremes = reserve(&room, 1, sizeof(pe_extremes));
     job->digit_counts = reserve(&room, job->num_threads, sizeof(int64_t) << PE_DIGIT_BITS);
-    job->wide_sums = reserve(&room, job->num_threads, 4.0 * job->wide_columns);
+    job->wide_sums = reserve(&room, 2 * job->num_threads, 4.0 * job->wide_columns);
     return room.used;
 }
 

@@ -3,19 +3,22 @@
 
 #include "update/columns.h"
 
+#define COLUMN_STEP 0x9e3779b9u
+
 /* The noise is a hash of the step, the table, the row and the column, so it does not depend on
    which thread has the row, nor on how many lanes it has. */
-PE_INLINE uint32_t noise_of_row(uint64_t seed, uint64_t row) {
+PE_INLINE uvec first_counters(uint64_t seed, uint64_t row) {
     uint64_t mixed = (seed ^ row) * 0x9e3779b97f4a7c15u;
     mixed = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93u;
-    return (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9u >> 32;
+    mixed = (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9u;
+    return (uvec)lane_numbers() * COLUMN_STEP + (uint32_t)(mixed >> 32);
 }
 
 /* The high bits are the good ones. */
-PE_INLINE uvec noise_of_columns(uint32_t row_noise, int64_t first) {
-    const uint32_t step = 0x9e3779b9;
-    const uvec counter = (uvec)lane_numbers() * step + (row_noise + (uint32_t)first * step);
-    return (counter ^ counter >> 15) * 0x2c1b3c6du;
+PE_INLINE uvec next_noise(uvec *counters) {
+    const uvec noise = (*counters ^ *counters >> 15) * 0x2c1b3c6du;
+    *counters += LANES * COLUMN_STEP;
+    return noise;
 }
 
 PE_INLINE vec drop_bits(vec values, uvec noise, int bits) {

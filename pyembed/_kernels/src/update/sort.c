@@ -3,7 +3,14 @@
 #include "simd/isa.h"
 #include "update/job.h"
 
-enum { FEW_KEYS = 24 };
+enum { FEW_KEYS = 24, SCRATCH_KEYS = 56 * 1024 };
+
+typedef struct {
+    int64_t counts[1 << PE_DIGIT_BITS], places[1 << PE_DIGIT_BITS];
+    uint64_t keys[SCRATCH_KEYS];
+} sort_scratch;
+
+_Static_assert(sizeof(sort_scratch) <= PE_SCRATCH_BYTES, "scratch is too small");
 
 static void sort_by_insertion(uint64_t *keys, int64_t count) {
     for (int64_t next = 1; next < count; next++) {
@@ -34,21 +41,25 @@ PE_INLINE void move_by_digit(const uint64_t *restrict keys, span range, int shif
     }
 }
 
-static void sort_alone(pe_target *target, int source_bits, int64_t *scratch) {
+static void sort_alone(pe_target *target, int source_bits, sort_scratch *scratch) {
     if (target->num_keys <= FEW_KEYS) return sort_by_insertion(target->keys, target->num_keys);
     const int bits = digit_bits_for(target), end = source_bits + target->row_bits;
     const span all = {0, target->num_keys};
-    int64_t *counts = scratch, *places = scratch + (1 << bits);
-    count_digits(target->keys, all, source_bits, bits, counts);
+    /* The scratch stays in cache from one table to the next. */
+    uint64_t *from = target->keys, *to = all.end <= SCRATCH_KEYS ? scratch->keys : target->spare;
+    count_digits(from, all, source_bits, bits, scratch->counts);
     for (int shift = source_bits; shift < end; shift += bits) {
-        for (int64_t digit = 0, before = 0; digit < 1 << bits; before += counts[digit++])
-            places[digit] = before;
+        for (int64_t digit = 0, before = 0; digit < 1 << bits; before += scratch->counts[digit++])
+            scratch->places[digit] = before;
         if (shift + bits < end)
-            move_by_digit(target->keys, all, shift, bits, places, target->spare, counts);
+            move_by_digit(from, all, shift, bits, scratch->places, to, scratch->counts);
         else
-            move_by_digit(target->keys, all, shift, bits, places, target->spare, NULL);
-        swap_keys(target);
+            move_by_digit(from, all, shift, bits, scratch->places, to, NULL);
+        uint64_t *const sorted = to;
+        to = from, from = sorted;
     }
+    if (from == scratch->keys) memcpy(target->keys, from, all.end * sizeof *from);
+    if (from == target->spare) swap_keys(target);
 }
 
 /* A target belongs to the task in whose share of all the keys it starts. */

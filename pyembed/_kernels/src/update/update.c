@@ -5,8 +5,9 @@
 enum { WINDOW_KEYS = 1024, MOST_KEYS = WINDOW_KEYS + PE_PIECE_KEYS };
 
 typedef struct {
-    float sum[PE_SUM_COLUMNS];
+    float sums[2 * PE_SUM_COLUMNS];
     int64_t rows[MOST_KEYS + PE_MAX_DISTANCE];
+    pe_source sources[MOST_KEYS + SOURCE_DISTANCE + 1];
     int32_t firsts[MOST_KEYS + 1];
 } update_scratch;
 
@@ -18,10 +19,11 @@ typedef struct {
     const pe_target *target;
     summer summer;
     const uint64_t *keys;
-    const int32_t *firsts; /* each row's first key, and the end of the last */
-    const int64_t *rows;   /* with PE_MAX_DISTANCE more, to prefetch */
+    const int32_t *firsts;    /* each row's first key, and the end of the last */
+    const int64_t *rows;      /* with PE_MAX_DISTANCE more, to prefetch */
+    const pe_source *sources; /* each row's first, and some more to prefetch */
     int64_t count;
-    float *sum;
+    float *sums;   /* room for two */
     bool is_first; /* nothing has prefetched its first rows */
 } window;
 
@@ -35,33 +37,42 @@ PE_INLINE void prefetch_update(pe_method method, cache_level to, const pe_target
         prefetch_row(to, (uintptr_t)target->state[m] + row * state_bytes, state_bytes);
 }
 
+/* A row's gradient and rate are found while the row before it is updated. */
 PE_INLINE void update_window(update_kind kind, const window *shared) {
     /* Copies, which the stores to rows cannot be taken to change. */
     const window w = *shared;
     const pe_target target = *w.target;
     const pe_rule rule = w.job->rule;
     const pe_tuning *tuning = w.job->tuning;
-    const int64_t bytes = target.rows.row_bytes + matrices_of(kind.method) * 4 * target.rows.dim;
+    const int64_t dim = target.rows.dim;
+    const int64_t bytes = target.rows.row_bytes + matrices_of(kind.method) * 4 * dim;
     const int direct = bytes > 2 * LINE ? tuning->wide_direct_distance : tuning->direct_distance;
-    const int distance = distance_for(direct ? direct : tuning->memory_distance, bytes);
+    /* Each row takes about twice as long as in a lookup. */
+    const int distance = distance_for(direct ? direct : tuning->memory_distance, bytes) / 2;
     const bool always_sums = target.has_max || rule.l2 != 0;
-    for (int64_t i = w.is_first ? -distance : 0; i < w.count; i++) {
+    scaled_gradient ready = {0};
+    for (int64_t i = w.is_first ? -distance : 0; i <= w.count; i++) {
         if (direct)
             prefetch_update(kind.method, TO_L1, &target, w.rows[i + distance]);
         else
             prefetch_update(kind.method, TO_L2, &target, w.rows[i + distance]);
         if (i < 0) continue;
-        const uint64_t *keys = w.keys + w.firsts[i];
-        const int64_t num_keys = w.firsts[i + 1] - w.firsts[i];
-        pe_source source = *source_of(&w.summer, keys);
-        if (num_keys > 1 || always_sums) {
-            sum_sources(&shared->summer, keys, num_keys, w.sum);
-            if (rule.l2 != 0) add_scaled_row(kind.format, &target.rows, w.rows[i], rule.l2, w.sum);
-            source = (pe_source){w.sum, 1, 0};
-        } else {
-            prefetch_row(TO_L1, later_gradient(&w.summer, keys), 4 * target.rows.dim);
+        prefetch_row(TO_L1, (uintptr_t)w.sources[i + SOURCE_DISTANCE].gradient, 4 * dim);
+        scaled_gradient next = ready;
+        if (i < w.count) {
+            const int64_t num_keys = w.firsts[i + 1] - w.firsts[i];
+            pe_source source = w.sources[i];
+            if (num_keys > 1 || always_sums) {
+                float *sum = w.sums + (i & 1) * padded_columns(dim);
+                sum_sources(&shared->summer, w.keys + w.firsts[i], num_keys, sum);
+                if (rule.l2 != 0)
+                    add_scaled_row(kind.format, &target.rows, w.rows[i], rule.l2, sum);
+                source = (pe_source){sum, 1, 0};
+            }
+            next = with_rate(kind, &rule, &target, w.rows[i], source);
         }
-        update_row(kind, &rule, &target, w.rows[i], source.gradient, source.factor);
+        if (i) update_row(kind, &rule, &target, w.rows[i - 1], ready);
+        ready = next;
     }
 }
 
@@ -97,8 +108,8 @@ static void emit_window(const window *w) {
 
 static pe_outcome check_window(const window *w) {
     for (int64_t i = 0; i < w->count; i++) {
-        sum_sources(&w->summer, w->keys + w->firsts[i], w->firsts[i + 1] - w->firsts[i], w->sum);
-        const uint32_t largest = largest_lane(largest_bits(w->sum, w->summer.dim, (uvec){0}));
+        sum_sources(&w->summer, w->keys + w->firsts[i], w->firsts[i + 1] - w->firsts[i], w->sums);
+        const uint32_t largest = largest_lane(largest_bits(w->sums, w->summer.dim, (uvec){0}));
         if (largest > LOAD_AS(uint32_t, &w->job->limit))
             return (pe_outcome){PE_BAD_ROW, w->rows[i]};
     }
@@ -129,6 +140,16 @@ PE_INLINE int64_t list_rows(const uint64_t *keys, int bits, span range, int64_t 
     return count;
 }
 
+/* Read together, their cache misses overlap. */
+PE_INLINE void list_sources(const window *w, pe_source *sources) {
+    for (int64_t i = 0; i < w->count; i++)
+        sources[i] = *source_of(&w->summer, w->keys + w->firsts[i]);
+    const uint64_t *last = w->keys + w->firsts[w->count] - 1;
+    for (int64_t i = 0; i <= SOURCE_DISTANCE; i++)
+        sources[w->count + i] =
+            *source_of(&w->summer, last + min64(i + 1, w->summer.last_key - last));
+}
+
 static pe_outcome update_range(const pe_backward *job, const pe_target *target, span range,
                                pe_task task) {
     update_scratch *scratch = task.scratch;
@@ -138,7 +159,9 @@ static pe_outcome update_range(const pe_backward *job, const pe_target *target, 
     window w = {.job = job, .target = target, .summer = summer_for(job, target), .is_first = true};
     w.firsts = scratch->firsts;
     w.rows = scratch->rows;
-    w.sum = job->wide_columns ? job->wide_sums + task.index * job->wide_columns : scratch->sum;
+    w.sources = scratch->sources;
+    w.sums =
+        job->wide_columns ? job->wide_sums + 2 * task.index * job->wide_columns : scratch->sums;
     for (int64_t at = next_row_start(target, bits, range.begin); at < end; w.is_first = false) {
         const int64_t stop = next_row_start(target, bits, min64(at + WINDOW_KEYS, end));
         w.keys = target->keys + at;
@@ -150,6 +173,7 @@ static pe_outcome update_range(const pe_backward *job, const pe_target *target, 
             const pe_outcome outcome = check_window(&w);
             if (outcome.status) return outcome;
         } else {
+            list_sources(&w, scratch->sources);
             loops[job->rule.method][format][job->rule.stochastic && format != PE_ROW_F32](&w);
         }
     }
