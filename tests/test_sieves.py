@@ -112,8 +112,8 @@ def test_the_widest_rows(isa, rng, name, fmt):
 
 @pytest.mark.parametrize("kind", KINDS, ids=KIND_NAMES)
 def test_large_searches_are_sieved(rng, kind):
-    table, queries = random_table(rng, kind, 4000, 16), rng.standard_normal((20, 16))
-    for count in [1, 20] if "int" in kind[0] else [20]:
+    table, queries = random_table(rng, kind, 4000, 16), rng.standard_normal((30, 16))
+    for count in [1, 30] if "int" in kind[0] else [30]:
         with sieve() as probe:
             pe.top_k(queries[:count], table, 5)
         assert probe.discarded > 0.9 * count * 4000

@@ -79,7 +79,7 @@ def test_random_searches(isa, rng, kind):
         table = random_table(rng, kind, int(rng.choice([3, count])), dim)
         picks = rng.integers(0, len(table), count)
         table = table[picks] if isinstance(table, np.ndarray) else table.take(picks)
-        queries = rng.standard_normal((rng.choice([1, 2, 5, 17]), dim), np.float32)
+        queries = rng.standard_normal((rng.choice([1, 2, 5, 25]), dim), np.float32)
         k, metric = int(rng.choice([1, 7, 60, 900])), str(rng.choice(METRICS))
         given = {"bias": rng.integers(0, 3, count) if rng.random() < 0.3 else None}
         each = dict(given)

@@ -1,9 +1,26 @@
-/* New entries wait until there are an eighth as many as the best, and are then sorted and merged
+/* New entries wait until there are a quarter as many as the best, and are then sorted and merged
    in. That costs O(log k) each for any k, and leaves the best in order. */
 
 #include "search/best.h"
 
-enum { INSERTION_SORT_MOST = 8 };
+enum { INSERTION_SORT_MOST = 4 };
+
+/* Makes a float's bits rise with its value, as a signed integer, or undoes that. */
+PE_INLINE int32_t in_order(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+
+/* No score is -0, so equal keys have equal bits. */
+PE_INLINE pe_entry entry_of(float key, int64_t row) {
+    const uint32_t rank = (uint32_t)in_order(LOAD_AS(int32_t, &key)) ^ 1u << 31;
+    return (pe_entry)rank << 64 | ~(uint64_t)row;
+}
+
+PE_INLINE float key_of(pe_entry entry) {
+    const int32_t bits = in_order((uint32_t)(entry >> 64) ^ 1u << 31);
+    return LOAD_AS(float, &bits);
+}
+
+PE_INLINE int64_t row_of(pe_entry entry) { return ~(uint64_t)entry; }
+PE_INLINE bool beats(pe_entry a, pe_entry b) { return a > b; }
 
 static void sort_entries(pe_entry *entries, int64_t count, pe_entry *spare) {
     if (count <= INSERTION_SORT_MOST) {
@@ -32,14 +49,14 @@ PE_INLINE bool holds(const pe_best *best, pe_entry entry) {
     const pe_entry *low = best->entries;
     for (int64_t left = best->count; left > 1; left -= left / 2)
         low += beats(entry, low[left / 2]) ? 0 : left / 2;
-    return best->count && low->row == entry.row;
+    return best->count && *low == entry;
 }
 
 /* A row that is named twice has the same key both times. Returns how many entries are left. */
 static int64_t drop_repeats(const pe_best *best, pe_entry *sorted, int64_t count) {
     int64_t kept = 0;
     for (int64_t i = 0; i < count; i++)
-        if (!(kept && sorted[kept - 1].row == sorted[i].row) && !holds(best, sorted[i]))
+        if (!(kept && sorted[kept - 1] == sorted[i]) && !holds(best, sorted[i]))
             sorted[kept++] = sorted[i];
     return kept;
 }
@@ -62,8 +79,9 @@ static void merge_waiting(const pe_search *job, pe_query *query) {
             entries[old + fresh - 1] = entries[old - 1];
         entries[old + fresh - 1] = entry;
     }
-    if (capacity && best->count == capacity)
-        __atomic_store(&query->bar, &entries[capacity - 1].key, __ATOMIC_RELAXED);
+    if (!capacity || best->count < capacity) return;
+    float bar = key_of(entries[capacity - 1]);
+    __atomic_store(&query->bar, &bar, __ATOMIC_RELAXED);
 }
 
 void PE_VARIANT(offer_rows)(const pe_search *job, pe_query *query, const row_block *block,
@@ -73,13 +91,13 @@ void PE_VARIANT(offer_rows)(const pe_search *job, pe_query *query, const row_blo
     const pe_entry *worst = best->entries + capacity - 1;
     pthread_mutex_lock(&best->lock);
     /* All the ties of a table of equal rows lose at once. */
-    if (best->count == capacity && block->lowest > worst->row)
-        offered &= rows_reaching(block, keys, worst->key, true);
+    if (best->count == capacity && block->lowest > row_of(*worst))
+        offered &= rows_reaching(block, keys, key_of(*worst), true);
     for (; offered; offered &= offered - 1) {
         const int i = __builtin_ctzll(offered);
-        const pe_entry entry = {keys->of[i], block->numbers[i]};
+        const pe_entry entry = entry_of(keys->of[i], block->numbers[i]);
         if (best->count == capacity && !beats(entry, *worst)) continue;
-        if (best->num_slots && *slot_for(best, entry.row) >= 0) continue;
+        if (best->num_slots && *slot_for(best, block->numbers[i]) >= 0) continue;
         best->entries[capacity + best->num_waiting++] = entry;
         if (best->num_waiting == job->waiting_room) merge_waiting(job, query);
     }
@@ -96,9 +114,9 @@ pe_outcome PE_VARIANT(write_best)(const pe_search *job, pe_task task) {
         merge_waiting(job, &job->prepared[i]);
         pthread_mutex_destroy(&best->lock);
         for (int64_t at = 0; at < job->k; at++) {
-            const pe_entry none = {-__builtin_inff(), -1};
+            const pe_entry none = entry_of(-__builtin_inff(), -1);
             const pe_entry entry = at < best->count ? best->entries[at] : none;
-            scores[at] = sign * entry.key, rows[at] = entry.row;
+            scores[at] = sign * key_of(entry), rows[at] = row_of(entry);
         }
     }
     return PE_DONE;

@@ -4,10 +4,6 @@
 
 #include "search/block.h"
 
-PE_INLINE bool beats(pe_entry a, pe_entry b) {
-    return (a.key > b.key) | ((a.key == b.key) & (a.row < b.row));
-}
-
 PE_INLINE float key_sign(pe_metric metric) { return metric == PE_L2 ? -1 : 1; }
 
 PE_INLINE float bar_of(const pe_query *query) {

@@ -233,7 +233,8 @@ static void finish_scores(const pe_search *job, const row_block *block, const ro
         if (is_cosine)
             score =
                 cosines_of(&job->table, block, v * LANES, query, score, facts->lengths.vectors[v]);
-        scores->vectors[v] = bias ? score + vec_load(bias + v * LANES) : score;
+        if (bias) score += vec_load(bias + v * LANES);
+        scores->vectors[v] = score + 0.0f; /* which turns -0 into 0 */
     }
 }
 

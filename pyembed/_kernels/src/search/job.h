@@ -45,11 +45,9 @@ PE_INLINE int64_t bag_begin(const pe_row_bags *bags, int64_t query) {
     return bags->offsets ? bags->offsets[query] : query * bags->size;
 }
 
-/* A key is a score, negated if smaller is better. */
-typedef struct {
-    float key;
-    int64_t row;
-} pe_entry;
+/* A key and a row, as one number that is larger for the better entry. A key is a score, negated if
+   smaller is better. */
+typedef unsigned __int128 pe_entry;
 
 /* A query's best rows so far, which all threads share. */
 typedef struct {

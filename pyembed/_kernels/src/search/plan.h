@@ -11,8 +11,8 @@ enum {
     LEAST_BATCH = 16,
     LEAST_SIEVED_ROWS = 2048, /* fewer do not repay rounding a query */
     SIEVED_ROWS_PER_BEST = 32,
-    PANEL_QUERIES = 4,        /* this many repay laying integer rows out */
-    FLOAT_PANEL_QUERIES = 16, /* and this many, rounding floats as well */
+    PANEL_QUERIES = 6,        /* this many repay laying integer rows out */
+    FLOAT_PANEL_QUERIES = 24, /* and this many, rounding floats as well */
 };
 
 PE_INLINE pe_sieve choose_sieve(const pe_search *job) {
@@ -112,7 +112,7 @@ static inline pe_outcome run_search(pe_search *job, pe_kernel *kernel, pe_runner
     const int64_t size = num_batches ? ceil_div(job->num_queries, num_batches) : 0;
     job->sieve = choose_sieve(job);
     job->capacity = job->k ? min64(job->k, min64(most_candidates(job), job->table.count)) : 0;
-    job->waiting_room = job->k ? 1 + job->capacity / 8 : 0;
+    job->waiting_room = job->k ? 1 + job->capacity / 4 : 0;
     for (int only_checks = checks_first && num_batches > 1; only_checks >= 0; only_checks--) {
         for (int64_t first = 0; first < job->num_queries; first += size) {
             job->batch = (span){first, min64(first + size, job->num_queries)};

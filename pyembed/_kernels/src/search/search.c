@@ -271,7 +271,8 @@ static pe_outcome search_rows(scanner *s, span queries, span positions) {
         const int64_t limit =
             min64(positions.end, table->count - ceil_div(OVERREAD, table->stride));
         const int64_t length = max64(limit - positions.begin, 0) / SCAN_ROWS * SCAN_ROWS;
-        const bool is_streamed = queries.end - queries.begin <= MOST_STREAMED_QUERIES;
+        const bool is_streamed =
+            s->job->sieve == PE_ROW_SIEVE || queries.end - queries.begin <= MOST_STREAMED_QUERIES;
         const span most = {positions.begin, positions.begin + length};
         search_stretch(s, queries, (stretch){most, is_streamed, gap == 0});
         positions.begin = most.end;

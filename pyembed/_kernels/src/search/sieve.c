@@ -40,7 +40,8 @@ PE_INLINE bytes part_of_codes(int bits, bytes packed, int part) {
 PE_INLINE void add_moments(int bits, bytes packed, ivec *sum, ivec *squares) {
     bytes codes = {0};
     product_sums products = {0};
-    PE_UNROLL for (int p = 0; p < 8 / bits; p++) {
+    const int parts = 8 / bits;
+    PE_UNROLL for (int p = 0; p < parts; p++) {
         const bytes part = part_of_codes(bits, packed, p);
         codes = (bytes)((uvec)codes + (uvec)part);
         products = add_products(products, part, bits == 8 ? part_of_codes(4, part, 0) : part);
