@@ -9,7 +9,9 @@
 enum {
     LEAST_STAGED_QUERIES = 3,
     LEAST_TASK_ROWS = 256, /* with fewer, tasks divide the queries too */
-    STRETCH_ROWS = 4096,
+    LEAST_STRETCH_ROWS = 256,
+    STREAMED_STRETCH_ROWS = 4096, /* a stream takes a while to reach its speed */
+    FEW_STRETCHES = 32,
     MOST_STRETCHES = 512,
     LONGEST_REST = 32,         /* in blocks */
     MOST_STREAMED_QUERIES = 3, /* more wait for arithmetic, not for memory */
@@ -263,6 +265,10 @@ static pe_outcome search_stretch(scanner *s, span queries, stretch along) {
     return PE_DONE;
 }
 
+PE_INLINE bool streams_rows(const pe_search *job, span queries) {
+    return job->sieve == PE_ROW_SIEVE || queries.end - queries.begin <= MOST_STREAMED_QUERIES;
+}
+
 /* Rows that lie close together, but for the last few, can be read in quicker ways. */
 static pe_outcome search_rows(scanner *s, span queries, span positions) {
     const pe_rows *table = &s->job->table;
@@ -271,10 +277,8 @@ static pe_outcome search_rows(scanner *s, span queries, span positions) {
         const int64_t limit =
             min64(positions.end, table->count - ceil_div(OVERREAD, table->stride));
         const int64_t length = max64(limit - positions.begin, 0) / SCAN_ROWS * SCAN_ROWS;
-        const bool is_streamed =
-            s->job->sieve == PE_ROW_SIEVE || queries.end - queries.begin <= MOST_STREAMED_QUERIES;
         const span most = {positions.begin, positions.begin + length};
-        search_stretch(s, queries, (stretch){most, is_streamed, gap == 0});
+        search_stretch(s, queries, (stretch){most, streams_rows(s->job, queries), gap == 0});
         positions.begin = most.end;
     }
     return search_stretch(s, queries, (stretch){.positions = positions});
@@ -291,6 +295,11 @@ static int scattering_step(int count) {
     }
 }
 
+PE_INLINE int num_stretches(int64_t num_rows, bool is_streamed) {
+    const int64_t most = min64(num_rows / LEAST_STRETCH_ROWS, MOST_STRETCHES);
+    return is_streamed ? min64(most, max64(num_rows / STREAMED_STRETCH_ROWS, FEW_STRETCHES)) : most;
+}
+
 /* In a table whose scores rise from row to row, every row is the best so far. Taking stretches of
    it out of order sets a high bar early. Candidates go in order, to report the first bad one. */
 static pe_outcome search_shared_rows(scanner *s, pe_task task) {
@@ -302,7 +311,7 @@ static pe_outcome search_shared_rows(scanner *s, pe_task task) {
     if (row_task >= row_tasks) return PE_DONE;
     const span queries = share_of(num_queries, (pe_task){task.index % query_tasks, query_tasks, 0});
     const bool scatters = job->k && job->candidates.kind == PE_NO_BAG;
-    const int worthwhile = scatters ? min64(num_rows / STRETCH_ROWS, MOST_STRETCHES) : 0;
+    const int worthwhile = scatters ? num_stretches(num_rows, streams_rows(job, queries)) : 0;
     const int each = max64(worthwhile / row_tasks, 1), count = each * row_tasks;
     const int64_t step = scatters ? scattering_step(count) : 1;
     for (int turn = row_task * each; turn < (row_task + 1) * each; turn++) {
