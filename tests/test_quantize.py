@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -189,3 +190,35 @@ ROWS = np.zeros((2, 10), np.uint8)
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("source", ["fp16", "int8", "int4"])
+@pytest.mark.parametrize("target", ["fp32", "fp8", "int2"])
+def test_a_table_is_requantised_as_its_values_would_be(rng, source, target):
+    table = pe.quantize(rng.standard_normal((9, 37)), source, layout="tbe")[::-2]
+    expected = pe.quantize(table.dequantize(), target, method="mse")
+    assert np.array_equal(pe.quantize(table, target, method="mse").packed, expected.packed)
+    assert pe.quantize(table[:0], target).shape == (0, 37)
+
+
+def test_requantising_makes_no_float_copy_and_names_a_bad_row():
+    values = np.zeros((40_000, 256), np.float16)
+    values[-2, 5] = np.inf
+    table = pe.Table.from_packed(values.view(np.uint8), "fp16")
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=r"row 39998 .* holds inf in column 5"):
+        pe.quantize(table, "int2")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < values.size * 4 / 3
+
+
+def test_a_slice_of_a_table_is_a_view(rng):
+    table = pe.quantize(rng.standard_normal((9, 5)), "int4")
+    part = table[2:-1]
+    assert part.shape == (6, 5) and np.shares_memory(part.packed, table.packed)
+    assert np.array_equal(pe.embedding_bag([[0, 5]], part), pe.embedding_bag([[2, 7]], table))
+    with pytest.raises(IndexError, match="6 rows"):
+        pe.embedding([6], part)
+    with pytest.raises(TypeError, match="slice of rows"):
+        table[0]

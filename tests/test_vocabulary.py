@@ -80,6 +80,18 @@ def test_strings_as_users_hold_them(bend):
     assert pe.Vocabulary(WORDS).rows(bend(WORDS)).tolist() == list(range(len(WORDS)))
 
 
+@pytest.mark.parametrize("kind", ["U", ">U9", "T"])
+def test_numpy_strings(kind):
+    if kind == "T" and not hasattr(np.dtypes, "StringDType"):
+        pytest.skip("this NumPy has no StringDType")
+    keys = ["", "a\0b", "\x7f\x80", "\u07ff\u0800", "\uffff\U00010000", "\U0010ffff"]
+    assert pe.Vocabulary(np.array(keys, kind)).keys().tolist() == keys
+    many = np.array(keys * 7000, kind)[::-1]
+    assert np.array_equal(pe.Vocabulary(keys).rows(many), np.arange(42_000)[::-1] % 6)
+    lookup = pe.TableBatch([np.eye(6)], index_remapping=pe.Vocabulary(keys))
+    assert (lookup({0: many.reshape(-1, 12)}) == 2).all()
+
+
 def test_results_have_the_shape_of_the_keys():
     words = pe.Vocabulary(np.array(["a", "bc"]))
     assert words.rows(np.array([[["bc"], ["z"]]])).tolist() == [[[1], [-1]]]

@@ -262,7 +262,7 @@ cdef Reader new_reader(
 cdef Column null_like(Column column):
     """One null, of a type that joins `column`."""
     if cnp.PyArray_Check(column.values):
-        values = np.zeros(column.offsets is None, column.values.dtype)
+        values = np.zeros(1 if column.offsets is None else 0, column.values.dtype)
     else:
         offsets = np.zeros(1 + (column.offsets is None), INT64)
         values = between_offsets(np.empty(0, UINT8), offsets, "null")

@@ -18,5 +18,5 @@ cdef class Column:
 
 cdef Column new_column(values, cnp.ndarray offsets, cnp.ndarray faults, list strangers)
 cpdef Column gather_lists(Column items, starts, lengths, str name)
-cdef Column concatenate(list columns)
+cpdef Column concatenate(list columns)
 cpdef str place_of(str name, cnp.ndarray offsets, position)

@@ -41,7 +41,7 @@ cdef class Column:
             position = (faults != 0).argmax()
             fault = self.faults[position]
             if fault == NULL_FAULT:
-                raise ValueError(describe_null(name, self.offsets, position))
+                raise ValueError(describe_null(name, self, position))
             stranger = self.strangers[fault]
         else:
             position, stranger = 0, unfit_type(self.values, content)
@@ -94,9 +94,11 @@ cpdef str place_of(str name, cnp.ndarray offsets, position):
     return f"{name}[{bag}][{int(position) - int(offsets[bag])}]"
 
 
-cdef str describe_null(str name, cnp.ndarray offsets, position):
-    place = place_of(name, offsets, position)
-    if offsets is None:
+cdef str describe_null(str name, Column column, position):
+    place = place_of(name, column.offsets, position)
+    if getattr(column.values, "ndim", 1) == 2:
+        place = "{}[{}, {}]".format(name, *np.unravel_index(position, column.values.shape))
+    if column.offsets is None:
         return f"{name} holds nulls, the first at {place}; fill or remove them first"
     return f"{place.rpartition('[')[0]} holds a null, at {place}; only a whole list may be null"
 
@@ -131,7 +133,7 @@ cpdef Column gather_lists(Column items, starts, lengths, str name):
     return lists
 
 
-cdef Column concatenate(list columns):
+cpdef Column concatenate(list columns):
     """Joins chunks of one type."""
     if len(columns) == 1:
         return columns[0]

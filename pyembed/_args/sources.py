@@ -6,19 +6,31 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels.strings import Strings
+from .._kernels.strings import Strings, from_unicode
 from .arrays import Array, as_array
 from .arrow_c import exports_arrow, read_arrow
-from .column import Column, Content, gather_lists
+from .column import Column, Content, concatenate, gather_lists
 from .lists import flatten
 from .nulls import is_frame, library_of
 from .tensors import is_tensor
 
+_STRINGS_PER_STEP = 1 << 14
+
+
+def _in_steps(array: Array) -> list[Array]:
+    """Converting a part at a time lets other threads run between the parts."""
+    return np.array_split(array, min(len(array), 1 + array.size // _STRINGS_PER_STEP))
+
 
 def _from_array(array: Array, name: str, content: Content) -> Column:
-    if array.dtype.kind in "OUT" and array.ndim in (1, 2) and len(array):
-        return flatten(array.tolist(), name, content)
-    return Column(array)
+    if array.dtype.kind not in "OUT" or array.ndim not in (1, 2) or not len(array):
+        return Column(array)
+    if array.dtype.kind == "T" and not hasattr(array.dtype, "na_object"):
+        return concatenate([flatten(part.tolist(), name, content) for part in _in_steps(array)])
+    if array.dtype.kind == "U":
+        rows = np.arange(len(array) + 1) * array.shape[1] if array.ndim == 2 else None
+        return Column(from_unicode(array, name), rows)
+    return flatten(array.tolist(), name, content)
 
 
 def _from_pandas(series: Any, name: str, content: Content) -> Column:
@@ -101,7 +113,10 @@ def read_column(value: Any, name: str, content: Content) -> Column:
     is_array = hasattr(value, "__array__") or isinstance(value, str | bytes | memoryview)
     if isinstance(value, Iterable) and not is_array and library != "array":
         return flatten(list(value), name, content)
-    return _from_array(as_array(value, name), name, content)
+    array = as_array(value, name)
+    if library == "pandas" and array.dtype.kind == "f":
+        return Column(array, None, np.isnan(array).ravel())
+    return _from_array(array, name, content)
 
 
 def _sparse_rows(value: Any, name: str) -> tuple[Any, Any, Any] | None:

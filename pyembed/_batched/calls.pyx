@@ -218,12 +218,13 @@ cdef class CallReader:
         call.offsets = add_up(sizes, NULL, "values")
         if (total := int64s(call.offsets)[len(sizes)]) != len(keys):
             raise ValueError(f"lengths add up to {total}, but values has {len(keys)} entries")
-        if not self.is_pooled:
+        if not self.is_pooled or gains_by_reordering(call):
             call.kept, call.offsets, _ = reorder_requests(
                 np.diff(call.offsets), np.arange(total), call.candidates,
                 broadcast=list(call.broadcast),
             )
             call.candidates, keys = None, keys[call.kept]
+            call.weights = None if call.weights is None else call.weights[call.kept]
             call.ids = self.resolve_features(keys, call.offsets) if self.has_vocabularies else keys
             return call
         if has_idle_bags(call):
@@ -257,6 +258,14 @@ cdef cnp.ndarray count_candidates(candidates, bytes broadcast, int64_t num_lengt
     if total >> 62:
         raise ValueError(f"candidates add up to {total}, which no result can hold")
     return counts
+
+
+cdef bint gains_by_reordering(Call call) except -1:
+    """Each feature of each request costs about as much to set up as twenty ids do to pool."""
+    cdef int64_t requests = call.candidates.shape[0], bags = call.offsets.shape[0] - 1
+    if requests < 32 or bags + int64s(call.offsets)[bags] > 6 * requests * len(call.broadcast):
+        return False
+    return call.candidates.max() <= 4
 
 
 cdef bint has_idle_bags(Call call) except -1:

@@ -2,7 +2,7 @@
 
 cimport numpy as cnp
 from cpython.unicode cimport PyUnicode_DecodeUTF8
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy
 
 from .arrays cimport allocate
@@ -110,6 +110,40 @@ cpdef Strings between_offsets(cnp.ndarray text, cnp.ndarray offsets, str name):
         offsets_are_wide=not narrow, text=<uint8_t *>text.data,
     )
     return strings
+
+
+cdef inline int64_t put_utf8(uint32_t code, uint8_t *to) noexcept nogil:
+    """Returns the number of bytes, and only counts them if `to` is NULL."""
+    cdef int64_t at, size = 1 + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
+    if to:
+        for at in range(size - 1, 0, -1):
+            to[at], code = 0x80 | (code & 0x3F), code >> 6
+        to[0] = code | (0xFF00 >> size if size > 1 else 0)
+    return size
+
+
+def from_unicode(cnp.ndarray array not None, str name):
+    """The strings of a NumPy array of kind "U", flat. As in NumPy, trailing NULs are padding."""
+    array = np.array(array, array.dtype.newbyteorder("="), order="C")  # private: it is read twice
+    cdef int64_t i, at, length, size = 0
+    cdef int64_t count = cnp.PyArray_SIZE(array), width = cnp.PyArray_ITEMSIZE(array) // 4
+    cdef cnp.ndarray offsets = allocate((count + 1,), INT64), text = None
+    cdef const uint32_t *codes
+    cdef uint8_t *start = NULL
+    for _ in "counting", "writing":
+        with nogil:
+            size = (<int64_t *>offsets.data)[0] = 0
+            for i in range(count):
+                codes, length = <const uint32_t *>array.data + i * width, width
+                while length and not codes[length - 1]:
+                    length -= 1
+                for at in range(length):
+                    size += put_utf8(codes[at], start + size if start else NULL)
+                (<int64_t *>offsets.data)[i + 1] = size
+        if text is None:
+            text = allocate((size,), UINT8)
+            start = <uint8_t *>text.data
+    return between_offsets(text, offsets, name)
 
 
 cdef Strings from_views(

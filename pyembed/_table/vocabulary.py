@@ -92,7 +92,14 @@ class Vocabulary:
 
         Readers see all of the new keys or none, and an error changes nothing.
         """
-        values, shape = _read_keys(keys)
+        if type(keys) is list and (rows := self._index.find_strs(keys, -1)) is not None:
+            unseen = np.flatnonzero(rows < 0)
+            if len(unseen) < len(rows) // 2 + 1:  # finding needs no copy of the text; adding does
+                rows[unseen] = self._add(*_read_keys([keys[at] for at in unseen.tolist()]))
+                return rows
+        return self._add(*_read_keys(keys))
+
+    def _add(self, values: Array | Strings, shape: tuple[int, ...]) -> NDArray[np.int64]:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             self._index, rows = self._index.extended(values)
         return rows.reshape(shape)[()]

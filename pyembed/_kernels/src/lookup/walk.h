@@ -139,7 +139,9 @@ PE_INLINE pe_outcome address_rows(id_walk *walk, int64_t count, row_address *row
     switch (feature->map.kind) {
     case PE_DENSE_I32: return address_each(PE_DENSE_I32, walk, count, rows);
     case PE_DENSE_I64: return address_each(PE_DENSE_I64, walk, count, rows);
-    case PE_HASHED: return address_each(PE_HASHED, walk, count, rows);
+    case PE_HASHED:
+        hash_ids(&feature->map, walk->ids, count);
+        return address_each(PE_HASHED, walk, count, rows);
     default: return address_each(PE_NO_MAP, walk, count, rows);
     }
 }
