@@ -57,3 +57,23 @@ def test_readers_get_whole_rows_and_no_step_is_lost_to_an_append():
                 live.append(np.zeros((10, 8192)))
         training.result()
     assert (pe.embedding(rows, live) == 100).all()
+
+
+def test_a_checkpoint_during_training_has_rows_and_state_of_one_moment(tmp_path):
+    live, rows = pe.LiveTable(np.zeros((500, 64), "f4")), np.arange(500)
+    optimizer = pe.Optimizer(pe.TableBatch([live]), "rowwise_adagrad", 1, eps=0)
+    totals = np.cumsum([0, *np.arange(1, 301) ** -0.5])
+
+    def train():
+        for _ in range(300):
+            optimizer.step(-np.ones((1, 64), "f4"), rows, [0, 500])
+
+    with ThreadPoolExecutor(1) as threads:
+        training = threads.submit(train)
+        for _ in range(5):
+            pe.save(tmp_path / "checkpoint", {"table": live, "optimizer": optimizer})
+            loaded = pe.load(tmp_path / "checkpoint")
+            steps = loaded["optimizer"].steps
+            assert (loaded["optimizer"].state[0]["sum"] == steps).all()
+            np.testing.assert_allclose(loaded["table"].dequantize(), totals[steps], 1e-4)
+        training.result()

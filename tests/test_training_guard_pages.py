@@ -1,5 +1,8 @@
 """Backward passes with every array flush against a page that faults."""
 
+import contextlib
+import threading
+
 import numpy as np
 import pytest
 import reference
@@ -54,3 +57,29 @@ def test_gradients_that_read_the_table(isa, rng, fmt, layout):
             assert_gradient(pe.embedding_bag_backward(*call, mode="max"), expected, dim)
             dots = (values[IDS] * grad[[0, 2, 2, 2, 2]]).sum(1)
             assert np.abs(weights_gradient(*call, mode="sum") - dots).max() < 1e-3
+
+
+def test_arguments_that_another_thread_rewrites_stay_inside(rng):
+    pe.set_num_threads(3)
+    (table,) = placed(True, np.zeros((50, 16), "f4"))
+    optimizer = pe.Optimizer(pe.TableBatch([table], pooling="max"), "adagrad")
+    ids, offsets = rng.integers(0, 50, 40_000), np.arange(0, 40_001, 20)
+    grad, done = np.ones((2000, 16), "f4"), threading.Event()
+
+    def meddle():
+        while not done.is_set():
+            for array in ids, offsets:
+                array[1:-1] ^= 1 << 40
+                array[1:-1] ^= 1 << 40
+
+    meddler = threading.Thread(target=meddle)
+    meddler.start()
+    try:
+        for _ in range(40):
+            with contextlib.suppress(IndexError, ValueError):
+                optimizer.step(grad, ids, offsets)
+    finally:
+        done.set()
+        meddler.join()
+    assert np.isfinite(table).all()
+    assert table.any() == (optimizer.steps > 0)

@@ -142,7 +142,7 @@ class Optimizer:
     def state(self) -> dict[Name, dict[str, Array]]:
         """Views of each trained table's float32 state, under the names that torch gives them."""
         keys, views = STATE_NAMES[self.method], {}
-        with changing(self._in_use):
+        with changing([self._workspace]):
             for name, owner in self._owners.items():
                 self._make_room(owner)
                 arrays = (array[: len(self._tables[name])] for array in self._states[owner])
