@@ -20,7 +20,9 @@ def pytest_collection_modifyitems(config, items):
     if chosen := config.getoption("--isa"):
         chosen = pe.available_isas()[0] if chosen == "best" else chosen
         if chosen not in pe.available_isas():
-            raise pytest.UsageError(f"--isa must be best or one of {', '.join(pe.available_isas())}")
+            raise pytest.UsageError(
+                f"--isa must be best or one of {', '.join(pe.available_isas())}"
+            )
         items[:] = [
             item
             for item in items

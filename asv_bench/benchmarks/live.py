@@ -17,7 +17,9 @@ def _live_table(rng: Any, format: str, rows: int, dim: int) -> pe.LiveTable:
 def live_update(rng: Any, format: str, rows: int, dim: int, changed: int) -> Job:
     table, values = _live_table(rng, format, rows, dim), rng.standard_normal((changed, dim), "f4")
     inputs = list(rng.integers(0, rows, (16, changed)))
-    return Job(lambda ids: table.update(ids, values), inputs, items=changed, bytes_moved=values.nbytes)
+    return Job(
+        lambda ids: table.update(ids, values), inputs, items=changed, bytes_moved=values.nbytes
+    )
 
 
 def live_bag(rng: Any, format: str, dim: int, length: int) -> Job:
