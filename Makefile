@@ -5,6 +5,8 @@ export NEWEST_PYTHON ?= python3.15
 BIN := $(CURDIR)/.venv/bin
 # Where Debian's ccache is installed, builds for other Pythons and folders share their objects.
 export PATH := $(BIN):/usr/lib/ccache:$(PATH)
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
 # Few of the peers' modules are ever imported, so bytecode is cached on first use instead.
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs the quick tests on a build with AddressSanitizer and UBSan.
+# Runs checkkernels and the quick tests on a build with AddressSanitizer and UBSan.
 # Takes the Python to use, and then any arguments for pytest.
 set -eu
 python=$1
@@ -10,11 +10,13 @@ site=$root/build/sanitize/site
 
 checks='-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer'
 rm -rf "$site"
-CC=gcc CFLAGS=$checks LDFLAGS="$checks" \
-    "$python" setup.py --quiet build --build-base build/sanitize --build-lib "$site"
+instrumented() { CC=gcc CFLAGS="$checks" LDFLAGS="$checks" "$python" "$@"; }
+instrumented setup.py --quiet build --build-base build/sanitize --build-lib "$site"
+instrumented tools/checkkernels.py --output build/sanitize/checkkernels
 
 # Python itself never frees some memory; tests/slow has its own test for leaks.
 export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:handle_segv=0 PYTHONMALLOC=malloc
+build/sanitize/checkkernels --trials 300
 export PYTHONPATH="$site"
 # C++ extensions throw exceptions, which the sanitizer can only intercept if it sees this early.
 preload="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so.6)"

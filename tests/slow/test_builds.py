@@ -63,9 +63,10 @@ def at_lower_bounds(requirements):
         yield str(requirement)
 
 
-def run_suite(programs, *options, **environment):
-    command = programs / "pytest", "-q", "-p", "no:cacheprovider", *options, ROOT / "tests"
-    done = run(*command, cwd=programs, timeout=3600, **ISOLATED, **environment)
+def run_suite(programs):
+    """With fewer of the property tests' cases than the main run takes."""
+    command = programs / "pytest", "-q", "-p", "no:cacheprovider", "--isa=best", ROOT / "tests"
+    done = run(*command, cwd=programs, timeout=3600, FUZZ_EXAMPLES="60", **ISOLATED)
     assert " passed" in done.stdout
 
 
@@ -107,8 +108,7 @@ def test_the_oldest_python_at_the_lower_bounds(oldest):
     install(
         oldest, *at_lower_bounds(project["dependencies"] + project["optional-dependencies"]["test"])
     )
-    # The kernels are the very objects that the main run tests on every ISA.
-    run_suite(oldest, f"--isa={pe.available_isas()[0]}")
+    run_suite(oldest)  # its kernels are the very objects that the main run tests on every ISA
 
 
 def test_the_newest_python_with_clang_from_a_git_url(tmp_path):
@@ -122,6 +122,7 @@ def test_the_newest_python_with_clang_from_a_git_url(tmp_path):
     assert "Clang" in run(programs / "pyembed", "info", **ISOLATED).stdout
     libraries = programs.parent.glob("lib/*/site-packages/pyembed/**/*.so")
     run(sys.executable, ROOT / "tools/check_isa.py", *libraries)
+    run(sys.executable, source / "tools/checkkernels.py", CC="clang")  # for the other ISAs
     run_suite(programs)
 
 
