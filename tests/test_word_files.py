@@ -139,6 +139,13 @@ def test_words_may_all_be_ids():
     assert read("7 1 1/007 10 10")[0] == ["7", "007"]
 
 
+def test_the_error_of_a_large_file_is_estimated(monkeypatch):
+    monkeypatch.setattr(_spool, "_FULLY_MEASURED", 1000)
+    _, values, report = read(as_binary(WORDS, MATRIX), "--format int4")
+    exact = np.linalg.norm(values - MATRIX) / np.linalg.norm(MATRIX)
+    assert float(report.splitlines()[1].split()[5]) == pytest.approx(exact, 0.05)
+
+
 def test_no_words():
     words, values, _ = read("0 5/")
     assert (words, values.shape) == ([], (0, 5))

@@ -84,8 +84,8 @@ def words(kind: str, count: int) -> None:
     lines = (b"word%d %b\n" % (number, vectors[number % 1000]) for number in range(count))
     content = b"%d 300\n" % count + b"".join(lines)
     Path(name).write_bytes(gzip.compress(content, 1) if kind.endswith("gz") else content)
-    ours = seconds(quantize, name, runs=2)
-    theirs = seconds(lambda: KeyedVectors.load_word2vec_format(name, binary=is_binary), runs=1)
+    ours, runs = seconds(quantize, name), 3 if is_binary else 1
+    theirs = seconds(lambda: KeyedVectors.load_word2vec_format(name, binary=is_binary), runs=runs)
     print(f"{kind}: {ours:.2f} s against {theirs:.2f} s, {theirs / ours:.1f} times as fast")
 
 

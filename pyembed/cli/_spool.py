@@ -21,6 +21,8 @@ from ._recall import RecallSample
 
 _VALUES_PER_STEP = 1 << 21
 _SAMPLED_ROWS = 128  # to see what mse would gain
+# Measuring the error takes a sixth of the time for binary word vectors, so large ones are sampled.
+_FULLY_MEASURED, _ERROR_SPACING = 1 << 23, 7
 _Item = TypeVar("_Item")
 
 
@@ -81,8 +83,9 @@ class Spool(NamedTuple):
                 self.file.flush()
             rows, dim = rows + len(values), values.shape[1]
             values = values if values.itemsize == 8 else values.astype(np.float32, copy=False)
-            total += _sum_of_squares(values)
-            error += _squared_error(part, values)
+            spacing = _ERROR_SPACING if matrix.keys and rows * dim > _FULLY_MEASURED else 1
+            total += spacing * _sum_of_squares(values[::spacing])
+            error += spacing * _squared_error(part[::spacing], values[::spacing])
             neighbours.add(values, part)
             if self.method != "mse" and format.params_bytes and len(values):
                 sampled += _errors_by_method(values, format, rows)
