@@ -173,7 +173,7 @@ def test_an_artifact_sent_through_spark_connect(tmp_path):
         df = with_embedding(spark.createDataFrame([([0, 1],)], "ids array<int>"), "ids", "t")
         print(df.collect()[0].embedding)
     """
-    assert run_python(code, cwd=tmp_path, **LOOPBACK).stdout == "[5.5]\n"
+    assert run_python(code, cwd=tmp_path, timeout=600, **LOOPBACK).stdout == "[5.5]\n"
 
 
 def test_the_docs_snippet_with_a_file_sent_by_spark(spark, tmp_path, monkeypatch):
