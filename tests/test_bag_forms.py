@@ -122,6 +122,7 @@ def test_padding_in_lists_may_be_anything():
         ([[0], {1: 2}], {}, ValueError, r"input\[1\] must be a list or an array, .* not dict"),
         ([0, [1]], {"lengths": [2]}, ValueError, r"input\[1\] is a list"),
         ({"input_ids": [[0]]}, {}, TypeError, "input must be a sequence or an array, not dict"),
+        ({0, 1}, {"lengths": [1, 1]}, TypeError, "input must have an order"),
         ([[0], []], {"offsets": [0]}, ValueError, "offsets must be None"),
         ([0], {"offsets": [0], "lengths": [1]}, ValueError, "only one of"),
         ([[0]], {"mask": [[1]], "lengths": [1]}, ValueError, "only one of"),

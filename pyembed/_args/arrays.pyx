@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from .arrow_c import exports_arrow, read_arrow
 from .column import Content
-from .nulls import refuse_nulls
+from .nulls import library_of, refuse_nulls
 from .tensors import is_tensor
 
 cnp.import_array()
@@ -84,6 +84,12 @@ cdef cnp.ndarray from_arrow(value, str name):
     return column.values.reshape(len(column), lengths[:1].sum())
 
 
+cdef bint is_column_of_lists(cnp.ndarray array) except -1:
+    if not (cnp.PyArray_ISOBJECT(array) and array.ndim == 1 and array.shape[0]):
+        return False
+    return isinstance(array[0], (list, np.ndarray))
+
+
 cpdef cnp.ndarray as_array(value, str name):
     """A view wherever one is possible."""
     if cnp.PyArray_CheckExact(value):
@@ -101,7 +107,11 @@ cpdef cnp.ndarray as_array(value, str name):
     try:
         array = <cnp.ndarray>np.asarray(value)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+        problem = "cannot be an" if isinstance(error, TypeError) else "is not a rectangular"
+        raise ValueError(f"{name} {problem} array: {error}") from None
+    if is_column_of_lists(array) and hasattr(value, "__array__"):
+        is_arrow = exports_arrow(value) and library_of(value) != "pandas"
+        return from_arrow(value, name) if is_arrow else as_array(array.tolist(), name)
     if cnp.PyArray_ISOBJECT(array) or type(value) is not list:
         refuse_nulls(value, array, name)
     # NumPy rounds a list to floats if it mixes small integers with ones past 2**63.

@@ -108,7 +108,9 @@ def read_column(value: Any, name: str, content: Content) -> Column:
         return lists_between(as_array(value.values(), name), as_array(value.offsets(), name), name)
     if exports_arrow(value) and not is_frame(value):
         return read_arrow(value, name)
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) or (
+        isinstance(value, set | frozenset) and content == Content.REALS
+    ):
         raise TypeError(f"{name} must be a sequence or an array, not {type(value).__name__}")
     is_array = hasattr(value, "__array__") or isinstance(value, str | bytes | memoryview)
     if isinstance(value, Iterable) and not is_array and library != "array":
@@ -136,6 +138,8 @@ def _sparse_rows(value: Any, name: str) -> tuple[Any, Any, Any] | None:
 
 def read_weighted(value: Any, name: str, content: Content) -> tuple[Column, Array | None]:
     """Also gives the flat weights of a form that has its own."""
+    if isinstance(value, set | frozenset):
+        raise TypeError(f"{name} must have an order, which a set lacks")
     if (sparse := _sparse_rows(value, name)) is not None:
         values, offsets, weights = (as_array(part, name) for part in sparse)
     elif library_of(value) == "torchrec" and type(value).__name__ == "JaggedTensor":

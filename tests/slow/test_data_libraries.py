@@ -75,6 +75,16 @@ def test_polars_needs_no_pyarrow():
     assert run_python(code).stdout == "[[0.0, 2.0], [0.0, 0.0]]\n"
 
 
+@pytest.mark.parametrize("column", [pd.Series, pl.Series, pa.array])
+def test_lists_of_one_length_work_wherever_a_matrix_does(column):
+    table = pe.quantize(column([[1.0, 2.0], [3.0, 4.0]]), "fp16")
+    assert pe.embedding(column([[1], [0]]), table).tolist() == [[[3, 4]], [[1, 2]]]
+    with pytest.raises(ValueError, match="input is not a rectangular array"):
+        pe.embedding(column([[1], [0, 1]]), table)
+    with pytest.raises(ValueError, match=r"cannot be an array: .* use its dequantize"):
+        pe.index_select(table, 0, [0])
+
+
 def test_frames_and_fixed_size_lists_are_matrices():
     ids = [[0, 1], [2, 3]]
     fixed = pl.Series(ids, dtype=pl.Array(pl.Int32, 2))
