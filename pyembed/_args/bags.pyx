@@ -42,7 +42,7 @@ cdef class Bags:
     """
 
     cpdef Bags flat(self):
-        """The same bags with 1-D indices and count + 1 offsets, which are int64, checked and new.
+        """The same bags with 1-D indices and count + 1 offsets, which are int64, sound and private.
 
         Flat indices become one bag each.
         """
@@ -51,7 +51,9 @@ cdef class Bags:
         bags.is_python_list = self.is_python_list
         bags.indices, bags.weights, bags.has_last_offset = self.indices, self.weights, True
         bags.count = len(self.indices) if self.count < 0 else self.count
-        if self.offsets is not None:
+        if self.is_python_list:  # the offsets were counted here
+            bags.offsets = self.offsets
+        elif self.offsets is not None:
             bags.offsets = checked(self.offsets, self.has_last_offset, len(self.indices), self.name)
         elif self.count < 0:
             bags.offsets = even_offsets(bags.count, 1)

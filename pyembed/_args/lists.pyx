@@ -64,10 +64,10 @@ cdef bint is_null_bag(item) except -1:
 cdef bint is_bag(item) except -1:
     if is_sequence(item):
         return True
-    if isinstance(item, (int, str, float, bytes, bytearray)):
-        return False
     if cnp.PyArray_Check(item):
         return cnp.PyArray_NDIM(item) > 0
+    if isinstance(item, (int, str, float, bytes, bytearray, np.generic)):
+        return False
     return (
         isinstance(item, Sized) and isinstance(item, Iterable) and not isinstance(item, Mapping)
         and getattr(item, "ndim", 1) > 0
@@ -153,7 +153,7 @@ cdef class Flattener:
         return 0
 
     cdef int put_item(self, item) except -1:
-        """Any item that the loops of `put_sequence` leave."""
+        """Any item that `put_usual` leaves."""
         if isinstance(item, str):
             only_faults = self.count == len(self.fault_positions or ())
             if self.content == KEYS and (self.text is not None or only_faults):
@@ -264,9 +264,9 @@ cdef class Flattener:
     cdef int put_bag(self, bag) except -1:
         if is_sequence(bag):
             return self.put_sequence(bag)
+        if cnp.PyArray_CheckExact(bag) and cnp.PyArray_NDIM(bag):
+            return self.put_array(bag)
         if is_bag(bag):
-            if cnp.PyArray_CheckExact(bag):
-                return self.put_array(bag)
             if is_tensor(bag):
                 return self.put_array(as_array(bag, f"{self.name}[{self.bags_begun - 1}]"))
             return self.put_sequence(bag.tolist() if hasattr(bag, "tolist") else list(bag))

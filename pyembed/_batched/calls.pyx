@@ -141,7 +141,10 @@ cdef class CallReader:
         return resolve(runs, count, -1)
 
     cdef Call read_columns(self, indices, weights):
-        columns = columns_named(indices, self.names, "indices", needs_all=True)
+        if type(indices) is dict and all([name in <dict>indices for name in self.names]):
+            columns = [(<dict>indices)[name] for name in self.names]  # as below, but quicker
+        else:
+            columns = columns_named(indices, self.names, "indices", needs_all=True)
         if columns is None:
             raise TypeError("give either offsets or lengths, or a mapping from features to bags")
         weight_columns = [None] * self.count

@@ -6,6 +6,7 @@ from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
 from .arrays cimport allocate, describe_ints, shape_of
+from .contract cimport int_at, pe_vector
 from .ids cimport pe_bucket
 from .runtime cimport run as run_kernel
 from .strings cimport Strings, between_offsets, decode, pe_string, pe_strings, string_at
@@ -13,6 +14,8 @@ from .strings cimport Strings, between_offsets, decode, pe_string, pe_strings, s
 import os
 
 import numpy as np
+
+from .runtime import KernelFault
 
 
 cdef extern from "Python.h":
@@ -217,19 +220,33 @@ cdef class KeyIndex:
 
     def keys_at(self, cnp.ndarray rows not None):
         """An array like `rows`, of integers or of str."""
-        if self.text is None:
-            return np.asarray(self.words[:self.native.count].take(rows))
+        cdef cnp.ndarray found = allocate(shape_of(rows), self.words.descr)
+        cdef cnp.ndarray flat = rows if rows.ndim == 1 else rows.ravel()
+        cdef int64_t *words = <int64_t *>found.data
+        cdef int64_t row, at = 0, count = cnp.PyArray_SIZE(found)
+        cdef pe_vector numbers
+        describe_ints(flat, "rows", &numbers)
+        with nogil:
+            while at < min(count, numbers.count):
+                row = int_at(&numbers, at)
+                if not 0 <= row < self.native.count:
+                    break
+                words[at] = row if self.native.has_strings else self.native.words[row]
+                at += 1
+        if at < count:
+            raise KernelFault("index", at)
+        if not self.native.has_strings:
+            return found
         cdef pe_string string
-        cdef int64_t row
-        found = []
-        for row in rows.ravel().tolist():
-            if not 0 <= row < self.native.count:
-                raise IndexError(f"row {row} is out of range for {self.native.count} keys")
-            string = stored_string(&self.native, row)
+        strings = np.empty(count, object)
+        for at in range(count):
+            string = stored_string(&self.native, words[at])
             if string.length < 0:
-                raise ValueError(f"the vocabulary is damaged: string {row} lies outside its text")
-            found.append(decode(string))
-        return np.array(found, object).reshape(shape_of(rows))
+                raise ValueError(
+                    f"the vocabulary is damaged: string {words[at]} lies outside its text"
+                )
+            strings[at] = decode(string)
+        return strings.reshape(shape_of(found))
 
     def extended(self, keys):
         """The successor that has all `keys`, and their rows. One thread at a time may call it."""

@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._args.arrays import Array, as_array, as_int, as_integers
 from .._args.column import Content
-from .._args.errors import Indices, first_outside
+from .._args.errors import Indices
 from .._args.lists import flatten
 from .._args.sources import read_column
+from .._kernels.runtime import KernelFault
 from .._kernels.strings import Strings, between_offsets
 from .._kernels.vocabulary import KeyIndex
 
@@ -82,10 +83,11 @@ class Vocabulary:
         """The key of each row, or of all rows, as an array of integers or of `str` objects."""
         index = self._index
         numbers = np.arange(len(index)) if rows is None else as_integers(rows, "rows", IndexError)
-        if (position := first_outside(numbers, 0, len(index))) is not None:
+        try:
+            return index.keys_at(numbers)[()]
+        except KernelFault as fault:
             what = f"a vocabulary of {len(index)} keys"
-            raise Indices(numbers, "rows", len(index), what).error(position)
-        return index.keys_at(numbers.astype(np.int64, copy=False))[()]
+            raise Indices(numbers, "rows", len(index), what).error(fault.position) from None
 
     def extend(self, keys: Any) -> NDArray[np.int64]:
         """Add the unseen keys, in order of first appearance. Returns the rows of all `keys`.
