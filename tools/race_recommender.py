@@ -41,18 +41,18 @@ def main(path: str, threads: str = "1") -> None:
     pe.set_num_threads(int(threads))
     columns = EXAMPLE["read_purchases"](Path(path))
     past = {name: values[: len(values) * 9 // 10] for name, values in columns.items()}
-    data = EXAMPLE["number_purchases"](past)[2:]
-    trainers = {
-        "pyembed": lambda rng: EXAMPLE["train"](rng, *data)[0],
-        "torch, sparse": lambda rng: train_in_torch(rng, *data, sparse=True),
-        "torch, dense": lambda rng: train_in_torch(rng, *data, sparse=False),
+    *_, users, items, bags = EXAMPLE["number_purchases"](past)
+    trainers: dict[str, Any] = {
+        "pyembed": lambda rng: EXAMPLE["train"](rng, users, items, bags)[0],
+        "torch, sparse": lambda rng: train_in_torch(rng, users, items, bags, sparse=True),
+        "torch, dense": lambda rng: train_in_torch(rng, users, items, bags, sparse=False),
     }
     ours = None
     for name, train in trainers.items():
         start = time.perf_counter()
-        users = train(np.random.default_rng(0))
-        seconds, ours = time.perf_counter() - start, users if ours is None else ours
-        gap = np.linalg.norm(users - ours) / np.linalg.norm(ours)
+        trained = train(np.random.default_rng(0))
+        seconds, ours = time.perf_counter() - start, trained if ours is None else ours
+        gap = np.linalg.norm(trained - ours) / np.linalg.norm(ours)
         print(f"{name:14} {seconds:6.2f} s; its user table differs from ours by {gap:.1%}")
 
 

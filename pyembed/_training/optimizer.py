@@ -1,6 +1,7 @@
 """Optimisers that take a lookup's gradient straight to the rows of its tables."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from .._batched.features import Name
 from .._kernels.update import BackwardFault, Pass, Workspace
 from .._table.live import LiveTable
 from .._table.table import as_rows
-from .._table.turns import changing
+from .._table.turns import changing, unchanging
 from .calls import BatchCall
 from .settings import STATE_NAMES, Settings, as_amount, as_count
 from .sharded import Sharded
@@ -104,6 +105,10 @@ class Optimizer:
         shape = self._tables[name].shape
         return shape[:1] if self.method == "rowwise_adagrad" else shape
 
+    def _unchanging(self) -> AbstractContextManager[None]:
+        """Steps wait until it ends."""
+        return unchanging(self._workspace)
+
     def _make_room(self, name: Name) -> None:
         """Appended rows get fresh state. Doubling keeps that to constant time for each."""
         count, *rest = self._state_shape(name)
@@ -142,7 +147,7 @@ class Optimizer:
     def state(self) -> dict[Name, dict[str, Array]]:
         """Views of each trained table's float32 state, under the names that torch gives them."""
         keys, views = STATE_NAMES[self.method], {}
-        with changing([self._workspace]):
+        with self._unchanging():
             for name, owner in self._owners.items():
                 self._make_room(owner)
                 arrays = (array[: len(self._tables[name])] for array in self._states[owner])
