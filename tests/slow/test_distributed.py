@@ -29,7 +29,7 @@ def start(scenario, ranks, folder):
     }
     pe.save(folder / PATH, tables)
     pe.save(folder / "other.safetensors", {"w": W})
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT / "tests")}
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
 
     def one(rank):
         arguments = __file__, scenario.__name__, str(rank), str(ranks)
@@ -58,7 +58,7 @@ def matches_one_process(rank, ranks):
                 alone(ids, None, weights, lengths=lengths),
                 atol=1e-5,
             )
-    (code,) = (text for text in snippets("docs/scaling-out.md") if "pyembed.distributed" in text)
+    (code,) = (text for text in snippets("docs/scaling-out.md") if "ShardedTableBatch" in text)
     exec(code, {})
 
 

@@ -180,7 +180,7 @@ def test_the_docs_snippet_with_a_file_sent_by_spark(spark, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     pe.save("tables.safetensors", {"item": W})
     names = {"spark": spark}
-    (code,) = (text for text in snippets("docs/scaling-out.md") if "pyembed.spark" in text)
+    (code,) = (text for text in snippets("docs/scaling-out.md") if "import with_embedding" in text)
     exec(code, names)
     sent = with_embedding(names["df"], "items", "elsewhere/tables.safetensors")
     assert vectors(names["embedded"])[:, 0].tolist() == vectors(sent)[:, 0].tolist() == [5.5, 0]
