@@ -1,6 +1,7 @@
 """Run asv's workloads, alone or against the peers, NumPy and the memory floor."""
 
 import json
+import math
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -43,7 +44,7 @@ def _keep(name: str, commit: str, records: list[dict[str, Any]]) -> None:
     info = runtime_info()
     known = {processor.name: processor for processor in results.load(results.FOLDER)}
     processor = known.get(name) or results.Processor(name, pe.available_isas()[0], "")
-    peers = (f"{peer} {version(peer)}" for peer in ("torch", "fbgemm-gpu-cpu"))
+    peers = (f"{peer} {version(peer)}" for peer in ("torch", "fbgemm-gpu-cpu", "faiss-cpu"))
     processor.software = ", ".join([info["compiler"], f"Python {info['python']}", *peers])
     figures = "speed_up", "us", "peer_us", "over_floor"
     measured = [
@@ -126,7 +127,9 @@ def main(
         # NumPy and the floor would take most of a whole run's time.
         recorded = ("peer", "floor") if case.tag == "short" else ("peer",)
         rivals = RIVALS if peers else recorded if processor else ()
-        latest = race(case, isas, threads or case.threads, rivals, rounds)
+        latest = race(
+            case, isas, threads or case.threads, rivals, rounds, 1 if processor else math.inf
+        )
         tqdm.write("\n".join(map(_line, latest)), log)
         records += latest
         if processor:  # after each case, so that an interrupted run keeps what it has

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import itertools
+import math
 import os
 import pkgutil
 import platform
@@ -119,9 +120,17 @@ def _floors(job: Job) -> dict[str, Contender]:
 
 
 def race(
-    case: Case, isas: Sequence[str], threads: int, rivals: Collection[str], rounds: int
+    case: Case,
+    isas: Sequence[str],
+    threads: int,
+    rivals: Collection[str],
+    rounds: int,
+    seconds: float = math.inf,
 ) -> list[dict[str, Any]]:
-    """One record for each ISA. Every record has the same keys; what was not measured is None."""
+    """One record for each ISA. Every record has the same keys; what was not measured is None.
+
+    After three rounds, none begins once `seconds` have passed.
+    """
     job = case.job()
     pe.set_num_threads(threads)
     ours = {isa: Contender(job.ours, job.our_input, isa) for isa in isas}
@@ -130,7 +139,10 @@ def race(
     floors = _floors(job) if has_floor else {}
     agrees = {isa: _agrees(job, ours[isa], peers.values()) if peers else None for isa in isas}
     inputs = itertools.cycle(job.inputs)
-    for _ in range(rounds + 1):
+    end = time.monotonic() + seconds
+    for done in range(rounds + 1):
+        if done > 3 and time.monotonic() > end:
+            break
         for contender in (ours | peers | floors).values():
             if threads > 1:
                 time.sleep(0.03)  # the other side's workers stop spinning
