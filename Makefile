@@ -32,6 +32,7 @@ COMMITS ?= main~3..main
 
 demo: .venv/built
 	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/train_recommender.py
 
 build: .venv/built
 
