@@ -1,4 +1,4 @@
-"""Updates to a LiveTable, and what its lock costs a lookup. No peer has such a table."""
+"""Updates to a LiveTable. The peer writes into its packed rows with no regard for readers."""
 
 from typing import Any
 
@@ -6,33 +6,37 @@ import numpy as np
 
 import pyembed as pe
 
-from ._cases import Job, grid, suite
-
-
-def _live_table(rng: Any, format: str, rows: int, dim: int) -> pe.LiveTable:
-    some = pe.quantize(rng.standard_normal((1000, dim), np.float32), format)
-    return pe.LiveTable(some.take(np.arange(rows) % 1000))
+from ._cases import Call, Job, grid, suite, tensor
+from ._peers import quantized_op
 
 
 def live_update(rng: Any, format: str, rows: int, dim: int, changed: int) -> Job:
-    table, values = _live_table(rng, format, rows, dim), rng.standard_normal((changed, dim), "f4")
-    inputs = list(rng.integers(0, rows, (16, changed)))
+    some = pe.quantize(rng.standard_normal((1000, dim), np.float32), format)
+    source = some.take(np.arange(rows) % 1000)
+    table, values = pe.LiveTable(source), rng.standard_normal((changed, dim), np.float32)
+
+    def ours(numbers: Any) -> Any:
+        table.update(numbers, values)
+        return table.packed[numbers[0]]
+
+    def peer() -> Call:
+        encode, packed = quantized_op(format, "prepack"), tensor(source.packed)
+        return lambda numbers: packed.index_copy_(0, numbers, encode(tensor(values)))[numbers[0]]
+
     return Job(
-        lambda ids: table.update(ids, values), inputs, items=changed, bytes_moved=values.nbytes
+        ours,
+        [rng.choice(rows, changed, replace=False) for _ in range(8)],
+        items=changed,
+        bytes_moved=values.nbytes,
+        peer=peer,
+        agree=np.array_equal,
     )
-
-
-def live_bag(rng: Any, format: str, dim: int, length: int) -> Job:
-    table, ids = _live_table(rng, format, 1000, dim), rng.integers(0, 1000, (1, length))
-    moved = length * table.packed.shape[1]
-    return Job(lambda bag: pe.embedding_bag(bag, table), [ids], items=length, bytes_moved=moved)
 
 
 _UPDATE = "`LiveTable.update`"
 
 CASES = [
     *grid(live_update, "short", _UPDATE, format="int8", rows=2_000_000, dim=64, changed=20_000),
-    *grid(live_update, "long", _UPDATE, format=["fp16", "int4"], rows=200_000, dim=128, changed=10),
-    *grid(live_bag, "long", "One bag of a `LiveTable`", format="int8", dim=64, length=8),
+    *grid(live_update, "long", _UPDATE, format="int4", rows=200_000, dim=128, changed=2000),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")
