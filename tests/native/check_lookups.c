@@ -21,7 +21,7 @@ static void prepare_lookup(trial *t, lookup *l) {
     l->feature.padding = setting(t, "padding", -1, 0, -1);
     l->probe = (pe_loop_probe){setting(t, "loop", 0, PE_ANY_LOOP, PE_ANY_LOOP), 0};
     const pe_type integers = setting(t, "int32", 0, 1, 0) ? PE_I32 : PE_I64;
-    const int64_t shortest = setting(t, "uneven", 0, 1, 0) ? 0 : l->longest;
+    const int64_t shortest = setting(t, "shortest", 0, min64(l->longest, 2), l->longest);
     const pe_vector offsets = random_offsets(t, integers, l->num_bags, shortest, l->longest);
     const int64_t num_ids = int_at(&offsets, l->num_bags);
     const int64_t lowest = -setting(t, "pruned", 0, 1, 0);
