@@ -58,5 +58,7 @@ def unchanging(table: object) -> Iterator[None]:
         yield
     finally:
         with turns.condition:
-            turns.copiers -= Counter([table])
+            turns.copiers[table] -= 1
+            if not turns.copiers[table]:
+                del turns.copiers[table]
             turns.condition.notify_all()
