@@ -78,7 +78,7 @@ class Compiler:
         is_sanitized = any(flag.startswith("-fsanitize") for flag in self.command)
         return [
             # -O3 makes copies of the pooling loops, which grow by a fifth and run no faster.
-            *(["-O1", "-g1", "-Dalways_inline="] if is_sanitized else ["-O2", "-g0", "-fwrapv"]),
+            *(["-O1", "-Dalways_inline=", "-g1"] if is_sanitized else ["-O2", "-g0", "-fwrapv"]),
             *("-Wall", "-Wextra", "-fvisibility=hidden", "-fPIC", "-pthread", f"-I{SOURCES}"),
             # Contraction or fast-math would change the quantisers' bytes; LTO would mix the ISAs.
             *("-ffp-contract=off", "-fno-fast-math", "-fno-math-errno", "-fno-lto"),

@@ -5,21 +5,21 @@
 
 /* Loops that fit the same work give the same bits. */
 /* clang-format off */
-#define PE_EACH_POOLING_LOOP(apply, format)                                                        \
-    apply(PE_GENERAL_LOOP, format)                                                                 \
-    apply(PE_MAX_LOOP, format)                                                                     \
-    apply(PE_SHORT_BAG_LOOP, format)    /* no fold, mean, float16 or prefetch of the result */     \
-    apply(PE_SINGLE_ROW_LOOP, format)   /* no work for each bag */                                 \
-    apply(PE_ONE_PREFETCH_LOOP, format) /* no test of how to prefetch */                           \
-    apply(PE_UNWEIGHTED_LOOP, format)   /* no weights either */
-#define PE_EACH_SEQUENCE_LOOP(apply, format)                                                       \
-    apply(PE_PLAIN_STORES, format)                                                                 \
-    apply(PE_PREFETCHED_STORES, format)                                                            \
-    apply(PE_STREAMED_STORES, format)
+#define PE_EACH_POOLING_LOOP(apply, ...)                                                           \
+    apply(PE_GENERAL_LOOP, __VA_ARGS__)                                                            \
+    apply(PE_MAX_LOOP, __VA_ARGS__)                                                                \
+    apply(PE_SHORT_BAG_LOOP, __VA_ARGS__)    /* no fold, mean, float16 or prefetched result */     \
+    apply(PE_SINGLE_ROW_LOOP, __VA_ARGS__)   /* no work for each bag */                            \
+    apply(PE_ONE_PREFETCH_LOOP, __VA_ARGS__) /* no test of how to prefetch */                      \
+    apply(PE_UNWEIGHTED_LOOP, __VA_ARGS__)   /* no weights either */
+#define PE_EACH_SEQUENCE_LOOP(apply, ...)                                                          \
+    apply(PE_PLAIN_STORES, __VA_ARGS__)                                                            \
+    apply(PE_PREFETCHED_STORES, __VA_ARGS__)                                                       \
+    apply(PE_STREAMED_STORES, __VA_ARGS__)
 /* clang-format on */
 #define PE_EACH_LOOP(apply) PE_EACH_POOLING_LOOP(apply, ) PE_EACH_SEQUENCE_LOOP(apply, )
-#define PE_LOOP_CONSTANT(loop, format) loop,
-#define PE_LOOP_NAME(loop, format) #loop,
+#define PE_LOOP_CONSTANT(loop, ...) loop,
+#define PE_LOOP_NAME(loop, ...) #loop,
 
 typedef enum { PE_EACH_LOOP(PE_LOOP_CONSTANT) PE_ANY_LOOP } pe_loop;
 

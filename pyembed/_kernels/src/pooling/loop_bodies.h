@@ -253,27 +253,31 @@ PE_INLINE int64_t pool_doubles(bool max, const tile *t, const block *b) {
     return used;
 }
 
-PE_INLINE int64_t pool_any_tile(pe_loop loop, pe_format format, const pe_rows *table, const tile *t,
-                                const block *b) {
-    if (!has_loop(loop, format, 0)) __builtin_trap();
-    if (format == PE_ROW_F64) return pool_doubles(loop == PE_MAX_LOOP, t, b);
-#define CASE(chunks)                                                                               \
-    case chunks:                                                                                   \
-        if (!has_loop(loop, format, chunks)) __builtin_unreachable();                              \
-        return pool_tile((specialty){loop, format, chunks}, table, t, b);
-#define FOUR_CASES(n) CASE((n + 1)) CASE((n + 2)) CASE((n + 3)) CASE((n + 4))
-    _Static_assert(TILE_ACCUMULATORS <= 20, "add cases");
-    switch (t->chunks) { FOUR_CASES(0) FOUR_CASES(4) FOUR_CASES(8) FOUR_CASES(12) FOUR_CASES(16) }
-#undef FOUR_CASES
-#undef CASE
-    return pool_tile((specialty){loop, format, 0}, table, t, b);
-}
+_Static_assert(TILE_ACCUMULATORS <= 20, "add cases");
 
 /* A function for each loop and format, named after both so that a profile shows which ran. */
-#define DEFINE_LOOP(loop, format)                                                                  \
+/* clang-format off */
+#define TILE_CASE(chunks, loop, format, bits, params)                                              \
+    case chunks:                                                                                   \
+        if (bits < 64 &&                                                                           \
+            HAS_LOOP(loop, format, bits, params != 0, (chunks) * (bits < 8 ? 8 / bits : 1)))       \
+            return pool_tile((specialty){loop, format, chunks}, table, t, b);                      \
+        break;
+#define THREE_CASES(first, ...)                                                                    \
+    TILE_CASE(first, __VA_ARGS__) TILE_CASE(first + 1, __VA_ARGS__)                                \
+    TILE_CASE(first + 2, __VA_ARGS__)
+#define TILE_CASES(...)                                                                            \
+    THREE_CASES(0, __VA_ARGS__) THREE_CASES(3, __VA_ARGS__) THREE_CASES(6, __VA_ARGS__)            \
+    THREE_CASES(9, __VA_ARGS__) THREE_CASES(12, __VA_ARGS__) THREE_CASES(15, __VA_ARGS__)          \
+    THREE_CASES(18, __VA_ARGS__)
+#define DEFINE_LOOP(loop, format, name, bits, params, type)                                        \
     static int64_t loop##_##format(const pe_rows *table, const tile *t, const block *b) {          \
-        return pool_any_tile(loop, format, table, t, b);                                           \
+        if (bits == 64 && HAS_LOOP(loop, format, bits, false, 0))                                  \
+            return pool_doubles(loop == PE_MAX_LOOP, t, b);                                        \
+        switch (t->chunks) { TILE_CASES(loop, format, bits, params) }                              \
+        __builtin_trap();                                                                          \
     }
-#define LIST_LOOP(loop, format) [format][loop] = loop##_##format,
-#define DEFINE_LOOPS(format, ...) PE_EACH_POOLING_LOOP(DEFINE_LOOP, format)
-#define LIST_LOOPS(format, ...) PE_EACH_POOLING_LOOP(LIST_LOOP, format)
+/* clang-format on */
+#define LIST_LOOP(loop, format, ...) [format][loop] = loop##_##format,
+#define DEFINE_LOOPS(...) PE_EACH_POOLING_LOOP(DEFINE_LOOP, __VA_ARGS__)
+#define LIST_LOOPS(...) PE_EACH_POOLING_LOOP(LIST_LOOP, __VA_ARGS__)

@@ -39,17 +39,20 @@ PE_INLINE tile_loop *loop_for(pe_format format, pe_loop loop) {
     return (is_scaled(format) ? PE_VARIANT(scaled_loops) : PE_VARIANT(float_loops))[format][loop];
 }
 
-/* Whether a loop is compiled for tiles of this many chunks. */
+/* Whether a loop is compiled for tiles of this many accumulators. As a constant expression, it
+   spares the compiler from inlining bodies that it would then drop, which took most of its time. */
+/* clang-format off */
+#define HAS_LOOP(loop, format, bits, is_scaled, accumulators)                                      \
+    ((loop) == PE_GENERAL_LOOP || (loop) == PE_MAX_LOOP                                            \
+         ? (accumulators) <= MOST_ACCUMULATORS(format, (loop) == PE_MAX_LOOP)                      \
+     : !WANTS_SPECIAL_LOOPS || (format) == PE_ROW_FP8 || (format) == PE_ROW_F64 ||                 \
+       (accumulators) > FEW_ACCUMULATORS ? false                                                   \
+     : (loop) == PE_SHORT_BAG_LOOP ? (is_scaled) && (accumulators) * LANES <= SHORT_BAG_COLUMNS    \
+     : (loop) != PE_UNWEIGHTED_LOOP || (bits) < 8)
+/* clang-format on */
+
 PE_INLINE bool has_loop(pe_loop loop, pe_format format, int64_t chunks) {
-    const int64_t accumulators = chunks * parts_of(format);
-    if (loop == PE_GENERAL_LOOP || loop == PE_MAX_LOOP)
-        return accumulators <= most_accumulators(format, loop == PE_MAX_LOOP);
-    if (!WANTS_SPECIAL_LOOPS || format == PE_ROW_FP8 || format == PE_ROW_F64 ||
-        accumulators > FEW_ACCUMULATORS)
-        return false;
-    if (loop == PE_SHORT_BAG_LOOP)
-        return is_scaled(format) && accumulators * LANES <= SHORT_BAG_COLUMNS;
-    return loop != PE_UNWEIGHTED_LOOP || parts_of(format) > 1;
+    return HAS_LOOP(loop, format, bits_of(format), is_scaled(format), chunks * parts_of(format));
 }
 
 /* Whether rounding in the loop is worth its code. */

@@ -23,16 +23,16 @@ typedef struct {
 } tiling;
 
 /* Narrower tiles keep the code small where decoding costs far more than another pass does. */
-PE_INLINE int most_accumulators(pe_format format, bool max) {
-    if (max || format == PE_ROW_FP8) return 8;
-    return format == PE_ROW_F32 ? REGISTER_ACCUMULATORS : TILE_ACCUMULATORS;
-}
+#define MOST_ACCUMULATORS(format, max)                                                             \
+    ((max) || (format) == PE_ROW_FP8 ? 8                                                           \
+     : (format) == PE_ROW_F32        ? REGISTER_ACCUMULATORS                                       \
+                                     : TILE_ACCUMULATORS)
 
 PE_INLINE tiling tiling_of(const pe_rows *table, bool max) {
     if (table->format == PE_ROW_F64) return (tiling){ceil_div(table->dim, DOUBLE_COLUMNS), 0, 0};
     const int shift = __builtin_ctz(parts_of(table->format));
     const int64_t chunks = (ceil_div(table->dim, LANES) + (1 << shift) - 1) >> shift;
-    const int64_t most = most_accumulators(table->format, max) >> shift;
+    const int64_t most = MOST_ACCUMULATORS(table->format, max) >> shift;
     if (chunks <= most) return (tiling){chunks > 0, chunks, 0};
     const int64_t count = ceil_div(chunks, most);
     return (tiling){count, chunks / count, chunks % count};
