@@ -1,5 +1,6 @@
 """Build a Cython extension from each .pyx file, and link every ISA's kernels into one of them."""
 
+import multiprocessing
 import os
 import re
 import sys
@@ -54,5 +55,7 @@ setup(
         [extension(module) for module in sorted(Path("pyembed").rglob("*.pyx"))],
         build_dir="build/cython",
         compiler_directives={"binding": False, "auto_pickle": False, "cdivision": True},
+        # Only forked workers are sure to start under a build front end.
+        nthreads=os.cpu_count() if multiprocessing.get_start_method() == "fork" else 0,
     ),
 )
