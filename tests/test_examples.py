@@ -10,6 +10,17 @@ def test_the_readmes_snippets_run(tmp_path):
     assert run_python("\n".join(code), cwd=tmp_path).stdout
 
 
+def test_the_server_answers_while_its_products_change():
+    script = ROOT / "examples/serve.py"
+    output = run_python(f"""
+        import runpy, sys
+        sys.argv[1:] = "--seconds", "0.2"
+        runpy.run_path({str(script)!r}, run_name="__main__")
+        assert "torch" not in sys.modules
+    """).stdout
+    assert output.count("p99") == 2 and output.endswith("the best is -7\n")
+
+
 def test_the_recommender_finds_the_best_candidates(capsys):
     example = runpy.run_path(str(ROOT / "examples/recommend.py"), run_name="__main__")
     assert capsys.readouterr().out.count("item") == 20

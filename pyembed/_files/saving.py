@@ -11,6 +11,7 @@ import numpy as np
 from .._args.arrays import UINT8, Array, as_array
 from .._table.formats import FORMAT_OF_DTYPE
 from .._table.table import Table, as_table
+from .._training.optimizer import Optimizer
 from .container import DTYPE_CODES, encode_header, lay_out
 from .format import RESERVED, ArrayEntry, Contents, Entry, ObjectEntry, describe
 from .kinds import KINDS
@@ -87,7 +88,7 @@ class _Parts:
         self._alive.append(value)
         identity: object = id(value)
         is_object = any(isinstance(value, kind.type) for kind in KINDS)
-        if isinstance(value, Table):
+        if isinstance(value, Table | Optimizer):
             self._holding.enter_context(value._unchanging())
         if not is_object and not isinstance(value, Streamed):
             self._alive.append(value := _as_streamed(value, f"tables[{name!r}]", is_part))

@@ -7,8 +7,6 @@ from .._table.encoding import quantize_rows
 from .._table.formats import row_format
 from .._table.table import Table
 
-__all__ = ["METHODS", "quantize", "quantize_rows"]
-
 METHODS = ("minmax", "mse")
 
 

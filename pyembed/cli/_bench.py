@@ -25,9 +25,9 @@ from .. import (
 from .._args.arrays import UINT8, Array
 from .._batched.features import POOLINGS
 from .._kernels.arrays import PHYSICAL_MEMORY, allocate
-from .._ops.quantize import quantize_rows
 from .._ops.search import METRICS
 from .._runtime.dispatch import available_isas, choose_isa
+from .._table.encoding import quantize_rows
 from .._table.formats import FORMAT_OF_DTYPE, FORMATS, RowFormat, row_format
 from .._training.settings import STATE_NAMES
 from ._report import size

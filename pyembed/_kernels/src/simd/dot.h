@@ -1,23 +1,7 @@
-/* The vocabulary of dot products. Each ISA's header in dot/ supplies these:
-
-   add_products     Multiplies unsigned bytes by signed ones, and adds each lane's four products to
-                    its running sum. An ISA may keep that as two 16-bit sums, one for each pair of
-                    bytes, so the caller sees to it that no such sum leaves the range of int16.
-   finish_products  The running sums, as integers. They start as zeros.
-   unzip_lanes      Within each quad: the even lanes of a, then of b; and the odd ones likewise.
-   unzip_quads      The same with whole quads in place of lanes. Four-lane ISAs have none.
-   lane_bits        A bit for each lane of a comparison, lane 0 lowest.
-   vec_sqrt         Correctly rounded. */
+/* Totals and transposes of many vectors at once, for dot products. */
 #pragma once
 
 #include "simd/vec.h"
-
-/* In any other type, GCC would copy each running sum at every step. */
-typedef uint16_t product_sums __attribute__((vector_size(VEC_BYTES)));
-
-/* clang-format off */
-#include PE_TEXT(simd/dot/PE_ISA.h)
-/* clang-format on */
 
 #if LANES == 4
 PE_INLINE void unzip_quads(vec a, vec b, vec *even, vec *odd) { *even = a, *odd = b; }

@@ -85,3 +85,19 @@ PE_INLINE void vec_zip(int codes_per_byte, vec even, vec odd, vec *first, vec *s
     *first = _mm_unpacklo_ps(even, odd);
     *second = _mm_unpackhi_ps(even, odd);
 }
+
+PE_INLINE product_sums add_products(product_sums sums, bytes codes, bytes weights) {
+    return sums + (product_sums)_mm_maddubs_epi16(codes, weights);
+}
+
+PE_INLINE ivec finish_products(product_sums sums) {
+    return (ivec)_mm_madd_epi16((bytes)sums, _mm_set1_epi16(1));
+}
+
+PE_INLINE void unzip_lanes(vec a, vec b, vec *even, vec *odd) {
+    *even = _mm_shuffle_ps(a, b, 0x88);
+    *odd = _mm_shuffle_ps(a, b, 0xdd);
+}
+
+PE_INLINE uint64_t lane_bits(ivec mask) { return (unsigned)_mm_movemask_ps((vec)mask); }
+PE_INLINE vec vec_sqrt(vec a) { return _mm_sqrt_ps(a); }

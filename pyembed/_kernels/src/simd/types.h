@@ -11,6 +11,9 @@ typedef uint32_t uvec __attribute__((vector_size(VEC_BYTES)));
 typedef long long bytes __attribute__((vector_size(VEC_BYTES)));
 typedef float quad __attribute__((vector_size(16)));
 
+/* Running sums of products of bytes. In any other type, GCC would copy them at every step. */
+typedef uint16_t product_sums __attribute__((vector_size(VEC_BYTES)));
+
 /* Adding this to a small positive float leaves the nearest integer, ties to even, in the low bits.
  */
 #define ROUNDER 0x1p23f

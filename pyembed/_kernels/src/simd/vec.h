@@ -31,6 +31,13 @@
    round_to_u8                    four vectors, at most 255, to the nearest bytes; 0 if negative
    vec_low_bits                   the low bits of each lane as a float, by table look-up if it can
    vec_zip                        interleaves two vectors
+   vec_sqrt                       correctly rounded
+   add_products                   unsigned bytes times signed ones, added in pairs to 16-bit sums,
+                                  which the caller keeps within int16
+   finish_products                each lane's two sums, added as integers
+   unzip_lanes                    in each quad, the even lanes of a and of b; and the odd ones
+   unzip_quads                    the same with whole quads, if a vector has more than one
+   lane_bits                      a bit for each lane of a comparison, lane 0 lowest
 
    uvec_from_u8 and vec_zip may order lanes as they like for a given number of codes per byte, as
    long as one vec_zip (two codes) or two rounds of it (four) put the codes in column order. */

@@ -1,7 +1,7 @@
 /* The optimisers' arithmetic on one row, from one body for every method and format. */
 #pragma once
 
-#include "simd/sqrt.h"
+#include "simd/vec.h"
 #include "update/job.h"
 #include "update/rounding.h"
 
