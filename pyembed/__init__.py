@@ -1,4 +1,4 @@
-"""Fast embedding lookups on the CPU, over float and 8-, 4- and 2-bit tables."""
+"""Look up, search and train embeddings on a CPU, in float and 8-, 4- and 2-bit tables."""
 
 from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING as _TYPE_CHECKING

@@ -1,6 +1,7 @@
 """The Python snippets of each page run in order, as one program."""
 
 import re
+import runpy
 import shlex
 import sys
 
@@ -50,6 +51,11 @@ def test_snippets_run(page, tmp_path):
     done = run_python(program, cwd=tmp_path, timeout=300, **LOOPBACK)
     assert "the last snippet ended" in done.stdout
     assert "Traceback" not in done.stderr
+
+
+def test_the_reference_is_up_to_date():
+    written = runpy.run_path(str(ROOT / "tools/reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text() == written, "run tools/reference.py"
 
 
 @pytest.mark.parametrize("page", PAGES)
