@@ -6,7 +6,7 @@ from reference import BF16, KINDS
 from training_reference import assert_gradient, backward
 
 import pyembed as pe
-from pyembed._training.backward import batch_backward, batch_weights_gradient, weights_gradient
+from pyembed._training.backward import batch_weights_gradient, weights_gradient
 
 WIDTHS = [1, 3, 8, 17, 64, 100, 255]
 
@@ -183,8 +183,4 @@ def test_table_batches():
     tables = {"a": W, "b": pe.quantize(W, "int8")}
     lookup = pe.TableBatch(tables, feature_table_map=["a", "b", "a"], pooling="mean")
     call = np.ones((1, 24)), [1, -1, 2, 1], [0, 2, 3, 4], [2, 3, 4, 5]
-    found = {
-        n: (r.tolist(), s[:, 0].tolist()) for n, (r, s) in batch_backward(lookup, *call).items()
-    }
-    assert found == {"a": ([1], [6]), "b": ([2], [4])}
     assert batch_weights_gradient(lookup, *call).tolist() == [40, 0, 800, 80]

@@ -46,6 +46,9 @@ def test_intrinsics_are_in_the_isa_headers_alone():
 
 def test_imports_run_one_way():
     for layer in PYTHON_LAYERS:
-        for file in (ROOT / "pyembed" / layer).glob("*.p[yx]*"):
-            used = set(re.findall(r"^\s*from \.\.(\w+)", file.read_text(), re.M))
+        for file in (ROOT / "pyembed" / layer).rglob("*.p[yx]*"):
+            if file.suffix == ".pyc":
+                continue
+            dots = len(file.relative_to(ROOT / "pyembed").parts)
+            used = set(re.findall(rf"^\s*from \.{{{dots}}}(\w+)", file.read_text(), re.M))
             assert used - {"_version", "_public"} <= allowed_in(layer, PYTHON_LAYERS), file

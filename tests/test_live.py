@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 from reference import KINDS
 
 import pyembed as pe
+from pyembed._table.turns import changing
 
 
 def rows_of(*values, dim=8):
@@ -290,3 +291,27 @@ def test_a_fork_during_updates_leaves_a_usable_table():
                 finally:
                     os._exit(status)
             assert os.waitpid(child, 0)[1] == 0
+
+
+def test_values_may_be_a_view_of_the_tables_own_bytes():
+    live = pe.LiveTable(W)
+    live.update([1, 0], pe.Table.from_packed(live.packed, "fp32")[:2])
+    assert column(live) == [10, 1, 100, 1000]
+
+
+def test_a_negative_padding_row_stays_put_as_the_table_grows():
+    live = pe.LiveTable(W)
+    lookup = pe.TableBatch([live], padding_idx=-1)
+    live.append(rows_of(5))
+    assert lookup([3, 4], [0, 1, 2])[:, 0].tolist() == [0, 5]
+
+
+def test_a_thread_cannot_wait_for_itself(tmp_path):
+    """As a signal handler would, inside an update or a save."""
+    live = pe.LiveTable(W)
+    with changing([live._lock]), pytest.raises(RuntimeError, match="signal handler"):
+        pe.save(tmp_path / "t", {"t": live})
+    with live._unchanging(), pytest.raises(RuntimeError, match="signal handler"):
+        live.update([0], rows_of(5))
+    live.update([0], rows_of(6))
+    assert column(live)[0] == 6

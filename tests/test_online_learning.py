@@ -1,5 +1,6 @@
 """An optimiser over a LiveTable that grows, and is read, while it trains."""
 
+import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -77,3 +78,24 @@ def test_a_checkpoint_during_training_has_rows_and_state_of_one_moment(tmp_path)
             assert (loaded["optimizer"].state[0]["sum"] == steps).all()
             np.testing.assert_allclose(loaded["table"].dequantize(), totals[steps], 1e-4)
         training.result()
+
+
+@pytest.mark.parametrize("method", ["sgd", "adagrad", "rowwise_adagrad", "adam"])
+def test_a_checkpoint_resumes_on_live_tables(tmp_path, method):
+    optimizer = pe.Optimizer(pe.TableBatch([W.copy()]), method, learning_rate=1)
+    step = np.ones((1, 8), "f4"), [1], [0, 1]
+    optimizer.step(*step)
+    pe.save(tmp_path / "run", {"optimizer": optimizer})
+    resumed = pe.load(tmp_path / "run", live=True)["optimizer"]
+    optimizer.step(*step)
+    resumed.step(*step)
+    assert resumed.lookup(*step[1:]).tobytes() == optimizer.lookup(*step[1:]).tobytes()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_copies_made_together_still_share_a_matrix(duplicate):
+    matrix = W.copy()
+    together = matrix, pe.TableBatch([matrix]), pe.Optimizer(pe.TableBatch([matrix]), "sgd", 1)
+    copied, serving, optimizer = duplicate(together)
+    optimizer.step(np.ones((1, 8), "f4"), [1], [0, 1])
+    assert (copied[1, 0], serving([1], [0, 1])[0, 0], matrix[1, 0]) == (9, 9, 10)

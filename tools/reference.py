@@ -47,13 +47,13 @@ def _members(name: str, kind: type) -> Iterator[str]:
     for member in sorted(set(dir(kind)).difference(*map(dir, public_bases)) | {"__call__"}):
         found = inspect.getattr_static(kind, member, None)
         if member == "__call__" and member in vars(kind):
-            yield _entry(f"{name}(...)", found, found)
+            yield _entry(f"{name}.__call__", found, found)
         elif isinstance(found, property) and not member.startswith("_"):
             attributes.append(f".{member}")
-        elif callable(found) and not member.startswith("_"):
+        elif callable(getattr(kind, member, None)) and not member.startswith("_"):
             yield _entry(f"{name}.{member}", getattr(kind, member), getattr(kind, member))
     if "forward" in dir(kind):
-        yield _entry(f"{name}(...)", getattr(kind, "forward"), None)  # noqa: B009
+        yield _entry(f"{name}.forward", getattr(kind, "forward"), None)  # noqa: B009
     if attributes:
         yield textwrap.fill(f"{name}{', '.join(attributes)}", 100, subsequent_indent="    ")
 

@@ -154,37 +154,3 @@ def place_in_batch(position: int, offsets: Array, num_features: int) -> tuple[in
     feature = int(np.searchsorted(offsets[::batch], position, "right")) - 1
     own_offsets = offsets[feature * batch : (feature + 1) * batch]
     return feature, int(np.searchsorted(own_offsets, position, "right")) - 1
-
-
-def _offsets_fault(offsets: Array, name: str, count: int | None, of: str, closed: bool) -> str:
-    if not offsets.size:
-        if closed:
-            return f"{name} is empty; it needs at least the entry 0"
-        return f"{name} is empty, so the {count} entries of {of} are in no bag" if count else ""
-    falls = np.flatnonzero(offsets[1:] < offsets[:-1])
-    if falls.size:
-        at = int(falls[0]) + 1
-        return f"{name}[{at}] = {offsets[at]} is below {name}[{at - 1}] = {offsets[at - 1]}"
-    if offsets[0] != 0:
-        return f"{name}[0] = {offsets[0]}, but it must be 0"
-    if count is not None and (at_end := first_outside(offsets, 0, count + 1)) is not None:
-        return f"{name}[{at_end}] = {offsets[at_end]} is past the {count} entries of {of}"
-    if count is not None and closed and int(offsets[-1]) != count:
-        last = f"{name}[{offsets.size - 1}] = {offsets[-1]}"
-        return f"{last} is the last offset, which leaves out some of the {count} entries of {of}"
-    return ""
-
-
-def check_offsets(
-    offsets: Array, name: str, count: int | None, of: str = "", *, closed: bool = True
-) -> None:
-    """Offsets into `count` entries. Closed ones end with that count; open ones may stop short."""
-    fault = _offsets_fault(offsets, name, count, of, closed)
-    if not fault:
-        return
-    if offsets.size and offsets.min() >= 0 and offsets.sum(dtype=float) == count:
-        fault += (
-            f". They add up to {count}, so they look like lengths: "
-            "pyembed.lengths_to_offsets converts those"
-        )
-    raise ValueError(fault) from None

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from .._args.arrays import (
@@ -47,6 +48,14 @@ def _as_matrix(table: Any, name: str) -> Table | Array:
     if array.ndim != 2:
         raise ValueError(f"{name} must have 2 dimensions, not shape {array.shape}")
     return array
+
+
+def _as_given(table: Table | Array, given: Any) -> Any:
+    """The caller's own array in place of our view, so that a pickle keeps it shared."""
+    if type(given) is np.ndarray and isinstance(table, np.ndarray):
+        ours, theirs = ((each.dtype, each.__array_interface__) for each in (table, given))
+        return given if ours == theirs else table
+    return table
 
 
 def _anchors_of(values: Iterable[Any], name: str) -> Iterator[Anchor]:
@@ -124,7 +133,7 @@ class TableBatch(HasFeatures):
         on_missing: Any = "prune",
         padding_idx: Any = None,
     ) -> None:
-        given_tables = by_name(tables)
+        self._given = given_tables = by_name(tables)
         self._tables = {
             name: _as_matrix(table, f"tables[{name!r}]") for name, table in given_tables.items()
         }
@@ -297,7 +306,9 @@ class TableBatch(HasFeatures):
         for anchor in self._anchors:
             anchor.check()
         return {
-            "tables": self._tables,
+            "tables": {
+                name: _as_given(each, self._given[name]) for name, each in self._tables.items()
+            },
             "feature_table_map": {feature.name: feature.table for feature in self._features},
             "pooling": [feature.pooling for feature in self._features],
             "dtype": self._dtype.name,

@@ -159,7 +159,7 @@ def read_padding(padding_idx: Any, table: Name, num_rows: int) -> int | None:
         raise ValueError(
             f"padding_idx={row} is out of range for table {table!r} of {num_rows} rows"
         )
-    return row
+    return None if row is None else row % num_rows  # so that it stays put if the table grows
 
 
 def read_on_missing(policy: Any, table: Name, num_rows: int) -> str | int:

@@ -62,7 +62,7 @@ def _restore_batch(state: dict[str, Any]) -> TableBatch:
 
 def _as_floats(stored: Any) -> Any:
     is_matrix = isinstance(stored, Table) and stored.format == "fp32"
-    return stored.packed.view(np.float32) if is_matrix else np.asarray(stored)
+    return stored._live_rows().array.view(np.float32) if is_matrix else np.asarray(stored)
 
 
 def _restore_optimizer(state: dict[str, Any]) -> Optimizer:

@@ -80,7 +80,8 @@ class LiveTable(Table):
                     f"values is {values!r}, but a Table's rows are copied, so it needs the width, "
                     f"format and layout of {self!r}; pyembed.quantize converts it"
                 )
-            return _snapshot(values) if isinstance(values._rows, LiveRows) else values
+            is_ours = np.may_share_memory(values.packed, self._room)
+            return _snapshot(values) if is_ours or isinstance(values._rows, LiveRows) else values
         matrix = as_array(values, "values")
         if not is_float(matrix.dtype) and matrix.dtype.kind not in "iu":
             raise TypeError(f"values must be a Table or hold floats, not {matrix.dtype}")

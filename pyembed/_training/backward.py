@@ -1,6 +1,5 @@
 """The gradients of lookups: of their tables' rows, and of their sample weights."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -8,10 +7,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._args.arrays import Array, result_dtype
 from .._batched.batch import TableBatch
-from .._batched.features import Name
 from .._kernels.runtime import KernelFault
 from .._kernels.update import Pass
-from .._table.table import as_rows
 from .calls import BatchCall, read_gradient
 from .one_table import OneTableCall
 
@@ -90,23 +87,6 @@ def weights_gradient(grad_output: Any, *arguments: Any, **options: Any) -> Array
     call = _read_call(grad_output, *arguments, **options)
     try:
         return Pass([call.planned], []).weights_gradient().reshape(call.bags.indices.shape)
-    except KernelFault as fault:
-        raise call.explain(fault) from None
-
-
-def batch_backward(
-    lookup: TableBatch, *arguments: Any, **options: Any
-) -> dict[Name, SparseGradient]:
-    """Each table's sparse gradient. The other arguments are those of `Optimizer.step`."""
-    with ExitStack() as no_appends:
-        for live, _ in lookup._live:
-            no_appends.enter_context(live._unchanging())
-        call = BatchCall(lookup, *arguments, **options)
-        tables = [as_rows(table, "tables") for table in lookup._tables.values()]
-    try:
-        return dict(
-            zip(lookup._tables, Pass([call.planned], tables).sparse_gradients(), strict=True)
-        )
     except KernelFault as fault:
         raise call.explain(fault) from None
 

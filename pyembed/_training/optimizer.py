@@ -249,7 +249,7 @@ class Optimizer:
 
 
 def _join_tables(lookup: TableBatch, owners: Mapping[Name, Name]) -> None:
-    """A matrix that a lookup has under two names is pickled twice, and must become one again."""
+    """Two views of one matrix are pickled as two matrices, and must become one again."""
     if owners:
         state = lookup.__getstate__()
         tables = {name: state["tables"][owners.get(name, name)] for name in state["tables"]}
