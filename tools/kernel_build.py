@@ -126,9 +126,10 @@ def _apple_compilers() -> dict[str, Compiler]:
 
 def extension_flags() -> list[str]:
     """For the Cython modules, which setuptools compiles for all architectures in one command."""
+    # Python has its own flag for signed overflow, and Clang warns if it gets two.
+    flags = [flag for flag in Compiler().common_flags if flag != "-fwrapv"]
     if sys.platform != "darwin":
-        return Compiler().baseline_flags
-    flags = Compiler().common_flags
+        return [*flags, *Compiler().isa_flags["scalar"]]
     for name, compiler in _apple_compilers().items():
         flags += [
             word for flag in compiler.isa_flags["scalar"] for word in (f"-Xarch_{name}", flag)

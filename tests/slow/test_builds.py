@@ -118,7 +118,8 @@ def test_the_newest_python_with_clang_from_a_git_url(tmp_path):
     for command in ("init",), ("add", "."), (*identity, "commit", "-m", "Test"):
         run("git", *command, cwd=source)
     requirement = f"pyembed-kernels[test] @ git+file://{source}"
-    install(programs, requirement, CC="clang", LDSHARED="clang -shared")
+    # Without CFLAGS, Clang would get those that GCC built this Python with.
+    install(programs, requirement, CC="clang", CFLAGS="", LDSHARED="clang -shared")
     assert "Clang" in run(programs / "pyembed", "info", **ISOLATED).stdout
     libraries = programs.parent.glob("lib/*/site-packages/pyembed/**/*.so")
     run(sys.executable, ROOT / "tools/check_isa.py", *libraries)
