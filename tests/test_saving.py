@@ -161,6 +161,8 @@ def test_files_work_without_dev_or_proc(path):
     hide = "mount -t tmpfs none /dev && mount -t tmpfs none /proc"
     if not shutil.which("unshare") or run(*alone, hide, check=False).returncode:
         pytest.skip("cannot make a mount namespace")
+    if "ASAN_OPTIONS" in os.environ:
+        pytest.skip("AddressSanitizer itself needs /proc")
     code = f"import pyembed as pe; p = '{path}'; pe.save(p, pe.load(p)); print(*pe.load(p))"
     assert run(*alone, f'{hide} && exec "$0" -c "$1"', sys.executable, code).stdout == "a b\n"
 

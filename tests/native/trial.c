@@ -150,9 +150,18 @@ static void time_kernel(pe_kernel *kernel, const void *job, int64_t items) {
     printf("-> %.1f us, %.2f ns an item\n", best * 1e6, best * 1e9 / max64(items, 1));
 }
 
+/* For tools/count_instructions.py, which subtracts one run of the program from another. */
+static void repeat_kernel(pe_kernel *kernel, const void *job, int64_t items, int repeats) {
+    for (int done = 0; done < repeats; done++) pe_run(kernel, job, 0);
+    printf("-> %lld items\n", (long long)items);
+}
+
 bool run_kernel(trial *t, pe_kernel *kernel, const void *job, int64_t items) {
     const pe_outcome outcome = pe_run(kernel, job, t->may_use_threads ? ENOUGH_FOR_THREADS : 0);
-    if (t->settings) time_kernel(kernel, job, items);
+    if (t->settings && given(t, "repeats"))
+        repeat_kernel(kernel, job, items, atoi(given(t, "repeats")));
+    else if (t->settings)
+        time_kernel(kernel, job, items);
     const int64_t words[] = {outcome.status, outcome.position};
     const uint8_t *expected = keep_or_recall(t, words, sizeof words);
     if (expected && memcmp(expected, words, sizeof words)) fail(t, "another outcome", words[1]);
