@@ -49,7 +49,7 @@ def _prepare(name: str, isa: str) -> str:
         _current["contender"] = Contender(job.ours, job.our_input, isa)
         _current["inputs"] = itertools.cycle(job.inputs)
         _sample()  # finds how many calls fill a sample
-    except (AttributeError, TypeError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         return repr(error)
     return ""
 

@@ -237,7 +237,8 @@ class TableBatch(HasFeatures):
         """
         call = self._reader.read(indices, offsets, per_sample_weights, lengths)
         if out is not None:
-            out = as_out(out, indices, offsets, lengths, per_sample_weights, *call.arrays())
+            viewed = () if type(indices) is np.ndarray else call.arrays()
+            out = as_out(out, indices, offsets, lengths, per_sample_weights, *viewed)
         return self._look_up(call, self._pooled, self._dtype, out)
 
     def for_requests(

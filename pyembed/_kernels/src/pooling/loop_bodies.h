@@ -166,6 +166,11 @@ PE_INLINE int64_t pool_single_rows(specialty s, const loop_inputs *in, const blo
     return in->rows[0] >= 0 || is_pruned(in->rows[0]);
 }
 
+/* For a rare branch. Otherwise GCC keeps the loop's counter in memory, which costs a seventh. */
+PE_INLINE row_address read_again(const block *b, int64_t i) {
+    return ((const volatile row_address *)b->rows)[i];
+}
+
 PE_INLINE int64_t pool_bags(specialty s, const loop_inputs *in, const block *b) {
     const int parts = parts_of(s.format), count = accumulators_of(s);
     const bool max = s.loop == PE_MAX_LOOP, short_bags = s.loop == PE_SHORT_BAG_LOOP;
@@ -185,7 +190,7 @@ PE_INLINE int64_t pool_bags(specialty s, const loop_inputs *in, const block *b) 
             for (; i < stop; i++) {
                 prefetch_rows(s, in, i);
                 if (unlikely(in->rows[i] < 0))
-                    start += max || !is_pruned(in->rows[i]);
+                    start += max || !is_pruned(read_again(b, i));
                 else
                     add_row(s, in, i, sums, &params_sum);
             }

@@ -82,7 +82,7 @@ PE_INLINE bool needs_no_fold(const block *b) {
     return lengths < FOLD_ROWS;
 }
 
-/* Each test asks whether a loop exists for the widest tile, whether it pays, and whether it fits.
+/* Each test asks whether a loop pays, whether the widest tile has it, and whether it fits.
  */
 PE_INLINE pe_loop choose_loop(const pe_lookup *job, pe_format format, tiling tiles,
                               const block *b) {
@@ -92,21 +92,21 @@ PE_INLINE pe_loop choose_loop(const pe_lookup *job, pe_format format, tiling til
     const bool short_bags_pay = one_step && job->input.residence <= PE_WARM &&
                                 b->result_level == TO_L2 &&
                                 *b->last_end <= num_bags_in(b) * SHORT_BAG_ROWS;
-    if (has_loop(PE_SHORT_BAG_LOOP, format, chunks) &&
-        wants_loop(job, PE_SHORT_BAG_LOOP, short_bags_pay) && b->pooling == PE_SUM &&
+    if (wants_loop(job, PE_SHORT_BAG_LOOP, short_bags_pay) &&
+        has_loop(PE_SHORT_BAG_LOOP, format, chunks) && b->pooling == PE_SUM &&
         b->out_type == PE_F32 && needs_no_fold(b))
         return PE_SHORT_BAG_LOOP;
-    if (has_loop(PE_SINGLE_ROW_LOOP, format, chunks) && wants_loop(job, PE_SINGLE_ROW_LOOP, true) &&
+    if (wants_loop(job, PE_SINGLE_ROW_LOOP, true) && has_loop(PE_SINGLE_ROW_LOOP, format, chunks) &&
         has_one_row_each(b))
         return PE_SINGLE_ROW_LOOP;
     /* These two prefetch scaled rows in one step, and floats not at all. */
     const bool one_prefetch_pays = one_step && (is_scaled(format) || !b->prefetch.soon);
-    if (has_loop(PE_UNWEIGHTED_LOOP, format, chunks) &&
-        wants_loop(job, PE_UNWEIGHTED_LOOP, one_prefetch_pays) && !job->weights.data &&
+    if (wants_loop(job, PE_UNWEIGHTED_LOOP, one_prefetch_pays) &&
+        has_loop(PE_UNWEIGHTED_LOOP, format, chunks) && !job->weights.data &&
         !job->row_weights.data)
         return PE_UNWEIGHTED_LOOP;
-    if (has_loop(PE_ONE_PREFETCH_LOOP, format, chunks) &&
-        wants_loop(job, PE_ONE_PREFETCH_LOOP, one_prefetch_pays))
+    if (wants_loop(job, PE_ONE_PREFETCH_LOOP, one_prefetch_pays) &&
+        has_loop(PE_ONE_PREFETCH_LOOP, format, chunks))
         return PE_ONE_PREFETCH_LOOP;
     return PE_GENERAL_LOOP;
 }

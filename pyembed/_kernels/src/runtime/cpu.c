@@ -69,7 +69,7 @@ pe_microarchitecture pe_this_microarchitecture(void) {
     if (vendor == signature_AMD_ebx && __get_cpuid(1, &a, &b, &c, &d)) {
         const unsigned family = (a >> 8 & 0xf) + (a >> 20 & 0xff);
         if (family >= ZEN_5) return PE_ZEN_5;
-        return family == ZEN_3_AND_4 && !has_gfni ? PE_GENERIC : PE_ZEN_4;
+        return family == ZEN_3_AND_4 && !has_gfni ? PE_ZEN_3 : PE_ZEN_4;
     }
     return vendor == signature_INTEL_ebx && !has_gfni ? PE_SKYLAKE : PE_GENERIC;
 }

@@ -16,7 +16,11 @@ static const pe_tuning_record records[PE_NUM_MICROARCHITECTURES] = {
                     {USUAL_CACHES, .direct_distance = 32, .wide_direct_distance = 16,
                      .unprefetched_bits = 32, .prefetch_ids = true, .prefetch_in_groups = true,
                      .prefetch_results = true}},
-    /* L2 tracks enough misses to take them in bursts. Zen 3 does better without. */
+    /* Bursts gain nothing here, and wide rows do better without the stop at L2. */
+    [PE_ZEN_3] = {"zen3",
+                  {USUAL_CACHES, .wide_direct_distance = 12, .unprefetched_bits = 32,
+                   .prefetch_ids = true, .stream_results = true}},
+    /* L2 tracks enough misses to take them in bursts. */
     [PE_ZEN_4] = {"zen4",
                   {USUAL_CACHES, .warm_distance = 24, .wide_warm_distance = 12,
                    .unprefetched_bits = 32, .prefetch_ids = true, .prefetch_in_bursts = true,

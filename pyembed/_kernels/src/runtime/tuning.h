@@ -33,7 +33,8 @@ typedef struct {
 typedef enum {
     PE_GENERIC,
     PE_SKYLAKE, /* Intel before Ice Lake */
-    PE_ZEN_4,   /* Zen 1 and 2 as well */
+    PE_ZEN_3,
+    PE_ZEN_4, /* Zen 1 and 2 as well */
     PE_ZEN_5,
     PE_NUM_MICROARCHITECTURES,
 } pe_microarchitecture;
