@@ -236,9 +236,14 @@ class TableBatch(HasFeatures):
             out: Where to put the result.
         """
         call = self._reader.read(indices, offsets, per_sample_weights, lengths)
-        if out is not None:
-            viewed = () if type(indices) is np.ndarray else call.arrays()
-            out = as_out(out, indices, offsets, lengths, per_sample_weights, *viewed)
+        # The kernel's entry compares `out` with whatever reaches it unconverted.
+        if out is not None and not (
+            type(out) is np.ndarray
+            and call.ids is indices
+            and call.offsets is offsets
+            and call.weights is per_sample_weights
+        ):
+            out = as_out(out, indices, offsets, lengths, per_sample_weights, *call.arrays())
         return self._look_up(call, self._pooled, self._dtype, out)
 
     def for_requests(
