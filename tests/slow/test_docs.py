@@ -54,8 +54,8 @@ def test_snippets_run(page, tmp_path):
 
 
 def test_the_reference_is_up_to_date():
-    written = runpy.run_path(str(ROOT / "tools/reference.py"))["page"]()
-    assert (ROOT / "docs/reference.md").read_text() == written, "run tools/reference.py"
+    written = runpy.run_path(str(ROOT / "tools/reference_page.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text() == written, "run tools/reference_page.py"
 
 
 @pytest.mark.parametrize("page", PAGES)

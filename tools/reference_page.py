@@ -16,7 +16,7 @@ MODULES = ("pyembed", "pyembed.torch", "pyembed.spark", "pyembed.distributed")
 INTRODUCTION = """# Reference
 
 Every public name. `help()` has more on each, and the [manual](../README.md#manual) explains them.
-`pyembed COMMAND --help` lists a command's options. `tools/reference.py` writes this page.
+`pyembed COMMAND --help` lists a command's options. `tools/reference_page.py` writes this page.
 
 | Commands | Environment variables |
 |---|---|
