@@ -41,7 +41,7 @@ def test_every_array_against_a_guard_page(isa, rng, kind):
             for given, due in (None, expected), (rows, expected[:, rows]):
                 out = ROOMS[5].place(np.zeros_like(due), at_end)
                 assert np.array_equal(pe.score(queries, table, given, out=out, **options), due)
-            for name in "row", "panel":
+            for name in "row", "panel", "dot":
                 with sieve(name):
                     pe.top_k(queries, table, 2, rows=rows, **options)
                     result = pe.top_k(queries, table, 2, exclude=exclude, **options)

@@ -1,5 +1,7 @@
 """The first passes of top_k must discard most rows, and never one of the best."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from search_reference import (
@@ -14,7 +16,9 @@ from search_reference import (
 
 import pyembed as pe
 
-SIEVED = [("panel", kind) for kind in KINDS] + [("row", kind) for kind in KINDS if "int" in kind[0]]
+PANELS = "panel", "dot"
+SIEVED = [(name, kind) for name in PANELS for kind in KINDS]
+SIEVED += [("row", kind) for kind in KINDS if "int" in kind[0]]
 each_sieve = pytest.mark.parametrize(
     ("name", "kind"), SIEVED, ids=[f"{name}-{'-'.join(kind)}" for name, kind in SIEVED]
 )
@@ -68,7 +72,7 @@ def test_hard_tables(isa, rng, name, kind):
                 assert_same_as_unsieved(name, queries, table, 3, metric=metric)
 
 
-@pytest.mark.parametrize(("name", "fmt"), [("row", "int8"), ("panel", "int8"), ("panel", "int4")])
+@pytest.mark.parametrize(("name", "fmt"), [("row", "int8"), *product(PANELS, ["int8", "int4"])])
 def test_rows_that_gain_all_that_rounding_the_query_loses(isa, rng, name, fmt):
     """Beside its spike the query rounds to zeros, so its residue is all that tells rows apart."""
     signs = rng.choice([-1.0, 1.0], 64)
@@ -82,16 +86,17 @@ def test_rows_that_gain_all_that_rounding_the_query_loses(isa, rng, name, fmt):
     assert result[1] == 299
 
 
-def test_rows_that_gain_all_that_rounding_them_loses(isa, rng):
+@pytest.mark.parametrize("name", PANELS)
+def test_rows_that_gain_all_that_rounding_them_loses(isa, rng, name):
     """Beside its spike a float row rounds to zeros."""
     query = np.append(0, rng.choice([-1.0, 1.0], 63))[None]
     table = np.float32(query * np.linspace(0.9, 1, 300)[:, None])
     table[:, 0] = 200
-    with sieve("panel"):
+    with sieve(name):
         assert pe.top_k(query, table, 1)[1] == 299
 
 
-@pytest.mark.parametrize("name", ["row", "panel"])
+@pytest.mark.parametrize("name", ["row", *PANELS])
 @pytest.mark.parametrize("metric", METRICS)
 def test_any_bits_in_a_scale_a_value_or_a_bias(isa, rng, name, metric):
     queries = hard_queries(rng, rng.standard_normal((2, 12)))
@@ -103,7 +108,9 @@ def test_any_bits_in_a_scale_a_value_or_a_bias(isa, rng, name, metric):
             assert_same_as_unsieved(name, queries, table, k, metric=metric, bias=bias)
 
 
-@pytest.mark.parametrize(("name", "fmt"), [("row", "int8"), ("panel", "int4"), ("panel", "fp16")])
+@pytest.mark.parametrize(
+    ("name", "fmt"), [("row", "int8"), *product(PANELS, ["int8", "int4", "fp16"])]
+)
 def test_the_widest_rows(isa, rng, name, fmt):
     values = (rng.random((130, 4096)) < 0.99) * rng.uniform(0.5, 2, (130, 1))
     table, queries = pe.quantize(values, fmt), hard_queries(rng, values)[:7]

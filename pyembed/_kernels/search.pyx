@@ -57,7 +57,7 @@ cnp.import_array()
 
 cdef cnp.dtype FLOAT32 = np.dtype(np.float32), INT64 = np.dtype(np.int64)
 
-SIEVES = ("none", "row", "panel")
+SIEVES = ("none", "row", "panel", "dot")
 cdef pe_sieve_probe probe
 cdef bint is_probing = False
 

@@ -35,17 +35,18 @@ PE_INLINE int num_codes(pe_format format) {
 
 /* Whether a sieve sums the codes and their squares. */
 PE_INLINE bool needs_moments(const pe_search *job) {
-    return job->sieve == PE_PANEL_SIEVE || job->metric != PE_DOT;
+    return job->sieve != PE_ROW_SIEVE || job->metric != PE_DOT;
 }
 
 /* Weights lie in the order of add_products' steps. A step takes one part of `step_bytes` bytes of a
    row, and `run` steps are added up before finish_products. */
 typedef struct {
-    int step_bytes, run;
+    int step_bytes, run; /* add_byte_dots needs no runs, and has 0 */
 } weight_layout;
 
 PE_INLINE weight_layout weight_layout_of(pe_sieve sieve, const pe_rows *table) {
     if (sieve == PE_ROW_SIEVE) return (weight_layout){VEC_BYTES, parts_of(table->format)};
+    if (sieve == PE_DOT_SIEVE && has_byte_dots()) return (weight_layout){4, 0};
     /* Longer runs are faster, but need smaller weights, whose error grows with the width. */
     if (parts_of(table->format) > 1) return (weight_layout){4, 32};
     return (weight_layout){4, table->dim <= 512 ? 8 : 4};

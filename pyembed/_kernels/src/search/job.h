@@ -22,6 +22,7 @@ typedef enum {
     PE_NO_SIEVE,
     PE_ROW_SIEVE,   /* integer rows as they are stored, a query at a time */
     PE_PANEL_SIEVE, /* any rows, laid out once for many queries */
+    PE_DOT_SIEVE,   /* the panel sieve, with dot-product instructions if the processor has them */
     PE_ANY_SIEVE,
 } pe_sieve;
 

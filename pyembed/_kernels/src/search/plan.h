@@ -23,8 +23,7 @@ PE_INLINE pe_sieve choose_sieve(const pe_search *job) {
         return job->probe->forced == PE_ROW_SIEVE && !has_codes ? PE_NO_SIEVE : job->probe->forced;
     const int64_t rows = num_candidates(job);
     if (rows < LEAST_SIEVED_ROWS || rows / SIEVED_ROWS_PER_BEST < job->k) return PE_NO_SIEVE;
-    if (job->num_queries >= (has_codes ? PANEL_QUERIES : FLOAT_PANEL_QUERIES))
-        return PE_PANEL_SIEVE;
+    if (job->num_queries >= (has_codes ? PANEL_QUERIES : FLOAT_PANEL_QUERIES)) return PE_DOT_SIEVE;
     return has_codes ? PE_ROW_SIEVE : PE_NO_SIEVE;
 }
 

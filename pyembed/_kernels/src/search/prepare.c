@@ -57,15 +57,14 @@ static void multiply(float *values, int64_t count, double factor) {
 /* The smallest step that keeps every weight in a byte, and every sum of a run in 16 bits. */
 static double least_step(const float *ordered, int num_steps, weight_layout layout, int most_code) {
     float largest = 0, largest_sum = 0;
-    for (int first = 0; first < num_steps; first += layout.run) {
+    for (int at = 0; at < num_steps * layout.step_bytes; at++)
+        largest = __builtin_fabsf(ordered[at]) > largest ? __builtin_fabsf(ordered[at]) : largest;
+    for (int first = 0; layout.run && first < num_steps; first += layout.run) {
         for (int pair = 0; pair < layout.step_bytes; pair += 2) {
             float sum = 0, size = 0;
             for (int step = first; step < min64(first + layout.run, num_steps); step++) {
                 const float *two = ordered + step * layout.step_bytes + pair;
-                const float a = __builtin_fabsf(two[0]), b = __builtin_fabsf(two[1]);
-                largest = a > largest ? a : largest;
-                largest = b > largest ? b : largest;
-                sum += two[0] + two[1], size += a + b;
+                sum += two[0] + two[1], size += __builtin_fabsf(two[0]) + __builtin_fabsf(two[1]);
             }
             const float of_one_sign = (size + __builtin_fabsf(sum)) / 2;
             largest_sum = of_one_sign > largest_sum ? of_one_sign : largest_sum;

@@ -237,24 +237,33 @@ PE_NOINLINE void fill_panel(const pe_rows *table, const row_block *block, sieve_
 }
 
 /* Multiplies PANEL_VECTORS of rows by PANEL_QUERIES, and adds a run of steps to their totals. */
-PE_INLINE void multiply_tile(const bytes *const *rows, const int8_t *const *weights, span steps,
-                             bool is_first, ivec (*totals)[SCAN_VECTORS], int first) {
+PE_INLINE void multiply_tile(bool by_dots, const bytes *const *rows, const int8_t *const *weights,
+                             span steps, bool is_first, ivec (*totals)[SCAN_VECTORS], int first) {
     product_sums sums[PANEL_QUERIES][PANEL_VECTORS];
+    ivec dots[PANEL_QUERIES][PANEL_VECTORS];
     PE_UNROLL for (int q = 0; q < PANEL_QUERIES; q++) {
-        PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[q][v] = (product_sums){0};
+        PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            sums[q][v] = (product_sums){0};
+            dots[q][v] = (ivec){0};
+        }
     }
     if (steps.begin >= steps.end) __builtin_unreachable();
     for (int64_t step = steps.begin; step < steps.end; step++) {
         PE_UNROLL for (int q = 0; q < PANEL_QUERIES; q++) {
             const bytes four = (bytes)((uvec){0} + LOAD_AS(uint32_t, weights[q] + 4 * step));
-            PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[q][v] =
-                add_products(sums[q][v], rows[v][step], four);
+            PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                if (by_dots)
+                    dots[q][v] = add_byte_dots(dots[q][v], rows[v][step], four);
+                else
+                    sums[q][v] = add_products(sums[q][v], rows[v][step], four);
+            }
         }
     }
     PE_UNROLL for (int q = 0; q < PANEL_QUERIES; q++) {
         PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
             ivec *total = &totals[q][first + v];
-            *total = finish_products(sums[q][v]) + (is_first ? (ivec){0} : *total);
+            *total = (by_dots ? dots[q][v] : finish_products(sums[q][v])) +
+                     (is_first ? (ivec){0} : *total);
         }
     }
 }
@@ -266,17 +275,21 @@ PE_NOINLINE void multiply_panel(const bytes *panel, int num_vectors, int steps, 
         const bytes *rows[PANEL_VECTORS];
         PE_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) rows[v] =
             panel + min64(first + v, num_vectors - 1) * steps;
-        multiply_tile(rows, weights, (span){0, min64(run, steps)}, true, totals, first);
+        if (MAY_HAVE_BYTE_DOTS && !run) {
+            multiply_tile(true, rows, weights, (span){0, steps}, true, totals, first);
+            continue;
+        }
+        multiply_tile(false, rows, weights, (span){0, min64(run, steps)}, true, totals, first);
         for (int step = run; step < steps; step += run)
-            multiply_tile(rows, weights, (span){step, min64(step + run, steps)}, false, totals,
-                          first);
+            multiply_tile(false, rows, weights, (span){step, min64(step + run, steps)}, false,
+                          totals, first);
     }
 }
 
 PE_NOINLINE void sieve_panel(const pe_search *job, const row_block *block, const pe_query *queries,
                              int count, sieve_memory *memory, row_set *survivors) {
     const int steps = panel_steps(&job->table);
-    const int run = weight_layout_of(PE_PANEL_SIEVE, &job->table).run;
+    const int run = weight_layout_of(job->sieve, &job->table).run;
     row_summary summary;
     row_terms terms[SCAN_VECTORS];
     fill_panel(&job->table, block, memory, &summary);

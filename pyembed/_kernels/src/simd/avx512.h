@@ -9,6 +9,7 @@
 #define HAS_BYTE_MASKS 1
 #define HAS_LANE_SHIFTS 1
 #define HAS_STREAMING_STORES 1
+#define MAY_HAVE_BYTE_DOTS 1
 #define WANTS_SPECIAL_LOOPS 1
 
 #include <immintrin.h>
@@ -121,6 +122,14 @@ PE_INLINE product_sums add_products(product_sums sums, bytes codes, bytes weight
 
 PE_INLINE ivec finish_products(product_sums sums) {
     return (ivec)_mm512_madd_epi16((bytes)sums, _mm512_set1_epi16(1));
+}
+
+PE_INLINE bool has_byte_dots(void) { return __builtin_cpu_supports("avx512vnni"); }
+
+/* The intrinsic would need -mavx512vnni, and so a second copy of every kernel. */
+PE_INLINE ivec add_byte_dots(ivec sums, bytes codes, bytes weights) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
+    return sums;
 }
 
 PE_INLINE void unzip_lanes(vec a, vec b, vec *even, vec *odd) {

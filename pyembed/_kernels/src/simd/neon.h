@@ -9,6 +9,7 @@
 #define HAS_BYTE_MASKS 0
 #define HAS_LANE_SHIFTS 1
 #define HAS_STREAMING_STORES 0
+#define MAY_HAVE_BYTE_DOTS 0
 #define WANTS_SPECIAL_LOOPS 1
 
 #include <arm_neon.h>

@@ -10,6 +10,7 @@
    HAS_BYTE_MASKS                 partial loads and stores; without them, unmasked.h stands in
    HAS_LANE_SHIFTS                a shift by a different count in each lane
    HAS_STREAMING_STORES           stores that bypass the cache
+   MAY_HAVE_BYTE_DOTS             some of its processors can run add_byte_dots, as with VNNI
    WANTS_SPECIAL_LOOPS            it is used widely enough to repay code for common cases
 
    Then come its functions:
@@ -35,6 +36,7 @@
    add_products                   unsigned bytes times signed ones, added in pairs to 16-bit sums,
                                   which the caller keeps within int16
    finish_products                each lane's two sums, added as integers
+   add_byte_dots, has_byte_dots   both at once and with no 16-bit limit; whether this processor can
    unzip_lanes                    in each quad, the even lanes of a and of b; and the odd ones
    unzip_quads                    the same with whole quads, if a vector has more than one
    lane_bits                      a bit for each lane of a comparison, lane 0 lowest
@@ -52,6 +54,11 @@
 #if !HAS_STREAMING_STORES
 PE_INLINE void bytes_stream(void *to, bytes value, int count) { bytes_store(to, value, count); }
 PE_INLINE void finish_streaming(void) {}
+#endif
+
+#if !MAY_HAVE_BYTE_DOTS
+PE_INLINE bool has_byte_dots(void) { return false; }
+#define add_byte_dots(sums, codes, weights) (__builtin_trap(), sums)
 #endif
 
 /* A masked load waits for every line under it, so a prefetch must reach as far as this. */
