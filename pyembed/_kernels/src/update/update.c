@@ -27,14 +27,18 @@ typedef struct {
     bool is_first; /* nothing has prefetched its first rows */
 } window;
 
-PE_INLINE void prefetch_update(pe_method method, cache_level to, const pe_target *target,
+PE_INLINE void prefetch_columns(cache_level to, pe_format format, uint64_t row, int64_t dim) {
+    prefetch_row(to, row, bytes_touched(code_bytes(format, dim), chunk_bytes(format)));
+}
+
+PE_INLINE void prefetch_update(update_kind kind, cache_level to, const pe_target *target,
                                uint64_t row) {
-    const uint64_t state_bytes = 4 * target->rows.dim;
-    prefetch_row(to, (uintptr_t)target->rows.data + row * target->rows.stride,
-                 target->rows.row_bytes);
-    if (method == PE_ROWWISE_ADAGRAD) prefetch(to, (uintptr_t)target->state[0] + 4 * row);
-    PE_UNROLL for (int m = 0; m < matrices_of(method); m++)
-        prefetch_row(to, (uintptr_t)target->state[m] + row * state_bytes, state_bytes);
+    const int64_t dim = target->rows.dim;
+    prefetch_columns(to, kind.format, (uintptr_t)target->rows.data + row * target->rows.stride,
+                     dim);
+    if (kind.method == PE_ROWWISE_ADAGRAD) prefetch(to, (uintptr_t)target->state[0] + 4 * row);
+    PE_UNROLL for (int m = 0; m < matrices_of(kind.method); m++)
+        prefetch_columns(to, PE_ROW_F32, (uintptr_t)target->state[m] + row * 4 * dim, dim);
 }
 
 /* A row's gradient and rate are found while the row before it is updated. */
@@ -49,15 +53,18 @@ PE_INLINE void update_window(update_kind kind, const window *shared) {
     const int direct = bytes > 2 * LINE ? tuning->wide_direct_distance : tuning->direct_distance;
     /* Each row takes about twice as long as in a lookup. */
     const int distance = distance_for(direct ? direct : tuning->memory_distance, bytes) / 2;
+    const int soon = distance_for(tuning->l2_distance, bytes) / 2;
     const bool always_sums = target.has_max || rule.l2 != 0;
     scaled_gradient ready = {0};
     for (int64_t i = w.is_first ? -distance : 0; i <= w.count; i++) {
         if (direct)
-            prefetch_update(kind.method, TO_L1, &target, w.rows[i + distance]);
+            prefetch_update(kind, TO_L1, &target, w.rows[i + distance]);
         else
-            prefetch_update(kind.method, TO_L2, &target, w.rows[i + distance]);
+            prefetch_update(kind, TO_L2, &target, w.rows[i + distance]);
         if (i < 0) continue;
-        prefetch_row(TO_L1, (uintptr_t)w.sources[i + SOURCE_DISTANCE].gradient, 4 * dim);
+        if (!direct) prefetch_update(kind, TO_L1, &target, w.rows[i + soon]);
+        prefetch_columns(TO_L1, PE_ROW_F32, (uintptr_t)w.sources[i + SOURCE_DISTANCE].gradient,
+                         dim);
         scaled_gradient next = ready;
         if (i < w.count) {
             const int64_t num_keys = w.firsts[i + 1] - w.firsts[i];
