@@ -15,6 +15,12 @@ PE_INLINE int parts_of(pe_format format) {
 PE_INLINE int chunk_columns(pe_format format) { return LANES * parts_of(format); }
 PE_INLINE int chunk_bytes(pe_format format) { return chunk_columns(format) * bits_of(format) / 8; }
 
+/* How much of a row to prefetch, for a loop that loads its codes `size` bytes at a time. */
+PE_INLINE int64_t row_extent(pe_format format, const pe_rows *table, int size) {
+    const int64_t codes = bytes_touched(code_bytes(format, table->dim), size);
+    return max64(table->row_bytes, table->codes_at + codes);
+}
+
 PE_INLINE minifloat fp8_of(const pe_rows *table) {
     return (minifloat){7 - table->exponent_bits, table->exponent_bias};
 }

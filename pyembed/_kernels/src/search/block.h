@@ -43,19 +43,18 @@ PE_INLINE row_block part_of(const row_block *block, int first, int count) {
     return part;
 }
 
-PE_NOINLINE void prefetch_as_planned(const row_block *block, int64_t row_bytes, int first,
-                                     int count) {
+PE_NOINLINE void prefetch_as_planned(const row_block *block, int64_t extent, int first, int count) {
     keep_prefetches();
     const prefetch_plan plan = block->prefetch;
     for (int i = first; i < first + count; i++) {
-        if (plan.later) prefetch_row(TO_L2, block->rows[i + plan.later], row_bytes);
-        prefetch_row(TO_L1, block->rows[i + plan.soon], row_bytes);
+        if (plan.later) prefetch_row(TO_L2, block->rows[i + plan.later], extent);
+        prefetch_row(TO_L1, block->rows[i + plan.soon], extent);
     }
 }
 
 /* For a loop that is about to read `count` rows from `first` on. */
-PE_INLINE void prefetch_after(const row_block *block, int64_t row_bytes, int first, int count) {
-    if (block->prefetch.soon) prefetch_as_planned(block, row_bytes, first, count);
+PE_INLINE void prefetch_after(const row_block *block, int64_t extent, int first, int count) {
+    if (block->prefetch.soon) prefetch_as_planned(block, extent, first, count);
 }
 
 /* The scale and bias of each integer row. */

@@ -19,7 +19,7 @@ typedef struct {
     pe_format format;
     bool as_codes;
     minifloat fp8;
-    int64_t codes_at, params_at, whole_chunks;
+    int64_t codes_at, params_at, whole_chunks, extent;
     int tail_bytes; /* of a last chunk that the row does not fill */
     bool has_room;
     ivec in_tail[MAX_PARTS];
@@ -35,6 +35,7 @@ PE_INLINE row_reader reader_of(pe_format format, bool as_codes, const pe_rows *t
         .codes_at = table->codes_at,
         .params_at = table->params_at,
         .whole_chunks = (uint64_t)table->dim / chunk_columns(format),
+        .extent = row_extent(format, table, chunk_bytes(format)),
         .tail_bytes = code_bytes(format, left),
         .has_room = block->has_room,
     };
@@ -103,7 +104,7 @@ PE_INLINE void sum_rows(pe_format format, pe_metric metric, const pe_rows *table
                         const row_block *block, const vec *query, vec *sums, vec *squares) {
     const row_reader reader = reader_of(format, metric == PE_DOT, table, block);
     for (int first = 0; first < block->count; first += GROUP_ROWS) {
-        prefetch_after(block, table->row_bytes, first, GROUP_ROWS);
+        prefetch_after(block, reader.extent, first, GROUP_ROWS);
         row_group group;
         PE_UNROLL for (int r = 0; r < GROUP_ROWS; r++) {
             group.rows[r] = row_at(block->rows[first + r]);
@@ -126,7 +127,7 @@ PE_INLINE void decode_rows(pe_format format, bool as_codes, const pe_rows *table
     const row_reader reader = reader_of(format, as_codes, table, block);
     const int parts = parts_of(format);
     for (int i = 0; i < block->count; i++) {
-        prefetch_after(block, table->row_bytes, i, 1);
+        prefetch_after(block, reader.extent, i, 1);
         const uint8_t *row = row_at(block->rows[i]);
         const quad params = params_of(&reader, row);
         for (int64_t number = 0; number < reader.whole_chunks; number++, values += parts) {

@@ -88,9 +88,10 @@ PE_INLINE void multiply_rows(int bits, bool with_moments, const pe_rows *table,
                              const row_block *block, const bytes *weights, ivec *totals,
                              row_summary *summary) {
     const code_reader reader = reader_of(bits, table->dim, block->has_room);
+    const int64_t extent = row_extent(table->format, table, VEC_BYTES);
     vec products[SCAN_GROUPS], sums[SCAN_GROUPS], squares[SCAN_GROUPS];
     for (int first = 0, g = 0; first < block->count; first += GROUP_ROWS, g++) {
-        prefetch_after(block, table->row_bytes, first, GROUP_ROWS);
+        prefetch_after(block, extent, first, GROUP_ROWS);
         code_group group;
         PE_UNROLL for (int r = 0; r < GROUP_ROWS; r++) {
             group.codes[r] = row_at(block->rows[first + r]) + table->codes_at;
@@ -221,7 +222,8 @@ PE_NOINLINE void fill_panel(const pe_rows *table, const row_block *block, sieve_
     for (int v = 0; v < vectors_in(block); v++) {
         const int first = v * LANES, count = min64(LANES, block->count - first);
         const uint8_t *codes[LANES];
-        if (has_codes) prefetch_after(block, table->row_bytes, first, count);
+        if (has_codes)
+            prefetch_after(block, row_extent(table->format, table, VEC_BYTES), first, count);
         for (int r = 0; r < count && !has_codes; r++)
             round_row(table, block, first + r, memory->decoded, memory->rounded[r], summary);
         for (int r = 0; r < LANES; r++)

@@ -84,11 +84,8 @@ PE_INLINE void write_sequence_as(pe_format format, bool copies, const pe_rows *t
                                  const sequence_block *block_in) {
     const pe_rows table = *table_in;
     const sequence_block b = *block_in;
-    const int64_t extent =
-        copies
-            ? bytes_touched_by_copy(table.row_bytes)
-            : max64(table.row_bytes, table.codes_at + bytes_touched(code_bytes(format, table.dim),
-                                                                    chunk_bytes(format)));
+    const int64_t extent = copies ? bytes_touched_by_copy(table.row_bytes)
+                                  : row_extent(format, &table, chunk_bytes(format));
     for (int64_t i = 0; i < b.count; i++) {
         uint8_t *out = b.out + i * b.out_stride;
         const row_address soon = b.rows[i + b.prefetch.soon];
