@@ -1,10 +1,12 @@
 """The measurements in the docs that are not races between single calls."""
 
 import functools
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -99,6 +101,42 @@ def threads() -> None:
         "20 of each, taking turns": repeated(ours, matrix.matmul),
     }
     report(runs, lambda: time.sleep(0.05))
+
+
+def _p99_of_lookups(table: pe.Table, bags: int) -> float:
+    times = []
+    for ids in rng.integers(0, len(table), (min(5000, 500_000 // bags), bags, 20), np.int32):
+        start = time.perf_counter()
+        pe.embedding_bag(ids, table)
+        times.append(time.perf_counter() - start)
+    return float(np.percentile(times, 99))
+
+
+@main.command()
+def live() -> None:
+    """Updating 1% of 2,000,000 int8 rows of 64, and a reader's 99th percentile under updates."""
+    table, values = big_table(2_000_000, 64, "int8"), rng.standard_normal((20_000, 64), np.float32)
+    draw = functools.partial(rng.choice, len(table), len(values), replace=False)
+    with tempfile.TemporaryDirectory() as folder:
+        pe.save(f"{folder}/table", {"t": table})
+        mapped = pe.LiveTable(pe.load(f"{folder}/table")["t"])
+        for turn in range(1, 7):
+            report({f"update {turn} over a file": lambda i: mapped.update(i, values)}, draw, 1)
+    changing = pe.LiveTable(table)
+    report({"update in memory": lambda i: changing.update(i, values)}, draw)
+
+    def keep_updating(count: int, stop: threading.Event) -> None:
+        while not stop.is_set():
+            changing.update(rng.choice(len(table), count, replace=False), values[:count])
+
+    for bags, count in itertools.product([1, 32, 256, 2048], [100, 20_000]):
+        idle, stop = _p99_of_lookups(changing, bags), threading.Event()
+        updater = threading.Thread(target=keep_updating, args=(count, stop))
+        updater.start()
+        busy = _p99_of_lookups(changing, bags)
+        stop.set()
+        updater.join()
+        print(f"{bags:4} bags, updates of {count:5}: {idle * 1e3:.3f} ms idle, {busy * 1e3:.3f} ms")
 
 
 @main.command()
