@@ -157,6 +157,17 @@ def test_it_agrees_with_a_dict(batches, reopens):
     assert words.keys().tolist() == list(expected)
 
 
+@pytest.mark.parametrize("size", [1, 20, 3000, 8192, 8193])
+def test_many_lookups_among_few_strings(rng, size):
+    pool = WORDS + [f"{'k' * (number % 23)}{number}" for number in range(2 * size)]
+    words, drawn = pe.Vocabulary(pool[:size]), rng.integers(0, len(pool), 20 * size + 600)
+    sought = [pool[at] for at in drawn]
+    pe.set_num_threads(1)
+    for given_as in list, pa.array:
+        rows = words.rows(given_as(sought), default=-7)
+        assert np.array_equal(rows, np.where(drawn < size, drawn, -7))
+
+
 @pytest.mark.parametrize("shift", [0, 8, 20, 32, 47])
 def test_strided_ids_spread_like_random_ones(shift):
     keys = np.arange(60_000) << shift
@@ -214,6 +225,8 @@ def test_damaged_arrays_give_errors_or_rows_in_range(keys, rng):
         raw[rng.random(raw.size) < rng.choice([0.01, 0.5, 1])] = rng.choice([0, 1, 127, 255])
         words = pe.Vocabulary._from_arrays({**arrays, name: part}, seed)
         rows = words.rows(keys)
+        assert rows.min() >= -1 and rows.max() < len(keys)
+        rows = words.rows(pa.array(keys * 20))
         assert rows.min() >= -1 and rows.max() < len(keys)
         try:
             assert len(words.keys()) == len(keys)

@@ -5,6 +5,7 @@
 
 #include "lookup/id_hash.h"
 #include "lookup/string_list.h"
+#include "runtime/compiler.h"
 
 typedef struct {
     uint64_t first, second;
@@ -47,7 +48,7 @@ static inline uint64_t hash_string(word_pair secrets, pe_string string) {
     }
 }
 
-static inline bool strings_equal(pe_string a, pe_string b) {
+PE_INLINE bool strings_equal(pe_string a, pe_string b) {
     if (a.length != b.length) return false;
     if (a.length > 16) return !memcmp(a.bytes, b.bytes, a.length);
     const word_pair x = words_of(a.bytes, a.length), y = words_of(b.bytes, a.length);

@@ -4,6 +4,8 @@
    share a hash: if they would, it takes another seed. */
 #pragma once
 
+#include <stdlib.h>
+
 #include "lookup/id_hash.h"
 #include "lookup/string_hash.h"
 #include "runtime/numbers.h"
@@ -26,7 +28,7 @@ typedef struct {
 
 typedef enum { PE_KEYS_DONE, PE_KEYS_NEED_ROOM, PE_KEYS_COLLIDE, PE_KEY_REPEATED } pe_keys_status;
 
-enum { KEYS_IN_CACHE = 8192 };
+enum { KEYS_IN_CACHE = 8192, LOOKUPS_FOR_EACH = 16 };
 
 static inline int block_at(int64_t at, int64_t end) {
     return end - at < PE_HASH_BLOCK ? (int)(end - at) : PE_HASH_BLOCK;
@@ -86,9 +88,44 @@ static inline void find_block(const pe_vocabulary *shared, const pe_keys *keys, 
         if (!strings_equal(strings[matches[k]], stored[k])) rows[matches[k]] = -1;
 }
 
+/* For many lookups among few strings, as in a column of categories. A sparse table of rows, made
+   for the call, is quicker than the buckets, which only serve the keys that share a slot.
+   False if it would not pay, or there is no memory for it. */
+static inline bool find_among_few(const pe_vocabulary *shared, const pe_strings *sought,
+                                  int64_t first, int64_t count, int64_t absent, int64_t *rows) {
+    enum { SLOTS_FOR_EACH = 16, SHARED = UINT16_MAX };
+    const pe_vocabulary vocabulary = *shared;
+    if (!vocabulary.has_strings || !vocabulary.count || vocabulary.count > KEYS_IN_CACHE ||
+        count < max64(vocabulary.count * LOOKUPS_FOR_EACH, PE_HASH_BLOCK))
+        return false;
+    const uint64_t mask = UINT64_MAX >> __builtin_clzll(vocabulary.count * SLOTS_FOR_EACH - 1);
+    uint16_t *entries = calloc(mask + 1, sizeof *entries);
+    if (!entries) return false;
+    const pe_strings source = *sought;
+    const word_pair secrets = secrets_of(vocabulary.hash.seed);
+    for (int64_t row = 0; row < vocabulary.count; row++) {
+        const pe_string key = stored_string(&vocabulary, row);
+        if (key.length < 0) continue;
+        uint16_t *entry = &entries[hash_string(secrets, key) & mask];
+        *entry = *entry ? SHARED : row + 1;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        const pe_string string = string_at(&source, first + i);
+        const uint64_t id = hash_string(secrets, string);
+        int64_t entry = entries[id & mask];
+        if (unlikely(entry == SHARED)) entry = find_entry(&vocabulary.hash, id);
+        const bool found = entry && entry <= vocabulary.count &&
+                           strings_equal(string, stored_string(&vocabulary, entry - 1));
+        rows[i] = found ? entry - 1 : absent;
+    }
+    free(entries);
+    return true;
+}
+
 /* Writes the rows of `count` keys from `first` on, with `absent` for those that have none. */
 static inline void find_keys(const pe_vocabulary *vocabulary, const pe_keys *keys, int64_t first,
                              int64_t count, int64_t absent, int64_t *rows) {
+    if (find_among_few(vocabulary, keys->strings, first, count, absent, rows)) return;
     uint64_t ids[PE_HASH_BLOCK];
     for (int64_t at = 0; at < count; at += PE_HASH_BLOCK) {
         const int size = block_at(at, count);
