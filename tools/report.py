@@ -19,14 +19,9 @@ _BLOCK = re.compile(r"(?<=<!-- tools/report.py -->\n).*?(?=<!-- end -->)", re.S)
 
 
 def all_rows(processors: Sequence[Processor]) -> Rows:
-    """Each workload with each processor's best ISA, and with any lower one that was recorded."""
-    rows: Rows = {}
-    for workload in dict.fromkeys(r["workload"] for p in processors for r in p.results):
-        rows[workload] = [p.span(workload, p.isa) for p in processors]
-        for isa, name in ISA_NAMES.items():
-            lower = [None if isa == p.isa else p.span(workload, isa) for p in processors]
-            rows[f"{workload}, held to {name}"] = lower
-    return {title: spans for title, spans in rows.items() if any(spans)}
+    """Each workload, with each processor's best ISA."""
+    workloads = dict.fromkeys(r["workload"] for p in processors for r in p.results)
+    return {workload: [p.span(workload, p.isa) for p in processors] for workload in workloads}
 
 
 def figure(span: Span | None) -> str:
@@ -45,9 +40,14 @@ def _markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
     return "\n".join([rows[0], "|---" * len(header) + "|", *rows[1:], ""])
 
 
-def table(processors: Sequence[Processor], rows: Rows, *footer: Sequence[str]) -> str:
-    lines = [[title, *map(_cell, spans)] for title, spans in rows.items()]
-    return _markdown(["Speed-up", *(p.name for p in processors)], [*lines, *footer])
+def cell_with_lower_isas(processor: Processor, workload: str) -> str:
+    spans = {isa: processor.span(workload, isa) for isa in ISA_NAMES if isa != processor.isa}
+    lower = [f"({ISA_NAMES[isa]}: {_cell(span)})" for isa, span in spans.items() if span]
+    return " ".join([_cell(processor.span(workload, processor.isa)), *lower]).strip()
+
+
+def table(processors: Sequence[Processor], lines: Sequence[Sequence[str]]) -> str:
+    return _markdown(["Speed-up", *(p.name for p in processors)], lines)
 
 
 def _provenance(processors: Sequence[Processor]) -> list[list[str]]:
@@ -70,9 +70,11 @@ def update(root: Path, processors: Sequence[Processor], check: bool = False) -> 
     """Returns the files that did not match the results. With `check`, leaves them as they are."""
     rows = all_rows(processors)
     headlines = _headlines((root / README).read_text(), rows)
+    brief = [[title, *map(_cell, spans)] for title, spans in headlines.items()]
+    full = [[title, *(cell_with_lower_isas(p, title) for p in processors)] for title in rows]
     tables = {
-        README: table(processors, headlines),
-        PERFORMANCE: table(processors, rows, *_provenance(processors)),
+        README: table(processors, brief),
+        PERFORMANCE: table(processors, [*full, *_provenance(processors)]),
     }
     stale = []
     for page, generated in tables.items():

@@ -45,10 +45,7 @@ def test_a_noted_range_stays_until_all_its_cases_are_measured():
     processor.merge([case("a", 2.0), case("b", 0.8, "sse4")], suite)
     assert processor.span("Bags", "avx2") == (0.5, 2)
     processor.merge([case("b", 3.04)], suite)
-    assert report.table([processor], report.all_rows([processor])).splitlines()[2:] == [
-        "| Bags | 2.0 to 3.0 |",
-        "| Bags, held to SSE4 | **0.8** |",
-    ]
+    assert report.cell_with_lower_isas(processor, "Bags") == "2.0 to 3.0 (SSE4: **0.8**)"
 
 
 def test_recording_a_subset_for_a_new_processor(checkout):
