@@ -175,3 +175,12 @@ def test_building_a_hash_table_lets_other_threads_run(build):
 def test_bad_settings(options, error, message):
     with pytest.raises(error, match=message):
         pe.TableBatch({"a": W}, **options)
+
+
+@pytest.mark.parametrize("position", [0, 65_535, 65_536, 199_999])
+@pytest.mark.parametrize("step", [1, -1, 3])
+def test_a_bad_row_of_a_long_remapping_is_named(position, step):
+    rows = np.zeros(200_000 * abs(step), np.int32)[::step]
+    rows[position:] = 4
+    with pytest.raises(ValueError, match=rf"\[{position}\] = 4 is neither -1 nor one of"):
+        pe.TableBatch([np.ones((4, 8), "f4")], index_remapping=[rows])

@@ -1,25 +1,28 @@
 """Puts a kernel's fault, a kind and a position, into words that name the user's argument."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .._kernels.runtime import KernelFault
 from .arrays import INT64, Array, DType
 
-_SEARCH_STEP = 1 << 20
+_SEARCH_STEP = 1 << 16
 
 
 def first_outside(values: Array, low: int, stop: int) -> int | None:
     """The flat position of the first value outside [low, stop)."""
-    for start in range(0, values.size, _SEARCH_STEP):
-        part = values.flat[start : start + _SEARCH_STEP]
-        limits = np.iinfo(part.dtype)
+    start, limits = 0, np.iinfo(values.dtype)
+    # A slice of `flat` would be copied item by item, with the GIL held.
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    parts: Any = np.nditer(values, flags, order="C", buffersize=_SEARCH_STEP)
+    for part in parts:
         if low > limits.max or stop <= limits.min:
             return start
         outside = (part < max(low, limits.min)) | (part > min(stop - 1, limits.max))
         if outside.any():
             return start + int(outside.argmax())
+        start += part.size
     return None
 
 
