@@ -176,7 +176,7 @@ class TableBatchedEmbeddingBags(ManyTables):
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
-            if is_eager(indices) or not isinstance(indices, Tensor | torch.fx.Proxy):
+            if is_eager(indices) or not isinstance(indices, (Tensor, torch.fx.Proxy)):
                 return self._call(self._lookup(), indices, offsets, per_sample_weights, None)
         tensors, formats = self._operands()
         result: Tensor = torch.ops.pyembed.table_batch(

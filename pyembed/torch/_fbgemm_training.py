@@ -20,6 +20,7 @@ _METHODS = {
 }
 _DECAY_MODES = {"L2": "l2", "DECOUPLE": "decoupled"}
 _HYPER_PARAMETERS = {"lr": "learning_rate", "eps": "eps", "weight_decay": "weight_decay"}
+_NEWER_MEMBERS = "get_learning_rate", "table_names", "use_writeback_bwd_prehook"
 _SUM = STATE_PREFIX + "sum"
 
 
@@ -52,6 +53,8 @@ class SplitTableBatchedEmbeddingBags(ManyTables):
     def __init__(self, module: Any) -> None:
         if not module.use_cpu or module.weights_precision.value not in _peers.OUTPUT_DTYPES:
             raise ValueError("it is not on the CPU, or its weights_precision is no float format")
+        if lacking := [name for name in _NEWER_MEMBERS if not hasattr(module, name)]:
+            raise ValueError(f"this FBGEMM is too old to have {lacking[0]}; 1.8 has it")
         method, options, decays = _optimizer_of(module)
         weights = enumerate(module.split_embedding_weights())
         holders: dict[str, StoredRows] = {

@@ -39,9 +39,12 @@ def is_eager(value: Any) -> bool:
     )
 
 
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # torch 2.6 lacks it
+
+
 def is_compiling_only() -> bool:
     """Under torch.compile, which can leave a call out of its graph, as an export cannot."""
-    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    return torch.compiler.is_dynamo_compiling() and not _is_exporting()
 
 
 def uncompiled(function: _Function) -> _Function:

@@ -14,7 +14,6 @@ from torchrec.modules.embedding_modules import (
     process_pooled_embeddings,
     reorder_inverse_indices,
 )
-from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from .. import _public
 from . import _peers
@@ -22,6 +21,14 @@ from ._batched import ManyTables
 from ._lookups import Plan
 from ._rows import StoredRows
 from ._tensors import is_compiling_only, is_eager, uncompiled
+
+try:
+    from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+except ImportError:  # TorchRec 1.1, which goes with torch 2.6, takes no TensorDict
+
+    def maybe_td_to_kjt(features: KeyedJaggedTensor, keys: None) -> KeyedJaggedTensor:
+        return features
+
 
 torch.fx.wrap("process_pooled_embeddings")
 torch.fx.wrap("reorder_inverse_indices")

@@ -333,6 +333,13 @@ def test_fbgemms_weight_decay_and_sample_weights(mode):
     assert_same(*(module.split_embedding_weights()[0] for module in (ours, theirs)))
 
 
+def test_an_old_fbgemms_module_is_refused():
+    module = training_module()
+    del module.table_names
+    with pytest.raises(ValueError, match="too old to have table_names"):
+        convert(module, trainable=True)
+
+
 def test_fbgemms_module_keeps_its_own_optimiser_or_is_refused():
     with pytest.warns(UserWarning, match="keeps the settings of its own .*rowwise_adagrad"):
         assert convert(training_module(), optimizer="sgd").get_learning_rate() == pytest.approx(0.1)

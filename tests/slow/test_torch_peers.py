@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torchrec
-from helpers import make_bags, make_table
+from helpers import ROOT, make_bags, make_table, run_python
 from peers import assert_close, make_tbe
 from tensordict import TensorDict
 from torch import nn
@@ -260,3 +260,17 @@ def test_dlrm_is_converted_saved_and_loaded(dtype, format):
     fresh.load_state_dict(opened(saved(model.state_dict())))
     for each in model, fresh, opened(saved(model)):
         assert_same(each(*inputs), expected(*inputs))
+
+
+def test_without_what_torch_2_6_and_torchrec_1_1_lack():
+    code = """
+        import sys, torch
+        from torch_models import assert_same, bag_collection, make_features
+        sys.modules["torchrec.sparse.tensor_dict"] = None
+        vars(torch.compiler).pop("is_exporting", None)
+        from pyembed.torch import convert
+        theirs, features = bag_collection(), make_features()
+        assert_same(convert(theirs)(features), theirs(features))
+        print("same")
+    """
+    assert run_python(code, PYTHONPATH=f"{ROOT}:{ROOT}/tests:{ROOT}/tests/slow").stdout == "same\n"
