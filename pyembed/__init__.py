@@ -26,9 +26,9 @@ from ._ops.search import score, top_k
 from ._runtime.dispatch import available_isas, get_isa, use_isa
 from ._runtime.info import show_runtime
 from ._runtime.threads import get_num_threads, set_num_threads
-from ._table.live import LiveTable
+from ._store.live import LiveTable
+from ._store.vocabulary import Vocabulary
 from ._table.table import Table
-from ._table.vocabulary import Vocabulary
 from ._training.backward import embedding_bag_backward
 from ._training.optimizer import Optimizer
 from ._version import __version__

@@ -18,3 +18,6 @@ def publish(module: str, *members: object) -> None:
 def keep_former_modules() -> None:
     for name in _FORMER_MODULES:
         sys.modules[f"{__package__}.{name}"] = sys.modules[__package__]
+    modules = sys.modules
+    modules["pyembed._kernels.arrays"] = modules["pyembed._kernels.buffers"]
+    vars(modules["pyembed._kernels.bag"])["IdMap"] = modules["pyembed._store.id_map"].IdMap

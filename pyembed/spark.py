@@ -15,11 +15,11 @@ from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql.pandas.functions import arrow_udf
 
-from ._args.arrays import Array, as_choice, as_int, as_reals
 from ._batched.batch import TableBatch
 from ._files.paths import AnyPath, as_path
 from ._files.picking import Model
 from ._files.table_file import open_tables
+from ._inputs.arrays import Array, as_choice, as_int, as_reals
 from ._ops.lookup import MODES, embedding_bag
 from ._ops.search import METRICS, top_k
 from ._runtime.threads import set_num_threads

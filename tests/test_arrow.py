@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyembed as pe
-from pyembed._args.bags import read_bags
+from pyembed._inputs.bags import read_bags
 
 BAGS = [[3], [0, 1], None, [], [2, 2]]
 SUMS = [1000, 11, 0, 0, 200]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pyembed as pe
-from pyembed._files.sources.word_layout import Block
+from pyembed._interchange.word_layout import Block
 
 pytestmark = pytest.mark.skipif(
     not hasattr(time, "pthread_getcpuclockid"), reason="reads another thread's clock"

@@ -10,12 +10,15 @@ NATIVE_LAYERS = ["runtime", "simd", "formats", "lookup"]  # the families come ab
 PYTHON_LAYERS = [
     "_kernels",
     "_runtime",
-    "_args",
+    "_inputs",
     "_table",
+    "_store",
     "_ops",
     "_batched",
     "_training",
+    "_index",
     "_files",
+    "_interchange",
 ]
 
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from reference import KINDS
 
 import pyembed as pe
-from pyembed._table.turns import changing
+from pyembed._store.turns import changing
 
 
 def rows_of(*values, dim=8):

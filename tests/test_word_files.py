@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import pyembed as pe
-from pyembed._files.sources import word_files
-from pyembed._files.sources.word_layout import MAX_LINE_BYTES, Block
+from pyembed._interchange import word_files
+from pyembed._interchange.word_layout import MAX_LINE_BYTES, Block
 from pyembed.cli import _spool
 
 QUANTIZE = "quantize my.bin out --format fp32"

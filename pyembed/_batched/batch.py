@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._args.arrays import (
+from .._inputs.arrays import (
     FLOAT32,
     UINT8,
     Array,
@@ -16,12 +16,13 @@ from .._args.arrays import (
     as_out,
     result_dtype,
 )
-from .._args.tensors import Anchor, is_tensor
-from .._kernels.bag import Features, IdMap
+from .._inputs.tensors import Anchor, is_tensor
+from .._kernels.bag import Features
 from .._kernels.live import LiveRows
 from .._kernels.runtime import KernelFault
+from .._store.id_map import IdMap
+from .._store.vocabulary import Vocabulary
 from .._table.table import Table, as_rows, as_table
-from .._table.vocabulary import Vocabulary
 from .calls import Call, CallReader
 from .faults import explain_call
 from .features import (

@@ -1,7 +1,7 @@
 from collections.abc import Sized
 from typing import Any
 
-from .._args.arrays import Array
+from .._inputs.arrays import Array
 from .features import Feature, Remapping
 
 class Call:

@@ -4,19 +4,20 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
-from .._args.arrays cimport as_flag, as_integer_vector
-from .._args.bags cimport Bags, add_up, checked, read_bags
-from .._kernels.arrays cimport allocate, describe_ints
-from .._kernels.bag cimport IdMap, batch_size
+from .._inputs.arrays cimport as_flag, as_integer_vector
+from .._inputs.bags cimport Bags, add_up, checked, read_bags
+from .._kernels.buffers cimport allocate, describe_ints
+from .._kernels.bag cimport batch_size
 from .._kernels.contract cimport int_at, pe_vector
-from .._kernels.vocabulary cimport KeyIndex, describe_run, pe_key_run, resolve
+from .._store.id_map cimport IdMap
+from .._store.key_index cimport KeyIndex, describe_run, pe_key_run, resolve
 
 from collections.abc import Mapping, Set
 
 import numpy as np
 
 from .._ops.reorder import reorder_requests
-from .._table.vocabulary import Vocabulary
+from .._store.vocabulary import Vocabulary
 from .features import one_for_each, read_offsets
 from .frames import columns_named
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence, Sized
 
 import numpy as np
 
-from .._args.errors import Offsets, place_in_batch
-from .._kernels.bag import IdMap
+from .._inputs.errors import Offsets, place_in_batch
 from .._kernels.runtime import KernelFault
+from .._store.id_map import IdMap
 from .calls import Call
 from .features import Feature, Name, Remapping, read_remapping
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._args.arrays import Array, as_choice, as_int, as_integer_vector, as_integers, as_reals
-from .._args.errors import describe_item, first_outside
-from .._kernels.bag import IdMap
+from .._inputs.arrays import Array, as_choice, as_int, as_integer_vector, as_integers, as_reals
+from .._inputs.errors import describe_item, first_outside
 from .._ops.jagged import closed_offsets
-from .._table.vocabulary import Vocabulary
+from .._store.id_map import IdMap
+from .._store.vocabulary import Vocabulary
 
 Name: TypeAlias = str | int
 Remapping: TypeAlias = IdMap | Vocabulary | None

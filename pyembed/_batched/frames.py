@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._args.arrow_c import exports_arrow, read_arrow_table
-from .._args.nulls import is_frame, library_of
+from .._inputs.arrow_c import exports_arrow, read_arrow_table
+from .._inputs.nulls import is_frame, library_of
 from .features import Name
 
 _NAMES_SHOWN = 20

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from .._args.arrays import DType
+from .._inputs.arrays import DType
 from .paths import escaped
 from .signatures import FileKind, kind_of
 

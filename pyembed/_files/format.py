@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from .._args.arrays import as_int
+from .._inputs.arrays import as_int
 from .._table.formats import RowFormat, row_format
 from .container import DTYPE_CODES, Header, Span, compact
 

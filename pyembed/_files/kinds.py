@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._batched.batch import TableBatch
-from .._kernels.bag import IdMap
+from .._store.id_map import IdMap
+from .._store.vocabulary import Vocabulary
 from .._table.table import Table
-from .._table.vocabulary import Vocabulary
 from .._training.optimizer import Optimizer
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .._args.arrays import as_flag
-from .._table.live import LiveTable
+from .._inputs.arrays import as_flag
+from .._store.live import LiveTable
 from .._table.table import Table
 from .format import Contents, ObjectEntry
 from .kinds import KINDS, Kind

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._args.arrays import Array
-from .._table.mapping import label_of
+from .._inputs.arrays import Array
+from .._store.mapping import label_of
 from .._table.table import Table
 from .format import checksum
 from .table_file import Origin, reopen_tables

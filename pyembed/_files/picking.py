@@ -2,8 +2,8 @@
 
 from typing import Any, TypeVar
 
+from .._store.vocabulary import Vocabulary
 from .._table.table import Table
-from .._table.vocabulary import Vocabulary
 from .loading import load_stored
 from .table_file import TableFile
 

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from .._args.arrays import UINT8, Array, as_array
+from .._inputs.arrays import UINT8, Array, as_array
 from .._table.formats import FORMAT_OF_DTYPE
 from .._table.table import Table, as_table
 from .._training.optimizer import Optimizer

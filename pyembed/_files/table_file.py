@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
-from .._args.arrays import UINT8, Array
-from .._kernels.arrays import allocate
-from .._table.mapping import labelled, map_file
+from .._inputs.arrays import UINT8, Array
+from .._kernels.buffers import allocate
+from .._store.mapping import labelled, map_file
 from .._table.table import Table
 from .container import Header, dtype_name, dtype_named, open_container, open_regular
 from .format import CHECKSUM_KEY, ArrayEntry, Entry, checksum, read_contents, users_metadata

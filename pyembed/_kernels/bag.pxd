@@ -34,12 +34,9 @@ cdef extern from "lookup/plan.h" nogil:
     pe_outcome plan_lookup(pe_lookup *job, bint pooled)
 
 
-cdef class IdMap:
+cdef class RowMap:
     cdef pe_map map
-    cdef cnp.ndarray buckets
-    cdef readonly cnp.ndarray ids, rows
-
-    cdef int hash(self, cnp.ndarray ids, cnp.ndarray rows) except -1
+    cdef readonly cnp.ndarray rows
 
 
 cdef class Features:

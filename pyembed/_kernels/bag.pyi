@@ -3,7 +3,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Rows
+from .buffers import Rows
 
 _Array: TypeAlias = NDArray[Any]
 
@@ -15,13 +15,8 @@ def sequence(
     ids: _Array, name: str, table: Rows | _Array, dtype: np.dtype[Any] | None, out: _Array | None
 ) -> _Array: ...
 
-class IdMap:
-    ids: _Array | None
+class RowMap:
     rows: _Array
-    def __init__(self, ids: _Array | None, rows: _Array) -> None: ...
-    def stored(self) -> tuple[_Array, _Array, _Array, int] | None: ...
-    @staticmethod
-    def restore(ids: _Array, rows: _Array, buckets: _Array, seed: int) -> IdMap: ...
 
 class Features:
     bad_ids: NDArray[np.int64]
@@ -30,7 +25,7 @@ class Features:
         self,
         tables: list[Rows | _Array],
         names: list[str],
-        maps: list[IdMap | None],
+        maps: list[RowMap | None],
         poolings: list[str],
         paddings: list[int | None],
         on_missing: list[str | int],

@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
 
 from . cimport contract as c
-from .arrays cimport close_result, contiguous, holds_objects, open_result, shape_of, type_of
+from .buffers cimport close_result, contiguous, holds_objects, open_result, shape_of, type_of
 from .runtime cimport active_kernels, active_tuning, run
 
 import numpy as np

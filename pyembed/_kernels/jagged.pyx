@@ -5,7 +5,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t
 
 from . cimport contract as c
-from .arrays cimport (
+from .buffers cimport (
     allocate, close_result, contiguous, describe_ints, describe_reals, holds_objects, open_result,
     shape_of, type_of,
 )

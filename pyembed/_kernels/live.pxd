@@ -1,4 +1,4 @@
-from .arrays cimport Rows
+from .buffers cimport Rows
 from .contract cimport pe_kernel
 
 

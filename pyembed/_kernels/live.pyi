@@ -3,7 +3,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .arrays import Rows
+from .buffers import Rows
 
 class RowLock: ...
 

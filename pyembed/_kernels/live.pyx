@@ -78,7 +78,7 @@ cdef int run_reading(tuple locks, pe_kernel *kernel, const void *job, double cos
 
 
 cdef int run_writing(tuple locks, pe_kernel *kernel, const void *job, double cost) except -1:
-    """The caller is inside `_table.turns.changing` for these tables."""
+    """The caller is inside `_store.turns.changing` for these tables."""
     cdef pe_outcome outcome
     if locks is None:
         return run(kernel, job, cost)
@@ -114,7 +114,7 @@ cdef void drop_superseded(int64_t *rows, int64_t count, int64_t *seen, int bits)
 
 
 def update_rows(LiveRows table not None, rows, Rows values not None):
-    """The caller is inside `_table.turns.changing`. A bad row number changes nothing."""
+    """The caller is inside `_store.turns.changing`. A bad row number changes nothing."""
     cdef cnp.ndarray numbers = np.array(rows, np.int64).ravel()  # private, so its check holds
     cdef pe_row_update update = pe_row_update(
         table=table.rows.data, values=values.rows.data, rows=<const int64_t *>numbers.data,

@@ -2,6 +2,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .arrays import Rows
+from .buffers import Rows
 
 def encode(matrix: NDArray[Any], target: Rows, least_squares: bool) -> None: ...

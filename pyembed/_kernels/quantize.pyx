@@ -3,7 +3,7 @@
 cimport numpy as cnp
 
 from . cimport contract as c
-from .arrays cimport Rows, describe_rows
+from .buffers cimport Rows, describe_rows
 from .runtime cimport active_kernels, run
 
 

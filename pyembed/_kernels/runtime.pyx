@@ -41,7 +41,7 @@ cdef dict FAULTS = {
 
 
 class KernelFault(ValueError):
-    """What a kernel refused, and where. `_args.errors.explain` words it for the user."""
+    """What a kernel refused, and where. `_inputs.errors.explain` words it for the user."""
 
     def __init__(self, kind, position):
         super().__init__(kind, position)

@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
 
 from . cimport contract as c
-from .arrays cimport (
+from .buffers cimport (
     allocate, close_result, describe_ints, describe_reals, describe_rows, open_result, shape_of,
 )
 from .live cimport locks_of, start_reading, stop_reading

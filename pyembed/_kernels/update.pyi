@@ -3,8 +3,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Rows
 from .bag import Features
+from .buffers import Rows
 from .runtime import KernelFault
 
 class BackwardFault(KernelFault):

@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from . cimport contract as c
-from .arrays cimport allocate, describe_rows, open_result, shape_of, type_of
+from .buffers cimport allocate, describe_rows, open_result, shape_of, type_of
 from .bag cimport Features, batch_size
 from .ids cimport PE_MAX
 from .live cimport locks_of_all, run_writing, start_reading, stop_reading
@@ -249,7 +249,7 @@ cdef class Pass:
         self.is_prepared = True
 
     def take_step(self):
-        """The caller is inside `_table.turns.changing` for the live tables."""
+        """The caller is inside `_store.turns.changing` for the live tables."""
         if not self.is_prepared:
             raise ValueError("the step is not prepared")
         self.is_prepared = False

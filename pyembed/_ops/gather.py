@@ -5,8 +5,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from .._args.arrays import Array, as_array, as_int, as_integers, as_out
-from .._args.errors import Indices, explain
+from .._inputs.arrays import Array, as_array, as_int, as_integers, as_out
+from .._inputs.errors import Indices, explain
 from .._kernels import gather as native
 from .._kernels.runtime import KernelFault
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._args.arrays import (
+from .._inputs.arrays import (
     INT64,
     Array,
     DType,
@@ -17,8 +17,8 @@ from .._args.arrays import (
     as_out,
     is_float,
 )
-from .._args.errors import Indices, Lengths, Offsets, Segments, explain
-from .._args.nulls import refuse_nulls
+from .._inputs.errors import Indices, Lengths, Offsets, Segments, explain
+from .._inputs.nulls import refuse_nulls
 from .._kernels import jagged
 from .._kernels.runtime import KernelFault
 

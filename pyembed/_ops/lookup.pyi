@@ -2,7 +2,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from .._args.arrays import Array
+from .._inputs.arrays import Array
 from .._table.table import Table
 
 MODES: tuple[str, ...]

@@ -3,14 +3,14 @@
 
 cimport numpy as cnp
 
-from .._args.arrays cimport (
+from .._inputs.arrays cimport (
     as_array, as_choice, as_flag, as_int, as_integers, as_reals, result_dtype, view_of_out,
 )
-from .._args.bags cimport Bags, read_bags
+from .._inputs.bags cimport Bags, read_bags
 from .._kernels cimport bag
 from .._kernels.ids cimport PE_MAX, PE_MEAN, PE_SUM, pe_pooling
 
-from .._args.errors import explain
+from .._inputs.errors import explain
 from .._kernels.runtime import KernelFault
 from .._table.table import Table, row_numbers
 

@@ -2,7 +2,7 @@
 
 from numpy.typing import ArrayLike
 
-from .._args.arrays import as_array, as_choice, is_float
+from .._inputs.arrays import as_array, as_choice, is_float
 from .._table.encoding import quantize_rows
 from .._table.formats import row_format
 from .._table.table import Table

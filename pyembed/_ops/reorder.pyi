@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from numpy.typing import ArrayLike
 
-from .._args.arrays import Array
+from .._inputs.arrays import Array
 
 def reorder_batched_ad_lengths(
     cat_ad_lengths: ArrayLike,

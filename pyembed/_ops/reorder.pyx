@@ -9,7 +9,7 @@ optional, and checked when given.
 
 cimport numpy as cnp
 
-from .._args.arrays cimport as_flag, as_int, as_integer_vector, view_of_out
+from .._inputs.arrays cimport as_flag, as_int, as_integer_vector, view_of_out
 from .._kernels cimport jagged
 
 from collections import namedtuple
@@ -17,8 +17,8 @@ from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
-from .._args.arrays import INT64
-from .._args.errors import Lengths, Offsets, Segments, explain
+from .._inputs.arrays import INT64
+from .._inputs.errors import Lengths, Offsets, Segments, explain
 from .._kernels.runtime import KernelFault
 from .jagged import as_item_weights, as_items, closed_offsets, running_total
 

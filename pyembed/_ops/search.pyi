@@ -3,7 +3,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._args.arrays import Array
+from .._inputs.arrays import Array
 from .._table.table import Table
 
 METRICS: tuple[str, ...]

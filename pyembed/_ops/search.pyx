@@ -3,13 +3,13 @@
 
 cimport numpy as cnp
 
-from .._args.arrays cimport as_choice, as_int, as_reals, view_of_out
-from .._args.bags cimport Bags, read_bags
+from .._inputs.arrays cimport as_choice, as_int, as_reals, view_of_out
+from .._inputs.bags cimport Bags, read_bags
 from .._kernels cimport search
 
 import numpy as np
 
-from .._args.errors import describe_item
+from .._inputs.errors import describe_item
 from .._kernels.runtime import KernelFault
 from .._table.table import as_rows, row_numbers
 

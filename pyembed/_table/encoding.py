@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._args.arrays import FLOAT32, UINT8, Array
-from .._kernels.arrays import allocate, contiguous
+from .._inputs.arrays import FLOAT32, UINT8, Array
+from .._kernels.buffers import allocate, contiguous
 from .._kernels.quantize import encode
 from .._kernels.runtime import KernelFault
 from .formats import FORMAT_OF_DTYPE, RowFormat

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from .._args.arrays import Array, as_choice, as_int
-from .._kernels.arrays import Rows, format_sizes
+from .._inputs.arrays import Array, as_choice, as_int
+from .._kernels.buffers import Rows, format_sizes
 
 FORMATS = ("fp32", "fp16", "bf16", "fp8", "int8", "int4", "int2")
 LAYOUTS = ("torch", "tbe")

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._args.arrays import FLOAT32, UINT8, Array, DType, as_array, as_int, as_integers
-from .._args.errors import Indices, explain
-from .._args.tensors import Anchor, is_tensor
+from .._inputs.arrays import FLOAT32, UINT8, Array, DType, as_array, as_int, as_integers
+from .._inputs.errors import Indices, explain
+from .._inputs.tensors import Anchor, is_tensor
 from .._kernels import bag
-from .._kernels.arrays import Rows, allocate
+from .._kernels.buffers import Rows, allocate
 from .._kernels.runtime import KernelFault
 from .formats import FORMAT_OF_DTYPE, RowFormat, row_format
 

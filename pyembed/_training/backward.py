@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._args.arrays import Array, result_dtype
 from .._batched.batch import TableBatch
+from .._inputs.arrays import Array, result_dtype
 from .._kernels.runtime import KernelFault
 from .._kernels.update import Pass
-from .calls import BatchCall, read_gradient
+from .batch_call import BatchCall, read_gradient
 from .one_table import OneTableCall
 
 SparseGradient = tuple[NDArray[np.int64], Array]

@@ -1,8 +1,8 @@
 from typing import Any
 
-from .._args.arrays import Array, DType
-from .._args.bags import Bags
-from .._kernels.arrays import Rows
+from .._inputs.arrays import Array, DType
+from .._inputs.bags import Bags
+from .._kernels.buffers import Rows
 from .._kernels.runtime import KernelFault
 from .._kernels.update import PlannedCall
 

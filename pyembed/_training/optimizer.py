@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._args.arrays import FLOAT32, Array
 from .._batched.batch import TableBatch
 from .._batched.features import Name
+from .._inputs.arrays import FLOAT32, Array
 from .._kernels.update import BackwardFault, Pass, Workspace
-from .._table.live import LiveTable
+from .._store.live import LiveTable
+from .._store.turns import changing, unchanging
 from .._table.table import as_rows
-from .._table.turns import changing, unchanging
-from .calls import BatchCall
+from .batch_call import BatchCall
+from .ranks import Sharded
 from .settings import STATE_NAMES, Settings, as_amount, as_count
-from .sharded import Sharded
 from .tables import choose_names, find_owners, refuse_format
 
 _LINE = 64

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._args.arrays import as_choice, as_flag, as_int
+from .._inputs.arrays import as_choice, as_flag, as_int
 
 STATE_NAMES = {
     "sgd": (),

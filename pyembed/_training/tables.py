@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._args.arrays import Array, as_int
 from .._batched.features import Name
+from .._inputs.arrays import Array, as_int
 from .._table.formats import FORMAT_OF_DTYPE
 from .._table.table import Table
 

@@ -22,9 +22,9 @@ from .. import (
     top_k,
     use_isa,
 )
-from .._args.arrays import UINT8, Array
 from .._batched.features import POOLINGS
-from .._kernels.arrays import PHYSICAL_MEMORY, allocate
+from .._inputs.arrays import UINT8, Array
+from .._kernels.buffers import PHYSICAL_MEMORY, allocate
 from .._ops.search import METRICS
 from .._runtime.dispatch import available_isas, choose_isa
 from .._table.encoding import quantize_rows

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from .._files.replacing import closing_quietly, replacing, saving_to
 from .._files.saving import check_names, write
-from .._files.sources import Matrix, Request, open_source
+from .._interchange import Matrix, Request, open_source
 from .._ops.quantize import METHODS
 from .._table.formats import FORMATS, LAYOUTS, RowFormat, row_format
 from ._failures import unwinding_at_signals

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._args.arrays import Array
+from .._inputs.arrays import Array
 from .._ops.search import top_k
 from .._table.formats import RowFormat
 from .._table.table import Table

@@ -8,11 +8,11 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._args.arrays import Array
 from .._files.format import Entry
 from .._files.replacing import saving_to
 from .._files.saving import BYTES_PER_STEP, UNSUMMED, Streamed
-from .._files.sources import Matrix
+from .._inputs.arrays import Array
+from .._interchange import Matrix
 from .._ops.quantize import METHODS
 from .._table.encoding import quantize_rows
 from .._table.formats import RowFormat

@@ -11,9 +11,9 @@ import numpy as np
 from tqdm import tqdm
 
 from .. import Table, embedding, embedding_bag, get_isa, get_num_threads, set_num_threads
-from .._args.arrays import UINT8, Array
+from .._inputs.arrays import UINT8, Array
 from .._kernels import runtime
-from .._kernels.arrays import PHYSICAL_MEMORY, allocate
+from .._kernels.buffers import PHYSICAL_MEMORY, allocate
 from .._runtime.tuning import RECORDS, Tuning, describe
 from .._table.formats import row_format
 from ._report import show_table

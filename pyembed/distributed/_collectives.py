@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from .._args.arrays import UINT8, Array
+from .._inputs.arrays import UINT8, Array
 
 _Message = TypeVar("_Message")
 _ERRORS = {

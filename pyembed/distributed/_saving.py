@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .._args.arrays import UINT8, Array
 from .._files.format import Entry
 from .._files.saving import UNSUMMED, Streamed, save
 from .._files.table_file import AnyPath
+from .._inputs.arrays import UINT8, Array
 from .._table.table import as_table
 
 if TYPE_CHECKING:

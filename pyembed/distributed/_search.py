@@ -7,8 +7,8 @@ import numpy as np
 import torch.distributed as dist
 from numpy.typing import ArrayLike, NDArray
 
-from .._args.arrays import FLOAT32, Array, as_reals
-from .._args.bags import Bags, read_bags
+from .._inputs.arrays import FLOAT32, Array, as_reals
+from .._inputs.bags import Bags, read_bags
 from .._ops import search
 from .._table.table import Table
 from ._collectives import check_membership, exchange_objects

@@ -7,8 +7,6 @@ import numpy as np
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
-from .._args.arrays import FLOAT32, UINT8, Array, as_integer_vector, as_out
-from .._args.errors import Indices, Offsets, explain, place_in_batch
 from .._batched.batch import TableBatch
 from .._batched.features import (
     Feature,
@@ -20,15 +18,17 @@ from .._batched.features import (
 )
 from .._files.format import Entry
 from .._files.table_file import AnyPath, TableFile, open_tables
+from .._inputs.arrays import FLOAT32, UINT8, Array, as_integer_vector, as_out
+from .._inputs.errors import Indices, Offsets, explain, place_in_batch
 from .._kernels import jagged
 from .._kernels.runtime import KernelFault
 from .._table.formats import RowFormat
-from .._training.calls import refuse_not_finite
-from .._training.sharded import Result, Sharded
+from .._training.batch_call import refuse_not_finite
+from .._training.ranks import Result, Sharded
 from ._collectives import check_membership, describe, exchange, raise_from
-from ._gradients import collect_gradients, earliness
 from ._placement import place_tables
 from ._saving import save_sharded
+from ._steps import collect_gradients, earliness
 
 
 class _Header(NamedTuple):

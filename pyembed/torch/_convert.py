@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from .._args.arrays import Array, as_choice, as_flag
+from .._inputs.arrays import Array, as_choice, as_flag
 from .._ops.quantize import METHODS, quantize
 from .._table.formats import FORMATS
 from .._table.table import Table

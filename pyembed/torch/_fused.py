@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._args.arrays import Array, as_array
 from .._batched.batch import TableBatch
+from .._inputs.arrays import Array, as_array
 from .._training.backward import batch_weights_gradient
 from .._training.optimizer import Optimizer
 from .._training.settings import STATE_NAMES, as_amount

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._args.arrays import as_array
+from .._inputs.arrays import as_array
 from .._training.backward import embedding_bag_backward, weights_gradient
 from . import _ops
 from ._tensors import to_tensor

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._args.arrays import Array, as_array
 from .._batched.batch import TableBatch
+from .._inputs.arrays import Array, as_array
 from .._ops.jagged import permute_features
 from .._ops.lookup import embedding, embedding_bag
 from .._table.table import Table

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._jit_internal import is_scripting
 
-from .._args.arrays import as_choice, as_flag
+from .._inputs.arrays import as_choice, as_flag
 from .._ops.lookup import MODES
 from . import _fused, _gradients, _peers  # noqa: F401 (_gradients registers the operators)
 from ._lookups import look_up, pool

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from .._args.arrays import Array, as_array, as_int
+from .._inputs.arrays import Array, as_array, as_int
 from .._ops.lookup import embedding
+from .._store.live import LiveTable, _LiveSlice, _snapshot
 from .._table.formats import FORMATS
-from .._table.live import LiveTable, _LiveSlice, _snapshot
 from .._table.table import Table
 from ._lookups import computed_as
 from ._tensors import borrow, to_tensor

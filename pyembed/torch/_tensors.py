@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.fx import _symbolic_trace
 
-from .._args.arrays import Array
+from .._inputs.arrays import Array
 
 _Function = TypeVar("_Function")
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._args.arrays import Array, as_array
-from .._args.tensors import Anchor
+from .._inputs.arrays import Array, as_array
+from .._inputs.tensors import Anchor
 from .._table.formats import FORMATS, LAYOUTS
 from .._table.table import Table
 

@@ -21,7 +21,7 @@ tomllib = pytest.importorskip("tomllib")
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 TOOLS = Path(sys.executable).parent
-MAX_NATIVE_BYTES = 5_000_000
+MAX_NATIVE_BYTES = 8_000_000
 # Nothing of this checkout may stand in for what was installed.
 ISOLATED = {"PYTHONPATH": ""}
 

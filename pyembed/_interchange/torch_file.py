@@ -1,0 +1,79 @@
+"""Reads PyTorch checkpoints, without running any code from them."""
+
+import functools
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .._files.container import dtype_named
+from .._inputs.arrays import Array
+from .base import Tensor, first_line, need, reading, stem_of
+
+
+def _load(torch: Any, path: Path) -> Any:
+    # Mapping takes a name, and torch gives a name with that suffix to another reader.
+    can_map = zipfile.is_zipfile(path) and path.suffix != ".safetensors"
+    with reading(path, "a PyTorch checkpoint"), path.open("rb") as file:
+        if torch.__version__ < "2.6":
+            raise ValueError("before version 2.6, torch can run code from a file; upgrade it")
+        try:
+            return torch.load(path if can_map else file, "cpu", weights_only=True, mmap=can_map)
+        except (pickle.UnpicklingError, RuntimeError) as error:
+            if "weights_only" not in str(error):
+                raise
+            # torch's own message advises a full unpickle.
+            found = re.search(r"GLOBAL (\S+)|(TorchScript)", str(error))
+            cause = f"it holds {found[found.lastindex or 0]}" if found else first_line(error)
+            raise ValueError(
+                f"{cause.partition('. ')[0]}, and only tensors are safe to load; "
+                "save the model's state_dict() alone"
+            ) from None
+
+
+def _tensors_in(torch: Any, stored: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """With the keys that lead to each: trainers nest the model's state among other things."""
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), stored)]
+    seen = set()
+    while pending:
+        keys, value = pending.pop()
+        if isinstance(value, torch.Tensor):
+            yield keys, value
+        elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            pending += reversed([((*keys, key), item) for key, item in items])
+
+
+def _as_array(torch: Any, path: Path, tensor: Any, dtype: str) -> Array:
+    with reading(path, "a PyTorch checkpoint"):
+        plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().resolve_neg()
+        bits = plain.view(getattr(torch, f"int{8 * plain.element_size()}"))  # NumPy lacks some
+        array: Array = bits.numpy().view(dtype_named(dtype))
+        return array
+
+
+def _describe(torch: Any, path: Path, tensor: Any) -> Tensor:
+    dtype, storage = str(tensor.dtype).removeprefix("torch."), None
+    if tensor.is_quantized:
+        dtype = "float32"
+    elif tensor.is_meta or tensor.layout != torch.strided:
+        dtype = f"{'meta' if tensor.is_meta else 'sparse'} {dtype}"
+    else:
+        storage = tensor.data_ptr(), tensor.shape, tensor.stride(), dtype
+    read = functools.partial(_as_array, torch, path, tensor, dtype)
+    return Tensor(dtype, tuple(tensor.shape), tensor.numel() * tensor.element_size(), read, storage)
+
+
+def read_torch(path: Path) -> dict[str, Tensor]:
+    torch = need("torch", "torch", f"{path} is a PyTorch checkpoint")
+    tensors: dict[str, Tensor] = {}
+    for keys, tensor in _tensors_in(torch, _load(torch, path)):
+        name = ".".join(map(str, keys)) if keys else stem_of(path)
+        if name in tensors:
+            raise ValueError(f"{path} holds two tensors named {name!r}")
+        if not tensor.is_nested:
+            tensors[name] = _describe(torch, path, tensor)
+    return tensors

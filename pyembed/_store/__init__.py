@@ -1,0 +1,1 @@
+"""Tables that change, and the keys of their rows."""

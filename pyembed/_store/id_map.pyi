@@ -1,0 +1,9 @@
+from .._inputs.arrays import Array
+from .._kernels.bag import RowMap
+
+class IdMap(RowMap):
+    ids: Array | None
+    def __init__(self, ids: Array | None, rows: Array) -> None: ...
+    def stored(self) -> tuple[Array, Array, Array, int] | None: ...
+    @staticmethod
+    def restore(ids: Array, rows: Array, buckets: Array, seed: int) -> IdMap: ...
