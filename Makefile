@@ -49,13 +49,13 @@ test: .venv/built
 test-all: test test-slow sanitize
 
 test-slow: .venv/peers .venv/tools .venv/built
-	$(BIN)/pytest --slow $(or $(ARGS),tests/slow)
+	$(BIN)/pytest --slow -m slow $(ARGS)
 
 sanitize: .venv/built
 	tools/sanitize.sh $(BIN)/python $(ARGS)
 
 fuzz: .venv/built
-	FUZZ_EXAMPLES=$(or $(EXAMPLES),10000) $(BIN)/pytest $(wildcard tests/test_*fuzz*.py)
+	FUZZ_EXAMPLES=$(or $(EXAMPLES),10000) $(BIN)/pytest $(wildcard tests/*/test_*fuzz*.py)
 
 lint: .venv/peers .venv/tools .venv/installed
 	$(BIN)/ruff check .

@@ -1,4 +1,6 @@
+import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,14 +8,19 @@ import pytest
 import pyembed as pe
 from pyembed._kernels import runtime
 
+# pytest put this folder there, where tests/torch would pass for torch when that is not installed.
+sys.path[:] = [each for each in sys.path if Path(each) != Path(__file__).parent]
+
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run tests/slow")
+    parser.addoption("--slow", action="store_true", help="also run the files that are marked slow")
     parser.addoption("--isa", help="of the tests that run on each ISA, keep only this one's")
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (collection_path.name == "slow" and not config.getoption("--slow")) or None
+    """Slow files import packages that the quick suite does without, so they are only read."""
+    if collection_path.match("test_*.py") and not config.getoption("--slow"):
+        return b"pytest.mark.slow" in collection_path.read_bytes() or None
 
 
 def pytest_collection_modifyitems(config, items):
@@ -57,3 +64,12 @@ def restore_threads():
     before = pe.get_num_threads()
     yield
     pe.set_num_threads(before)
+
+
+@pytest.fixture
+def purchases(tmp_path):
+    """300 purchases of 40 products by 20 households."""
+    path, numbers = tmp_path / "purchases.csv", np.arange(300)
+    rows = np.column_stack([numbers * 7 % 20, numbers**2 % 3 + numbers % 38])
+    np.savetxt(path, rows, "%d", ",", header="household_id,product_id", comments="")
+    return path

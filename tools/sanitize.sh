@@ -14,7 +14,7 @@ instrumented() { CC=gcc CFLAGS="$checks" LDFLAGS="$checks" "$python" "$@"; }
 instrumented setup.py --quiet build --build-base build/sanitize --build-lib "$site"
 instrumented tools/checkkernels.py --output build/sanitize/checkkernels
 
-# Python itself never frees some memory; tests/slow has its own test for leaks.
+# Python itself never frees some memory; the slow suite has its own test for leaks.
 export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:handle_segv=0 PYTHONMALLOC=malloc
 build/sanitize/checkkernels --trials 300
 export PYTHONPATH="$site"

@@ -1,0 +1,206 @@
+import itertools
+import os
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT, W, make_bags, make_table, pool, run, run_python, snippets
+from pyspark import SparkFiles
+from pyspark.errors import PythonException
+from pyspark.sql import SparkSession
+
+import pyembed as pe
+from pyembed.spark import with_embedding, with_top_k
+
+pytestmark = pytest.mark.slow
+
+LOOPBACK = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
+
+
+@pytest.fixture(scope="module")
+def spark():
+    os.environ.update(LOOPBACK)
+    builder = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false")
+    session = builder.config("spark.sql.execution.arrow.maxRecordsPerBatch", 64).getOrCreate()
+    yield session
+    session.stop()
+
+
+def vectors(df, column="embedding"):
+    return np.array([row[column] for row in df.collect()], np.float32)
+
+
+@pytest.mark.parametrize(("mode", "weighted"), [("mean", False), ("max", False), ("sum", True)])
+def test_matches_a_single_process(spark, rng, tmp_path, mode, weighted):
+    table = make_table(rng, "int4", 21)
+    pe.save(tmp_path / "t", {"other": W, "item": table})
+    ids, offsets = make_bags(rng, 50, rng.integers(0, 5, 500))
+    weights = rng.random(len(ids))
+    rows = [
+        (ids[a:b].tolist() or [None, []][number % 2], weights[a:b].tolist())
+        for number, (a, b) in enumerate(itertools.pairwise(offsets))
+    ]
+    df = spark.createDataFrame(rows, "`my.ids` array<bigint>, w array<double>")
+    result = with_embedding(
+        df,
+        "my.ids",
+        tmp_path / "t",
+        table="item",
+        mode=mode,
+        weights="w" if weighted else None,
+        output="v",
+    )
+    assert result.columns == ["my.ids", "w", "v"]
+    np.testing.assert_array_equal(
+        vectors(result, "v"), pool(ids, table, offsets, mode, weights if weighted else None)
+    )
+
+
+def test_top_k_matches_a_single_process(spark, rng, tmp_path):
+    table, bias, path = make_table(rng, "int4", 21), rng.random(50), tmp_path / "t"
+    pe.save(path, {"other": W, "item": table})
+    queries = rng.standard_normal((200, 21), np.float32)
+    offered, seen = (
+        [rng.integers(0, 50, n).tolist() for n in rng.integers(0, 12, 200)] for _ in "ab"
+    )
+    data = [
+        (query if number % 7 and not 60 < number < 170 else None, rows or None, exclude)
+        for number, (query, rows, exclude) in enumerate(
+            zip(queries.tolist(), offered, seen, strict=True)
+        )
+    ]
+    df = spark.createDataFrame(data, "q array<float>, offered array<int>, seen array<bigint>")
+    options = {"table": "item", "exclude": "seen"}
+    df = with_top_k(df, "q", path, 5, **options)
+    df = with_top_k(
+        df, "q", path, 5, metric="l2", rows="offered", bias=bias, output="few", **options
+    )
+    assert df.schema["few"].dataType.simpleString() == "array<struct<row:bigint,score:float>>"
+    alone = {
+        "top_k": pe.top_k(queries, table, 5, exclude=seen),
+        "few": pe.top_k(queries, table, 5, metric="l2", rows=offered, exclude=seen, bias=bias),
+    }
+    for number, found in enumerate(df.collect()):
+        for name, (scores, rows) in alone.items():
+            best = [pair for pair in zip(rows[number], scores[number], strict=True) if pair[0] >= 0]
+            assert found[name] == (None if found.q is None else best)
+
+
+def test_top_k_names_what_is_wrong(spark, tmp_path):
+    pe.save(path := tmp_path / "t", {"w": W})
+    df = spark.createDataFrame(
+        [([1.0] * 8, [1.0] * 7, [4])], "q array<double>, short array<float>, ids array<int>"
+    )
+    for arguments, error, message in [
+        ({"k": 0}, ValueError, "k must be at least 1"),
+        ({"bias": [1]}, ValueError, "bias has shape"),
+        ({"exclude": "q"}, TypeError, "exclude='q' must hold lists of integers"),
+        ({"column": "short"}, PythonException, "a query has 7 values, but .* width of 8"),
+        ({"exclude": "ids"}, PythonException, "4 is out of range for a table of 4 rows"),
+    ]:
+        with pytest.raises(error, match=message):
+            with_top_k(df, **{"column": "q", "path": path, "k": 2} | arguments).collect()
+
+
+def test_a_replaced_file_is_read_again(spark, tmp_path):
+    df = spark.createDataFrame([([1],)] * 4, "ids array<int>")
+    for sign in 1, -1:
+        pe.save(tmp_path / "t", {"w": sign * W})
+        assert set(vectors(with_embedding(df, "ids", tmp_path / "t")).flat) == {sign * 10}
+
+
+def test_a_file_replaced_during_a_query_is_an_error(spark, tmp_path):
+    path, negated = str(tmp_path / "t"), {"w": -W}
+    pe.save(path, {"w": W})
+
+    def replace_at_the_second(number):
+        if number:
+            pe.save(path, negated)
+        return [1]
+
+    ids = spark.sparkContext.parallelize(range(2), 2).map(lambda n: [replace_at_the_second(n)])
+    with pytest.raises(PythonException, match=f"{path} has been replaced"):
+        with_embedding(spark.createDataFrame(ids, "ids array<int>"), "ids", path).collect()
+
+
+def test_a_file_that_only_executors_have_is_pinned_too(spark, tmp_path):
+    pe.save(tmp_path / "sent", {"w": W})
+    spark.addArtifact(str(tmp_path / "sent"), file=True)
+    df = with_embedding(spark.createDataFrame([([1],)], "ids array<int>"), "ids", "s3://b/sent")
+    assert vectors(df)[0, 0] == 10
+    pe.save(SparkFiles.get("sent"), {"w": -W})
+    with pytest.raises(PythonException, match="sent has been replaced"):
+        df.select("embedding").collect()
+
+
+def test_raw_ids_and_strings_go_through_a_vocabulary(spark, tmp_path):
+    path, ids = tmp_path / "t", pe.Vocabulary([3, -7, 2**40, 0])
+    pe.save(path, {"w": W, "ids": ids, "words": pe.Vocabulary(["a", "é", "", "d"])})
+    rows = [([-7, 3], ["é", "new", ""], [2.0, 5.0, 1.0]), (None, [], [])]
+    df = spark.createDataFrame(rows, "ids array<bigint>, words array<string>, w array<double>")
+    both = with_embedding(df, "ids", path, vocabulary="ids", output="v")
+    both = with_embedding(both, "words", path, vocabulary="words", weights="w", on_missing="drop")
+    assert [(row.v[0], row.embedding[0]) for row in both.collect()] == [(5.5, 60), (0, 0)]
+    with pytest.raises(ValueError, match=r"vocabulary must name one of .*\['ids', 'words'\]"):
+        with_embedding(df, "words", path)
+    with pytest.raises(TypeError, match="column holds strings"):
+        with_embedding(df, "words", path, vocabulary="ids")
+
+    pe.save(path, {"model": pe.TableBatch([W], index_remapping=[pe.Vocabulary(["é"])])})
+    with pytest.raises(PythonException, match="'new'"):
+        with_embedding(df, "words", path).collect()
+
+
+def test_file_uris(spark, tmp_path):
+    path = tmp_path / "my tables"
+    pe.save(path, {"w": W})
+    df = spark.createDataFrame([([1],)], "ids array<int>")
+    uris = [path.as_uri(), f"file:{path}", f"file://localhost{path}"]
+    for number, uri in enumerate(uris):
+        df = with_embedding(df, "ids", uri, output=f"v{number}")
+    assert df.collect()[0][1:] == ([10] * 8,) * 3
+
+
+def test_an_artifact_sent_through_spark_connect(tmp_path):
+    code = """
+        import os, numpy as np, pyembed as pe
+        from pyembed.spark import with_embedding
+        from pyspark.sql import SparkSession
+
+        builder = SparkSession.builder.remote("local[1]").config("spark.ui.enabled", "false")
+        spark = builder.config("spark.connect.grpc.binding.address", "127.0.0.1").getOrCreate()
+        pe.save("t", {"w": np.float32([[1], [10]])})
+        spark.addArtifact("t", file=True)
+        os.remove("t")
+        df = with_embedding(spark.createDataFrame([([0, 1],)], "ids array<int>"), "ids", "t")
+        print(df.collect()[0].embedding)
+    """
+    assert run_python(code, cwd=tmp_path, timeout=600, **LOOPBACK).stdout == "[5.5]\n"
+
+
+def test_the_docs_snippet_with_a_file_sent_by_spark(spark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pe.save("tables.safetensors", {"item": W})
+    names = {"spark": spark}
+    (code,) = (text for text in snippets("docs/scaling-out.md") if "import with_embedding" in text)
+    exec(code, names)
+    sent = with_embedding(names["df"], "items", "elsewhere/tables.safetensors")
+    assert vectors(names["embedded"])[:, 0].tolist() == vectors(sent)[:, 0].tolist() == [5.5, 0]
+
+
+def test_errors(spark, tmp_path):
+    pe.save(tmp_path / "t", {"a": W, "b": W})
+    df = spark.createDataFrame([([1, 4], "x")], "ids array<int>, text string")
+    with pytest.raises(PythonException, match="= 4 is out of range for a table of 4 rows"):
+        with_embedding(df, "ids", tmp_path / "t", table="a").collect()
+    with pytest.raises(PythonException, match="addFile"):
+        with_embedding(df, "ids", tmp_path / "missing").collect()
+    with pytest.raises(ValueError, match=r"\['a', 'b'\]"):
+        with_embedding(df, "ids", tmp_path / "t")
+    with pytest.raises(TypeError, match="lists of integers"):
+        with_embedding(df, "text", tmp_path / "t")
+
+
+def test_the_example(purchases):
+    done = run(sys.executable, ROOT / "examples/spark_households.py", purchases, **LOOPBACK)
+    assert "20 households" in done.stdout
