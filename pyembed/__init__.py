@@ -11,6 +11,7 @@ if _find_spec("._kernels.runtime", __name__) is None:
 
 from . import _public
 from ._batched.batch import TableBatch
+from ._inputs.nulls import NO_ROW
 from ._ops.gather import gather, index_select
 from ._ops.jagged import jagged_to_padded, lengths_to_offsets, padded_to_jagged, permute_features
 from ._ops.lookup import embedding, embedding_bag
@@ -50,6 +51,7 @@ else:
 
 
 __all__ = [
+    "NO_ROW",
     "LiveTable",
     "Optimizer",
     "Table",

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from .arrow_c import exports_arrow, read_arrow, read_arrow_table
 from .column import NULL_MARK
 
+# Stands for no row and no key. No array takes it as an index, as all take -1.
+NO_ROW = -(2**63)
+
 
 def library_of(value: Any) -> str:
     return type(value).__module__.partition(".")[0]
