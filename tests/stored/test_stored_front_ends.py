@@ -1,18 +1,21 @@
-"""Pickles that the first release wrote, of objects that need torch or Spark."""
+"""Pickles that earlier releases wrote, of objects that need torch or Spark."""
 
 import pickle
 
+import numpy as np
 import pytest
 import torch.distributed as dist
 from helpers import ROOT
 
-from pyembed.spark import with_embedding
+import pyembed as pe
+from pyembed import distributed
+from pyembed.spark import with_embedding, with_top_k
 
 pytestmark = pytest.mark.slow
 
 
-def stored(name):
-    return pickle.loads((ROOT / f"tests/data/version-1-{name}.pickle").read_bytes())
+def stored(name, version=1):
+    return pickle.loads((ROOT / f"tests/data/version-{version}-{name}.pickle").read_bytes())
 
 
 @pytest.fixture
@@ -31,5 +34,17 @@ def test_a_sharded_batch(one_rank):
     ]
 
 
-def test_the_spark_function():
+def test_a_sharded_batch_half_way_through_a_run(one_rank, tmp_path):
+    lookup, optimizer, top_k = stored("sharded", 2).values()
+    assert (optimizer.lookup, optimizer.steps, top_k) == (lookup, 1, distributed.top_k)
+    pooled = lookup([0, -1, 1], lengths=[2, 1])  # the pruned id still counts in the mean
+    np.testing.assert_allclose(pooled[0], [0.25] * 4 + [-0.5, -0.25, 0, 0.25, 0.5], atol=0.002)
+    optimizer.step(np.ones((1, 9)), [0, 1], lengths=[1, 1])
+    lookup.save(tmp_path / "trained")
+    trained = pe.load(tmp_path / "trained")["a"].dequantize()
+    np.testing.assert_allclose(trained[:, 0], [0.5 - 0.5 / 2**0.5, 10, 100], rtol=1e-6)
+
+
+def test_the_spark_functions():
     assert stored("spark") is with_embedding
+    assert stored("spark", 2) == [with_embedding, with_top_k]
