@@ -9,7 +9,7 @@ if _find_spec("._kernels.runtime", __name__) is None:
         "build them in place, or `python -m pip install .` and import pyembed from another folder."
     )
 
-from . import _public
+from . import _public, _stored
 from ._batched.batch import TableBatch
 from ._inputs.nulls import NO_ROW
 from ._ops.gather import gather, index_select
@@ -35,16 +35,21 @@ from ._training.optimizer import Optimizer
 from ._version import __version__
 
 if _TYPE_CHECKING:
-    from ._files import load, read_metadata, save
+    from ._files.loading import load, read_metadata
+    from ._files.saving import save
 else:
 
     def __getattr__(name: str) -> object:
         # What files need would add half again to the time that importing takes.
         if name not in ("load", "read_metadata", "save"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import _files
+        from ._files.loading import load, read_metadata
+        from ._files.saving import save
 
-        return getattr(_files, name)
+        _public.publish(__name__, load, read_metadata, save)
+        _stored.keep_members(load)
+        globals().update(load=load, read_metadata=read_metadata, save=save)
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return __all__
@@ -87,4 +92,4 @@ __all__ = [
 ]
 
 _public.publish(__name__, *filter(callable, map(globals().get, __all__)))
-_public.keep_former_modules()
+_stored.keep_readable(__name__)

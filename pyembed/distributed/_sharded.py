@@ -67,7 +67,7 @@ class ShardedTableBatch(Sharded):
     So it is with the steps of an `Optimizer` over it.
     """
 
-    _stored_as: dict[str, tuple[Any, ...]] | None = None  # as in a pickle from version 1
+    _stored_as: dict[str, tuple[Any, ...]] | None
 
     def __init__(self, file: TableFile, features: list[Feature], group: Any) -> None:
         self._group, self._features = group, features

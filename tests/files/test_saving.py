@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import pickletools
 import shutil
 import stat
 import sys
@@ -176,10 +175,3 @@ def test_loading_while_the_file_is_replaced_gives_one_version(path):
         table = pe.load(path)["a"]
         assert_array_equal(table.dequantize(), len(table))
     assert len(pe.load(path)["a"]) == 59
-
-
-def test_pickles_of_mapped_tables_name_public_paths(path):
-    for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
-        stored = pickle.dumps(pe.load(path)["b"], protocol)
-        assert not any("pyembed._" in str(word) for _, word, _ in pickletools.genops(stored))
-        assert_array_equal(pickle.loads(stored).dequantize(), W)

@@ -1,0 +1,122 @@
+"""Every old name and every upgrade that stored data needs. No other module knows the past.
+
+To move or rename something that pickles name, add a row to `NAMES`. To change what an object's
+`__setstate__` takes, add a row to `UPGRADES`, so that the method sees only today's state.
+"Version 1" is the release `ae91193`, and "version 2" is `0300b8e`.
+`tests/data` has what they wrote.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from types import ModuleType
+from typing import Any
+
+State = dict[str, Any]
+
+# These import optional packages, so each calls `keep_readable` itself when it is imported.
+FRONT_ENDS = "pyembed.torch", "pyembed.distributed"
+
+
+def _public(module: str, names: str) -> dict[str, str]:
+    return {f"pyembed.{module}:{name}": f"pyembed:{name}" for name in names.split()}
+
+
+def _table_in_file(path: str, name: str, fingerprint: str) -> Any:
+    """A table that `load` had mapped was pickled as a reference to its file."""
+    from ._files.table_file import map_again
+
+    return map_again(path, name, fingerprint)
+
+
+def _batch(state: State) -> State:
+    return {"on_missing": "prune", **state}  # version 1 had no other
+
+
+def _sharded_batch(state: State) -> State:
+    return {"_stored_as": None, **state}
+
+
+# From "module:name" as a pickle has it to where that is now.
+NAMES = {
+    # Version 1
+    **_public("_bag", "embedding embedding_bag"),
+    **_public("_batched", "TableBatch"),
+    **_public("_dispatch", "available_isas get_isa use_isa"),
+    **_public("_files", "load save"),
+    **_public("_gather", "gather index_select"),
+    **_public("_info", "show_runtime"),
+    **_public("_jagged", "jagged_to_padded lengths_to_offsets padded_to_jagged permute_features"),
+    **_public("_quantize", "quantize"),
+    **_public("_reorder", "cat_reorder_batched_ad_indices reorder_batched_ad_indices"),
+    **_public("_reorder", "reorder_batched_ad_lengths reorder_batched_sequence_embeddings"),
+    **_public("_reorder", "reorder_requests"),
+    **_public("_table", "Table"),
+    **_public("_threads", "get_num_threads set_num_threads"),
+    "pyembed._features:Feature": "pyembed._batched.features:Feature",
+    "pyembed._files:_map_again": "pyembed._stored:_table_in_file",
+    "pyembed._kernels.bag:IdMap": "pyembed._store.id_map:IdMap",
+    "pyembed._placement:Split": "pyembed.distributed._placement:Split",
+    "pyembed._table:_unpickle": "pyembed:Table._restore",
+    # Version 2
+    "pyembed:load._map_again": "pyembed._stored:_table_in_file",
+    "pyembed._kernels.arrays:ResultTooLarge": "pyembed._kernels.buffers:ResultTooLarge",
+    "pyembed._kernels.vocabulary:RepeatedKey": "pyembed._store.key_index:RepeatedKey",
+}
+
+# For a class, a function from a state of any version, today's included, to today's.
+UPGRADES: dict[str, Callable[[Any], Any]] = {
+    "pyembed:TableBatch": _batch,
+    "pyembed.distributed:ShardedTableBatch": _sharded_batch,
+}
+
+
+def _find(path: str) -> Any:
+    module, _, name = path.partition(":")
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+def _answer_for_old_names(name: str) -> None:
+    """Makes the module if it is gone. A new place is imported only when it is asked for."""
+    parent = importlib.import_module(name.rpartition(".")[0] or name)
+    if name not in sys.modules and not PathFinder.find_spec(name, parent.__path__):
+        sys.modules[name] = ModuleType(name)
+    module = importlib.import_module(name)
+    own = vars(module).get("__getattr__")
+
+    def look_up(attribute: str) -> Any:
+        if new := NAMES.get(f"{name}:{attribute}"):
+            return _find(new)
+        if own:
+            return own(attribute)
+        raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
+
+    vars(module)["__getattr__"] = look_up
+
+
+def _upgrade_states(kind: Any, upgrade: Callable[[Any], Any]) -> None:
+    restore = getattr(kind, "__setstate__", lambda self, state: vars(self).update(state))
+    kind.__setstate__ = lambda self, state: restore(self, upgrade(state))
+
+
+def keep_readable(package: str) -> None:
+    """Applies the rows of one of `FRONT_ENDS` or, for "pyembed", all the others."""
+
+    def is_ours(path: str) -> bool:
+        return next(filter(path.startswith, FRONT_ENDS), "pyembed") == package
+
+    old_names = (path.split(":") for path in NAMES if is_ours(path))
+    for module in {module for module, name in old_names if "." not in name}:
+        _answer_for_old_names(module)
+    for path in filter(is_ours, UPGRADES):
+        _upgrade_states(_find(path), UPGRADES[path])
+
+
+def keep_members(owner: Any) -> None:
+    """Applies the rows that name a member of this function or class."""
+    prefix = f"{owner.__module__}:{owner.__qualname__}."
+    for old in NAMES:
+        if old.startswith(prefix):
+            setattr(owner, old.removeprefix(prefix), _find(NAMES[old]))
