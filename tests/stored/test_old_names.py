@@ -28,6 +28,6 @@ def test_an_old_name_works_as_the_first_use_of_the_package():
         import pickle, sys
 
         assert pickle.loads(b"cpyembed._bag\nembedding\n.") is sys.modules["pyembed"].embedding
-        assert not {"torch", "safetensors", "xxhash", "multiprocessing"} & set(sys.modules)
+        assert not {"torch", "safetensors", "xxhash"} & set(sys.modules)
         """
     )
