@@ -13,6 +13,7 @@ from . import _public, _stored
 from ._batched.batch import TableBatch
 from ._inputs.nulls import NO_ROW
 from ._ops.gather import gather, index_select
+from ._ops.interaction import interact, interact_backward
 from ._ops.jagged import jagged_to_padded, lengths_to_offsets, padded_to_jagged, permute_features
 from ._ops.lookup import embedding, embedding_bag
 from ._ops.quantize import quantize
@@ -72,6 +73,8 @@ __all__ = [
     "get_isa",
     "get_num_threads",
     "index_select",
+    "interact",
+    "interact_backward",
     "jagged_to_padded",
     "lengths_to_offsets",
     "load",

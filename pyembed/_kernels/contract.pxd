@@ -43,6 +43,8 @@ cdef extern from "runtime/kernels.h" nogil:
         pe_kernel *pad
         pe_kernel *bucketize
         pe_kernel *gather
+        pe_kernel *interact
+        pe_kernel *interact_backward
         pe_kernel *update
 
 

@@ -14,6 +14,8 @@
     apply(pad)                                                                                     \
     apply(bucketize)                                                                               \
     apply(gather)                                                                                  \
+    apply(interact)                                                                                \
+    apply(interact_backward)                                                                       \
     apply(route)                                                                                   \
     apply(sort)                                                                                    \
     apply(fold)                                                                                    \

@@ -1,0 +1,99 @@
+/* What both directions do with one sample: they decode it into memory of their own, where rows are
+   aligned and end in zeros, so that their loops know neither types nor widths. */
+#pragma once
+
+#include <stdlib.h>
+
+#include "formats/decode.h"
+#include "formats/floats.h"
+#include "interaction/job.h"
+#include "simd/dot.h"
+#include "simd/prefetch.h"
+
+PE_INLINE int64_t num_pairs(int64_t features) { return features * (features - 1) / 2; }
+
+/* The pair of features i < j is at pairs_of(i) + j among the products. */
+PE_INLINE int64_t pairs_of(int64_t i, int64_t features) {
+    return i * (2 * features - i - 3) / 2 - 1;
+}
+
+/* Zeroed, so that what tiles compute beyond the edges is never slowed by a stale subnormal. */
+static inline vec *open_workspace(pe_task task, int64_t vectors) {
+    void *memory = task.scratch;
+    const int64_t size = vectors * VEC_BYTES;
+    if (size > PE_SCRATCH_BYTES && posix_memalign(&memory, LINE, size)) return NULL;
+    return memset(memory, 0, size);
+}
+
+static inline void close_workspace(pe_task task, vec *workspace) {
+    if (workspace != task.scratch) free(workspace);
+}
+
+/* Some rows of one sample. In the workspace, each takes a whole number of vectors. */
+typedef struct {
+    uint8_t *start;
+    int64_t stride, count, width;
+    pe_type type;
+} block;
+
+/* Rows with no gap between them, here or in the workspace, are taken as one. */
+PE_INLINE block block_of(const pe_samples *array, int64_t sample, int64_t count, int64_t width) {
+    uint8_t *start = array->data + sample * array->sample_stride;
+    if (array->row_stride == width * size_of(array->type) && width % LANES == 0)
+        return (block){start, 0, 1, count * width, array->type};
+    return (block){start, array->row_stride, count, width, array->type};
+}
+
+PE_INLINE void decode_as(pe_format format, block rows, vec *to) {
+    const int64_t whole = rows.width / LANES, rest = code_bytes(format, rows.width % LANES);
+    for (int64_t row = 0; row < rows.count; row++) {
+        const uint8_t *next = rows.start + row * rows.stride;
+#pragma GCC unroll 4
+        for (int64_t v = 0; v < whole; v++, next += chunk_bytes(format))
+            *to++ = decode_floats(format, (minifloat){0}, whole_chunk(next));
+        if (rest) *to++ = decode_floats(format, (minifloat){0}, short_chunk(next, rest));
+    }
+}
+
+PE_NOINLINE void decode_rows(const pe_samples *array, int64_t sample, int64_t count, int64_t width,
+                             vec *to) {
+    const block rows = block_of(array, sample, count, width);
+    if (rows.type == PE_F32) decode_as(PE_ROW_F32, rows, to);
+    if (rows.type == PE_F16) decode_as(PE_ROW_F16, rows, to);
+    if (rows.type == PE_BF16) decode_as(PE_ROW_BF16, rows, to);
+}
+
+PE_INLINE void decode_features(const pe_interaction *job, int64_t sample, vec *to) {
+    decode_rows(&job->dense, sample, 1, job->dim, to);
+    decode_rows(&job->pooled, sample, job->num_features - 1, job->dim,
+                to + ceil_div(job->dim, LANES));
+}
+
+PE_INLINE void encode_rows(const pe_samples *array, int64_t sample, int64_t count, int64_t width,
+                           const void *from) {
+    const block rows = block_of(array, sample, count, width);
+    const int64_t pitch = ceil_div(rows.width, LANES) * VEC_BYTES;
+    write_floats(rows.type,
+                 &(results){from, pitch, rows.start, rows.stride, rows.count, rows.width});
+}
+
+/* Lines that are needed after the tiles. Each tile prefetches its share, since decoding and
+   encoding are too brief to hide a miss. */
+typedef struct {
+    uint64_t next, end;
+    int64_t share; /* in bytes */
+} upcoming;
+
+/* Rows with gaps between them are left to the hardware. */
+PE_INLINE upcoming rows_ahead(const pe_samples *array, int64_t sample, int64_t count, int64_t width,
+                              int64_t tiles) {
+    const int64_t row_bytes = width * size_of(array->type);
+    const int64_t size = count == 1 || array->row_stride == row_bytes ? count * row_bytes : 0;
+    const uint64_t start = (uintptr_t)array->data + sample * array->sample_stride;
+    return (upcoming){start, start + size, size / max64(tiles, 1) + 1};
+}
+
+PE_INLINE void prefetch_share(upcoming *lines) {
+    const uint64_t stop = min64(lines->next + lines->share, lines->end);
+    for (; lines->next < stop; lines->next += LINE) prefetch(TO_L1, lines->next);
+}
