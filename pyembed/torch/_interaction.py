@@ -1,0 +1,147 @@
+"""The stand-in for TorchRec's InteractionArch, and its operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .._inputs.arrays import Array, as_array, as_dtype
+from .._kernels import interaction as native
+from ._tensors import is_eager, to_tensor
+
+_DTYPES = torch.float32, torch.float16, torch.bfloat16
+
+
+def _array(tensor: Tensor) -> Array:
+    return as_array(tensor.resolve_neg(), "a feature")
+
+
+def _is_forward_mode() -> bool:
+    """Tangents themselves are hidden from an operator, so it would drop them in silence."""
+    return forward_ad._current_level >= 0
+
+
+def _forward(dense: Tensor, sparse: Tensor, dtype: torch.dtype) -> Tensor:
+    if _is_forward_mode():
+        raise NotImplementedError(
+            "an exported interaction has no forward-mode derivative; take it of the model itself"
+        )
+    return to_tensor(native.forward(_array(dense), _array(sparse), as_dtype(dtype), None))
+
+
+def _fake_forward(dense: Tensor, sparse: Tensor, dtype: torch.dtype) -> Tensor:
+    batch, count, dim = sparse.shape
+    return dense.new_empty((batch, dim + count * (count + 1) // 2), dtype=dtype)
+
+
+def _backward(gradient: Tensor, dense: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
+    first, rest = _array(dense), _array(sparse)
+    of_dense, of_sparse = native.backward(_array(gradient), first, rest, first.dtype, rest.dtype)
+    return to_tensor(of_dense), to_tensor(of_sparse)
+
+
+def _fake_backward(gradient: Tensor, dense: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
+    return dense.new_empty(dense.shape), sparse.new_empty(sparse.shape)
+
+
+def _suits_kernels(tensor: Tensor) -> bool:
+    """Whether it is plain floats on the CPU, of which nothing but a gradient will be asked."""
+    return (
+        (type(tensor) in (Tensor, torch.nn.Parameter) or torch.compiler.is_compiling())
+        and tensor.dtype in _DTYPES
+        and tensor.is_cpu
+        and not torch._C._are_functorch_transforms_active()
+        and not _is_forward_mode()
+    )
+
+
+def _forward_by_torch(dense: Tensor, sparse: Tensor, count: int) -> Tensor:
+    features = torch.cat([dense[:, None], sparse], 1)
+    pairs = torch.triu_indices(count + 1, count + 1, 1, device=dense.device)
+    return torch.cat([dense, features.bmm(features.mT)[:, pairs[0], pairs[1]]], 1)
+
+
+def _backward_by_torch(gradient: Tensor, dense: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
+    features = torch.cat([dense[:, None].float(), sparse.float()], 1)
+    batch, count, dim = features.shape
+    first, second = torch.triu_indices(count, count, 1)
+    upper = gradient.new_zeros((batch, count, count), dtype=torch.float32)
+    upper[:, first, second] = gradient[:, dim:].float()
+    sums = (upper + upper.mT) @ features
+    return sums[:, 0] + gradient[:, :dim], sums[:, 1:]
+
+
+def _save_features(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    # Autograd is on here under create_graph=True, when the gradients need derivatives themselves.
+    is_last = not torch.is_grad_enabled() and _suits_kernels(gradient)
+    backward = torch.ops.pyembed.interact_backward if is_last else _backward_by_torch
+    return *backward(gradient, *ctx.saved_tensors), None
+
+
+# Exported programs name these operators: never change a schema, add an operator.
+for _name, _schema, _real, _fake in (
+    (
+        "pyembed::interact",
+        "(Tensor dense, Tensor sparse, ScalarType dtype) -> Tensor",
+        _forward,
+        _fake_forward,
+    ),
+    (
+        "pyembed::interact_backward",
+        "(Tensor gradient, Tensor dense, Tensor sparse) -> (Tensor, Tensor)",
+        _backward,
+        _fake_backward,
+    ),
+):
+    torch.library.define(_name, _schema)
+    torch.library.impl(_name, "cpu", _real)
+    torch.library.register_fake(_name, _fake)
+torch.library.register_autograd("pyembed::interact", _differentiate, setup_context=_save_features)
+
+
+def _forward_by_kernels(dense: Tensor, sparse: Tensor, count: int) -> Tensor | None:
+    """None for what the kernels do not take."""
+    if torch.jit.is_tracing() or not (_suits_kernels(dense) and _suits_kernels(sparse)):
+        return None
+    if dense.dim() != 2 or sparse.shape != (dense.shape[0], count, dense.shape[1]):
+        return None
+    is_cast = torch.is_autocast_enabled("cpu")
+    products = torch.get_autocast_dtype("cpu") if is_cast else sparse.dtype
+    learns = torch.is_grad_enabled() and (dense.requires_grad or sparse.requires_grad)
+    forward = _forward if is_eager(dense) and not learns else torch.ops.pyembed.interact
+    return forward(dense, sparse, torch.promote_types(dense.dtype, products))
+
+
+class InteractionArch(torch.nn.Module):
+    """TorchRec's pairwise dot products, by the kernels of `pyembed.interact`.
+
+    Torch's own operators serve what those cannot: float64, other devices, TorchScript,
+    `torch.fx`, `torch.func`, forward-mode derivatives and derivatives of gradients.
+    """
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.F = original.F
+
+    def forward(self, dense_features: Tensor, sparse_features: Tensor) -> Tensor:
+        if self.F <= 0:
+            return dense_features
+        if not torch.jit.is_scripting():
+            result = _forward_by_kernels(dense_features, sparse_features, self.F)
+            if result is not None:
+                return result
+        return _forward_by_torch(dense_features, sparse_features, self.F)
+
+    def extra_repr(self) -> str:
+        return f"num_sparse_features={self.F}"
+
+    def restored(self) -> torch.nn.Module:
+        """The TorchRec module that this one stands in for."""
+        from torchrec.models import dlrm
+
+        return dlrm.InteractionArch(self.F)  # type: ignore[no-any-return]
