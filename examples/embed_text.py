@@ -97,6 +97,7 @@ class TextEmbedder:
             ids,
             self.table,
             lengths=np.minimum(lengths, self.max_tokens),
+            mode="mean",
             padding_idx=self.unknown_id,
             row_weights=self.weights,
             normalize=self.normalize,

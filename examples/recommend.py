@@ -20,8 +20,7 @@ users, items = pe.Vocabulary(user_ids), pe.Vocabulary(item_ids)
 describe_user = pe.TableBatch(
     towers,
     pooling="mean",
-    index_remapping={"user": users, "history": items},
-    on_missing="drop",  # a new user or item adds nothing
+    index_remapping={"user": users, "history": items},  # a new user or item adds nothing
 )
 
 

@@ -22,9 +22,7 @@ def write_model(path: Path) -> None:
     rng = np.random.default_rng(0)
     ids = pe.Vocabulary(rng.choice(10**12, PRODUCTS, replace=False))
     products = pe.quantize(rng.standard_normal((PRODUCTS, WIDTH), np.float32), "int8")
-    shopper = pe.TableBatch(
-        {"history": products}, pooling="mean", index_remapping=ids, on_missing="drop"
-    )
+    shopper = pe.TableBatch({"history": products}, pooling="mean", index_remapping=ids)
     model = {"shopper": shopper, "products": products, "ids": ids}
     pe.save(path, model, metadata={"trained": "on random numbers"})
 
@@ -39,7 +37,7 @@ class Shop:
     def recommend(self, history: np.ndarray, k: int = 10) -> np.ndarray:
         """The best of all products, but for those in the history."""
         taste = self.shopper({"history": [history]})[0]
-        seen = self.ids.rows(history)
+        seen = self.ids.rows(history, default=pe.NO_ROW)
         known = len(self.ids)  # a product has its row a moment before it has its id
         _, rows = pe.top_k(taste, self.products[:known], k, exclude=seen[seen >= 0])
         return self.ids.keys(rows)

@@ -106,11 +106,13 @@ def number_purchases(past: Columns) -> tuple[pe.Vocabulary, pe.Vocabulary, Array
 def report_recall(path: Path, future: Columns) -> None:
     """A household that the model has not seen is offered the most popular products."""
     model = pe.load(path)
-    users, bought = model["households"].rows(future[USER]), model["products"].rows(future[ITEM])
+    users = model["households"].rows(future[USER], default=pe.NO_ROW)
+    bought = model["products"].rows(future[ITEM], default=pe.NO_ROW)
     queries, bias = model["household_vectors"].dequantize(), model["log_popularity"]
     _, best = pe.top_k(queries, model["product_vectors"], K, bias=bias)
     popular = np.argsort(-bias, kind="stable")[:K]
-    offered = np.where(users[:, None] >= 0, best[users, : len(popular)], popular)
+    offered, is_known = np.tile(popular, (len(users), 1)), users != pe.NO_ROW
+    offered[is_known] = best[users[is_known], : len(popular)]
     for name, offers in ("the model", offered), ("the most popular products", popular):
         hits = (offers == bought[:, None]).any(axis=1)
         print(f"recall@{K} of {name}: {hits.mean():.4f}")

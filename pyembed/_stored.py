@@ -32,7 +32,7 @@ def _table_in_file(path: str, name: str, fingerprint: str) -> Any:
 
 
 def _batch(state: State) -> State:
-    return {"on_missing": "prune", **state}  # version 1 had no other
+    return {"on_missing": "prune", "padding_idx": None, **state}  # version 1 had no other
 
 
 def _sharded_batch(state: State) -> State:

@@ -1,6 +1,7 @@
 """Lookups in many tables, in one native call."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -89,8 +90,8 @@ class TableBatch(HasFeatures):
             row or to -1, or for sparse ids a `Vocabulary`, a dict or arrays `(ids, rows)`.
         on_bad_index: "raise"; "skip", which treats the index as pruned; or "row0", which uses 0.
         on_missing: For all tables or by table, what becomes of an id that is -1 or that its
-            remapping takes to no row: "prune", which adds nothing but counts in a mean; "drop",
-            which is not counted either; "raise"; or a row to use in its place.
+            remapping takes to no row: "drop", which leaves it out; "prune", which adds nothing
+            but counts in a mean, as in FBGEMM; "raise"; or a row to use in its place.
         padding_idx: For all tables or by table, a row that is skipped and not counted.
     """
 
@@ -103,7 +104,7 @@ class TableBatch(HasFeatures):
         dtype: Any = "float32",
         index_remapping: Vocabulary | Sequence[Any] | Mapping[str, Any] | None = None,
         on_bad_index: str = "raise",
-        on_missing: str | int | Sequence[Any] | Mapping[Any, str | int] = "prune",
+        on_missing: str | int | Sequence[Any] | Mapping[Any, str | int] = "drop",
         padding_idx: int | Sequence[int | None] | Mapping[Any, int | None] | None = None,
     ) -> None:
         self._configure(
@@ -131,8 +132,8 @@ class TableBatch(HasFeatures):
         dtype: Any,
         index_remapping: Any,
         on_bad_index: Any,
-        on_missing: Any = "prune",
-        padding_idx: Any = None,
+        on_missing: Any,
+        padding_idx: Any,
     ) -> None:
         self._given = given_tables = by_name(tables)
         self._tables = {
@@ -206,6 +207,18 @@ class TableBatch(HasFeatures):
         return native
 
     @property
+    def tables(self) -> Mapping[Name, Table | Array]:
+        """The tables, by name or position. They are not copies."""
+        return MappingProxyType(self._tables)
+
+    @property
+    def vocabularies(self) -> Mapping[Name, Vocabulary]:
+        """The `Vocabulary` of each table that has one as its `index_remapping`."""
+        return MappingProxyType(
+            {name: each for name, each in self._maps.items() if isinstance(each, Vocabulary)}
+        )
+
+    @property
     def bad_index_count(self) -> int:
         """How many indices "skip" or "row0" has replaced, over all calls."""
         return int(self._native.bad_ids[0])
@@ -227,7 +240,7 @@ class TableBatch(HasFeatures):
         """Returns (batch size, total width), or (number of ids, width) without pooling.
 
         Args:
-            indices: The ids of all bags, feature by feature; -1 is a pruned entry. Or a mapping, a
+            indices: The ids of all bags, feature by feature; -1 is a missing id. Or a mapping, a
                 data frame or an Arrow table with each feature's bags, in any form that
                 `embedding_bag` takes; there a flat column is one id for each sample.
             offsets: Features * batch size + 1 positions in `indices`, from 0 to its length.
@@ -274,7 +287,7 @@ class TableBatch(HasFeatures):
         *,
         lengths: ArrayLike | None = None,
     ) -> Table:
-        """The stored row for each index, undecoded. Pruned entries give rows of zeros.
+        """The stored row for each index, undecoded. Missing ids give rows of zeros.
 
         All tables must share a format, a layout and a width.
         """
@@ -282,7 +295,7 @@ class TableBatch(HasFeatures):
         kinds = {(table._format, table.shape[1]) for table in used}
         if len(kinds) > 1:
             raise ValueError("take needs tables of one format, layout and width")
-        call = self._reader.read(indices, offsets, None, lengths)
+        call = self._reader.read(indices, offsets, None, lengths, False)
         packed = self._look_up(call, False, UINT8, None)
         return Table._wrap(packed, *kinds.pop())
 

@@ -80,10 +80,10 @@ cdef class CallReader:
         self.takes_weights = all([feature.pooling in ("sum", "mean") for feature in features])
         self.is_pooled = features[0].pooling != "none"
 
-    def read(self, indices, offsets, weights, lengths):
+    def read(self, indices, offsets, weights, lengths, bint may_pool=True):
         """The arguments of `TableBatch.__call__`."""
         if offsets is None and lengths is None:
-            return self.read_columns(indices, weights)
+            return self.read_columns(indices, weights, may_pool and self.is_pooled)
         cdef Call call = self.read_flat(indices, "indices", weights, "per_sample_weights")
         keys = (<Bags>call.parts[0]).indices
         if lengths is None:
@@ -100,7 +100,7 @@ cdef class CallReader:
             raise TypeError(f"{name} must be flat, not a mapping, when offsets or lengths is given")
         cdef Bags bags = read_bags(
             values, None, None, None, weights, False, name, weights_name, self.has_vocabularies,
-            True,
+            True, True,
         )
         if bags.count >= 0:
             raise ValueError(f"{name} must have 1 dimension, not 2")
@@ -141,7 +141,7 @@ cdef class CallReader:
             runs[at].first = runs[at].position = int64s(offsets)[int64s(firsts)[at]]
         return resolve(runs, count, -1)
 
-    cdef Call read_columns(self, indices, weights):
+    cdef Call read_columns(self, indices, weights, bint pools):
         if type(indices) is dict and all([name in <dict>indices for name in self.names]):
             columns = [(<dict>indices)[name] for name in self.names]  # as below, but quicker
         else:
@@ -155,15 +155,16 @@ cdef class CallReader:
             if weight_columns is None:
                 raise TypeError("per_sample_weights must be a mapping by feature, as indices is")
         cdef Call call = Call.__new__(Call)
-        call.parts = [self.read_column(f, columns[f], weight_columns[f]) for f in range(self.count)]
+        call.parts = [
+            self.read_column(f, columns[f], weight_columns[f], pools) for f in range(self.count)
+        ]
         self.join(call)
         return call
 
-    cdef Bags read_column(self, int64_t feature, column, weights):
+    cdef Bags read_column(self, int64_t feature, column, weights, bint pools):
         cdef Bags bags = read_bags(
             column, None, None, None, weights, False, self.labels[feature],
-            self.weight_labels[feature], self.vocabularies[feature] is not None, True,
-            self.is_pooled,
+            self.weight_labels[feature], self.vocabularies[feature] is not None, True, True, pools,
         )
         if bags.weights is not None and self.features[feature].pooling not in ("sum", "mean"):
             raise ValueError(f"{bags.name} has weights, which need 'sum' or 'mean' pooling")

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._inputs.arrays import Array, as_choice, as_int, as_integer_vector, as_integers, as_reals
 from .._inputs.errors import describe_item, first_outside
+from .._inputs.libraries import set_refused
 from .._ops.jagged import closed_offsets
 from .._store.id_map import IdMap
 from .._store.vocabulary import Vocabulary
@@ -58,6 +59,8 @@ class HasFeatures:
 def _as_list(values: Any, argument: str) -> list[Any]:
     if isinstance(values, str | bytes) or not np.iterable(values):
         raise TypeError(f"{argument} must be a sequence or a mapping, not {type(values).__name__}")
+    if isinstance(values, set | frozenset):
+        raise set_refused(argument)
     return list(values)
 
 
@@ -134,8 +137,10 @@ def read_remapping(remapping: Any, name: str, num_rows: int) -> Remapping:
     """From a dense array, a mapping, a Vocabulary, or a pair of arrays: ids and their rows."""
     if remapping is None or isinstance(remapping, IdMap | Vocabulary):
         return remapping
-    if _is_labelled(remapping):
-        remapping = list(remapping.keys()), [row for _, row in remapping.items()]
+    if isinstance(remapping, Mapping):
+        remapping = list(remapping), list(remapping.values())
+    elif _is_labelled(remapping):
+        remapping = remapping.keys(), remapping
     ids = None
     if isinstance(remapping, tuple) and len(remapping) == 2 and hasattr(remapping[0], "__len__"):
         ids, remapping = as_integer_vector(remapping[0], name), remapping[1]
@@ -164,7 +169,7 @@ def read_padding(padding_idx: Any, table: Name, num_rows: int) -> int | None:
 
 def read_on_missing(policy: Any, table: Name, num_rows: int) -> str | int:
     if policy is None or isinstance(policy, str):
-        return as_choice("prune" if policy is None else policy, "on_missing", MISSING_POLICIES)
+        return as_choice("drop" if policy is None else policy, "on_missing", MISSING_POLICIES)
     row = as_int(policy, "on_missing, unless it is 'prune', 'drop' or 'raise',")
     if not 0 <= row < num_rows:
         raise ValueError(f"on_missing={row} is out of range for table {table!r} of {num_rows} rows")

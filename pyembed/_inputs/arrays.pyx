@@ -7,6 +7,7 @@ cimport numpy as cnp
 from libc.stdint cimport INT64_MAX, INT64_MIN, UINT64_MAX
 
 from .._kernels.buffers cimport contiguous, refuse_overlap
+from .column cimport INTEGERS, Column
 
 import operator
 import sys
@@ -15,10 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrow_c import exports_arrow, read_arrow
-from .column import Content
+from .arrow_c import exports_arrow
 from .nulls import library_of, refuse_nulls
-from .tensors import is_tensor
+from .tensors import is_tensor, mark_written
+from .typed_columns import typed_array
 
 cnp.import_array()
 
@@ -73,17 +74,6 @@ cdef cnp.ndarray from_tensor(tensor, str name):
         raise TypeError(f"{name} is a tensor that NumPy cannot view: {error}") from None
 
 
-cdef cnp.ndarray from_arrow(value, str name):
-    column = read_arrow(value, name)
-    column.check(name, Content.REALS)
-    if column.offsets is None:
-        return column.values if len(column) else np.empty(0, INT64)
-    lengths = np.diff(column.offsets)
-    if (lengths != lengths[:1]).any():
-        raise ValueError(f"{name} is not a rectangular array: its lists differ in length")
-    return column.values.reshape(len(column), lengths[:1].sum())
-
-
 cdef bint is_column_of_lists(cnp.ndarray array) except -1:
     if not (cnp.PyArray_ISOBJECT(array) and array.ndim == 1 and array.shape[0]):
         return False
@@ -101,18 +91,17 @@ cpdef cnp.ndarray as_array(value, str name):
         raise ValueError(
             f"{name} has masked entries, the first at {name}[{place}]; fill or remove them first"
         )
-    if not isinstance(value, (list, tuple)) and not hasattr(value, "__array__"):
-        if exports_arrow(value):
-            return from_arrow(value, name)
+    if not isinstance(value, (list, tuple, int, np.ndarray)):
+        if (typed := typed_array(value, name)) is not None:
+            return typed
     try:
         array = <cnp.ndarray>np.asarray(value)
     except (ValueError, TypeError) as error:
         problem = "cannot be an" if isinstance(error, TypeError) else "is not a rectangular"
         raise ValueError(f"{name} {problem} array: {error}") from None
     if is_column_of_lists(array) and hasattr(value, "__array__"):
-        is_arrow = exports_arrow(value) and library_of(value) != "pandas"
-        return from_arrow(value, name) if is_arrow else as_array(array.tolist(), name)
-    if cnp.PyArray_ISOBJECT(array) or type(value) is not list:
+        return as_array(array.tolist(), name)
+    if cnp.PyArray_ISOBJECT(array):
         refuse_nulls(value, array, name)
     # NumPy rounds a list to floats if it mixes small integers with ones past 2**63.
     if isinstance(value, (list, tuple)) and cnp.PyArray_ISFLOAT(array) and (array >= 2.0**63).any():
@@ -143,7 +132,10 @@ cpdef cnp.ndarray as_integers(value, str name, too_large=ValueError):
         return contiguous(array, array.dtype.newbyteorder("="))
     if cnp.PyArray_ISOBJECT(array):
         return from_python_ints(array, name, too_large)
-    refuse_nulls(value, array, name, pandas_nan=True)
+    if cnp.PyArray_ISFLOAT(array) and (exports_arrow(value) or library_of(value) == "pandas"):
+        column = Column(array).as_whole()
+        column.check(name, INTEGERS)
+        return column.values
     raise TypeError(f"{name} must hold integers, not {array.dtype}")
 
 
@@ -166,12 +158,14 @@ cpdef cnp.ndarray as_reals(value, str name):
 
 
 cdef cnp.ndarray view_of_out(out, tuple given):
-    if not cnp.PyArray_Check(out):
-        if not is_tensor(out):
-            raise TypeError(f"out must be an array or a tensor, not {type(out).__name__}")
-        out = from_tensor(out, "out")
-    refuse_overlap(out, given)
-    return out
+    if cnp.PyArray_Check(out):
+        refuse_overlap(out, given)
+        return out
+    if not is_tensor(out):
+        raise TypeError(f"out must be an array or a tensor, not {type(out).__name__}")
+    cdef cnp.ndarray view = view_of_out(from_tensor(out, "out"), given)
+    mark_written(out)
+    return view
 
 
 def as_out(out, *given):

@@ -18,7 +18,8 @@ cdef class Bags:
 
 cpdef Bags read_bags(
     input, offsets=*, lengths=*, mask=*, weights=*, bint include_last_offset=*, str name=*,
-    str weights_name=*, bint of_keys=*, bint may_be_flat=*, bint skips_nulls=*,
+    str weights_name=*, bint of_keys=*, bint may_be_flat=*, bint is_by_sample=*,
+    bint any_order=*,
 )
 cdef cnp.ndarray checked(cnp.ndarray offsets, bint has_last, int64_t num_indices, str name)
 cdef cnp.ndarray add_up(cnp.ndarray lengths, const int64_t *rows, str name)

@@ -26,5 +26,6 @@ def read_bags(
     weights_name: str = "per_sample_weights",
     of_keys: bool = False,
     may_be_flat: bool = False,
-    skips_nulls: bool = False,
+    is_by_sample: bool = False,
+    any_order: bool = False,
 ) -> Bags: ...

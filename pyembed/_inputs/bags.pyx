@@ -15,7 +15,7 @@ from .lists cimport flatten
 import numpy as np
 
 from .errors import Offsets
-from .libraries import read_column, read_weighted
+from .libraries import read_column, read_weighted, set_refused
 
 cnp.import_array()
 
@@ -227,9 +227,20 @@ cdef tuple shape_of_values(values):
     return (len(values),) if type(values) is Strings else shape_of(values)
 
 
+cdef Column nulls_as_lists(Column column):
+    """Nulls alone do not show that they stand for lists."""
+    if column.faults is None or column.offsets is not None or column.faults.ndim != 1:
+        return column
+    if np.not_equal(column.faults, <int>NULL_FAULT).any():
+        return column
+    return new_column(np.empty(0, INT64), even_offsets(len(column), 0), None, None)
+
+
 cdef Column read_beside(value, str name, str unit, Column indices, str indices_name):
     """Reads one real for each of the indices."""
     cdef Column column = read_column(value, name, REALS)
+    if indices.offsets is not None and not len(indices.values):
+        column = nulls_as_lists(column)
     shape, due = shape_of_values(column.values), shape_of_values(indices.values)
     lists, indices_lists = None, None
     if column.offsets is not None or indices.offsets is not None:
@@ -340,12 +351,14 @@ cdef bint take_as_they_are(
 cpdef Bags read_bags(
     input, offsets=None, lengths=None, mask=None, weights=None, bint include_last_offset=False,
     str name="input", str weights_name="per_sample_weights", bint of_keys=False,
-    bint may_be_flat=False, bint skips_nulls=False,
+    bint may_be_flat=False, bint is_by_sample=False, bint any_order=False,
 ):
     """Takes the forms that `embedding_bag` documents.
 
-    `of_keys` lets the indices be strings. `may_be_flat` lets 1-D indices come without bags;
-    with `skips_nulls`, each is then a bag of its own if some are null, and those are empty.
+    `of_keys` lets the indices be strings. `may_be_flat` lets 1-D indices come without bags, and
+    `is_by_sample` says that each then has a place of its own in the result. `any_order` says that
+    the result has no place for each entry of a bag: a bag may be a set, and a sample's null is an
+    empty bag.
     """
     cdef Bags bags = Bags.__new__(Bags)
     bags.name, bags.has_last_offset = name, True
@@ -368,6 +381,14 @@ cpdef Bags read_bags(
             if weights is not None:
                 raise ValueError(f"{weights_name} must be None: {name} has weights of its own")
             weights, weights_name = own_weights, f"the data of {name}"
+    if column.has_sets or isinstance(input, (set, frozenset)):
+        goes_by_position = any([each is not None for each in (offsets, lengths, mask, weights)])
+        if isinstance(input, (set, frozenset)):
+            goes_by_position |= is_by_sample or column.offsets is not None
+        if goes_by_position or not any_order:
+            raise set_refused(name)
+    if offsets is None and not is_by_sample:
+        column = nulls_as_lists(column)
 
     shape = shape_of_values(column.values)
     if len(shape) != 1 and len(shape) != 2:
@@ -385,7 +406,7 @@ cpdef Bags read_bags(
         bags.indices = indices_of(column, content, bags)
     elif mask is not None:
         raise ValueError(f"mask needs {name} to be 2-D or lists, not of shape {shape}")
-    elif skips_nulls and column.faults is not None:
+    elif is_by_sample and any_order and column.faults is not None:
         bags.count, bags.kept = shape[0], np.not_equal(column.faults, <int>NULL_FAULT)
         bags.offsets = add_up(bags.kept.view(np.uint8), NULL, name)
         bags.indices = indices_of(column, content, bags)

@@ -11,9 +11,11 @@ cdef enum:
 cdef class Column:
     cdef readonly object values
     cdef readonly cnp.ndarray offsets, faults
+    cdef readonly bint has_sets
     cdef list strangers
 
     cpdef int check(self, str name, Content content, too_large=*, kept=*) except -1
+    cpdef Column as_whole(self)
     cpdef Column take(self, cnp.ndarray positions, str name)
 
 cdef Column new_column(values, cnp.ndarray offsets, cnp.ndarray faults, list strangers)

@@ -17,6 +17,7 @@ class Column:
     values: NDArray[Any] | Strings
     offsets: NDArray[Any] | None
     faults: NDArray[np.uint8] | None
+    has_sets: bool
     def __init__(
         self,
         values: NDArray[Any] | Strings,
@@ -31,6 +32,7 @@ class Column:
         too_large: type[Exception] = ...,
         kept: NDArray[np.bool_] | None = None,
     ) -> int: ...
+    def as_whole(self) -> Column: ...
     def take(self, positions: NDArray[Any], name: str) -> Column: ...
 
 def gather_lists(

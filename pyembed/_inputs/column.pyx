@@ -24,7 +24,9 @@ cdef class Column:
         values: An array or Strings. Those of lists are flat.
         offsets: None, or where each list starts in `values`, and then where the last ends.
         faults: None, or a byte for each value: 0 if it is sound, 1 for a null, and from 2 on the
-            position in `strangers` of its type's name, of `list` or of OverflowError.
+            position in `strangers` of its type's name, of `list`, of OverflowError, or of
+            FloatingPointError for a float that may have been rounded.
+        has_sets: Whether a list was a set, so that its order means nothing.
     """
 
     def __init__(self, values, cnp.ndarray offsets=None, cnp.ndarray nulls=None):
@@ -36,10 +38,12 @@ cdef class Column:
 
     cpdef int check(self, str name, Content content, too_large=ValueError, kept=None) except -1:
         """Raises for the first value, of all or of those `kept`, that is not of `content`."""
-        faults = self.faults if kept is None or self.faults is None else self.faults * kept.ravel()
+        faults = None if self.faults is None else self.faults.ravel()
+        if kept is not None and faults is not None:
+            faults = faults * kept.ravel()
         if faults is not None and faults.any():
             position = (faults != 0).argmax()
-            fault = self.faults[position]
+            fault = self.faults.flat[position]
             if fault == NULL_FAULT:
                 raise ValueError(describe_null(name, self, position))
             stranger = self.strangers[fault]
@@ -47,9 +51,14 @@ cdef class Column:
             position, stranger = 0, unfit_type(self.values, content)
             if stranger is None or (kept is not None and not kept.any()):
                 return 0
-        place = place_of(name, self.offsets, position)
+        place = place_in(name, self, position)
         if stranger is OverflowError:
             raise too_large(f"{place} is a number that no 64-bit type can hold")
+        if stranger is FloatingPointError:
+            raise ValueError(
+                f"{place} is a float so large that it may have been rounded; keep the column in "
+                "an integer type that has nulls, such as Int64"
+            )
         if stranger is list:
             raise ValueError(
                 f"{name} must have 1 or 2 dimensions, but {place} is a list: it is nested too deep"
@@ -57,6 +66,22 @@ cdef class Column:
         if content == KEYS and stranger in ("int", "str"):
             raise TypeError(f"{name} mixes integers and strings, at {place}")
         raise TypeError(f"{name} must hold {WANTED[content]}, not {stranger}, which is at {place}")
+
+    cpdef Column as_whole(self):
+        """Floats as the integers that they were before a null made pandas convert them."""
+        if not (cnp.PyArray_Check(self.values) and cnp.PyArray_ISFLOAT(self.values)):
+            return self
+        floats = self.values
+        faults = np.zeros(floats.shape, np.uint8)
+        strangers = [None, None, floats.dtype.name, FloatingPointError]
+        with np.errstate(invalid="ignore"):
+            faults[floats != np.trunc(floats)] = 2
+            faults[np.abs(floats) >= 2.0 ** (np.finfo(floats.dtype).nmant + 1)] = 3
+            faults[np.isnan(floats)] = NULL_MARK
+            integers = floats.astype(INT64)
+        if self.faults is not None:
+            faults[self.faults != 0] = NULL_MARK
+        return new_column(integers, self.offsets, faults if faults.any() else None, strangers)
 
     cpdef Column take(self, cnp.ndarray positions, str name):
         """The values or the lists at `positions`. Values may be chosen by a mask too."""
@@ -94,10 +119,14 @@ cpdef str place_of(str name, cnp.ndarray offsets, position):
     return f"{name}[{bag}][{int(position) - int(offsets[bag])}]"
 
 
+cdef str place_in(str name, Column column, position):
+    if getattr(column.values, "ndim", 1) < 2:
+        return place_of(name, column.offsets, position)
+    return f"{name}[{', '.join(map(str, np.unravel_index(position, column.values.shape)))}]"
+
+
 cdef str describe_null(str name, Column column, position):
-    place = place_of(name, column.offsets, position)
-    if getattr(column.values, "ndim", 1) == 2:
-        place = "{}[{}, {}]".format(name, *np.unravel_index(position, column.values.shape))
+    place = place_in(name, column, position)
     if column.offsets is None:
         return f"{name} holds nulls, the first at {place}; fill or remove them first"
     return f"{place.rpartition('[')[0]} holds a null, at {place}; only a whole list may be null"

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array, as_array
-from .arrow_c import exports_arrow, read_arrow
+from .arrow_c import exports_arrow
 from .column import Column, Content, concatenate, gather_lists
 from .lists import flatten
 from .nulls import is_frame, library_of
 from .strings import Strings, from_unicode
 from .tensors import is_tensor
+from .typed_columns import read_typed
 
 _STRINGS_PER_STEP = 1 << 14
 
@@ -33,18 +34,10 @@ def _from_array(array: Array, name: str, content: Content) -> Column:
     return flatten(array.tolist(), name, content)
 
 
-def _from_pandas(series: Any, name: str, content: Content) -> Column:
-    """In NumPy's types, pandas has only NaN for a null."""
+def _from_pandas_objects(series: Any, name: str, content: Content) -> Column:
     array = getattr(series, "array", series)
-    if getattr(array.dtype, "storage", None) == "pyarrow":
-        return read_arrow(array.__arrow_array__(), name)
     if array.dtype.name == "category" and (array.codes >= 0).all():
-        return _from_pandas(array.categories, name, content).take(array.codes, name)
-    if array.dtype.kind in "iufb" and hasattr(array.dtype, "numpy_dtype"):
-        if isinstance(series.dtype, np.dtype):
-            values = np.asarray(series)
-            return Column(values, None, np.isnan(values) if values.dtype.kind == "f" else None)
-        return Column(array.to_numpy(array.dtype.numpy_dtype, na_value=0), None, array.isna())
+        return read_column(array.categories, name, content).take(array.codes, name)
     objects = np.asarray(array.astype(object, copy=False))
     column = flatten(objects.tolist(), name, content)
     if column.offsets is None and column.faults is not None:
@@ -59,7 +52,7 @@ def _from_datasets(column: Any, name: str, content: Content) -> Column:
     dataset = column.source
     if getattr(dataset, "format", {"type": "custom"})["type"] == "custom":
         return read_column(column[:], name, content)
-    return read_arrow(dataset.with_format("arrow")[column.column_name], name)
+    return read_column(dataset.with_format("arrow")[column.column_name], name, content)
 
 
 def _from_nested_tensor(tensor: Any, name: str, content: Content) -> Column:
@@ -87,37 +80,58 @@ def lists_between(values: Array, offsets: Array, name: str) -> Column:
     return Column(values[begin:end], offsets - offsets[0] if begin else offsets)
 
 
+def _with_floats_read(column: Column, source: Any, content: Content) -> Column:
+    """In NumPy's types pandas has only NaN for a null, and so makes floats of ids that have one."""
+    if content != Content.REALS:
+        return column.as_whole()
+    values = column.values
+    if library_of(source) != "pandas" or column.faults is not None or isinstance(values, Strings):
+        return column
+    return Column(values, column.offsets, np.isnan(values) if values.dtype.kind == "f" else None)
+
+
+def set_refused(name: str) -> TypeError:
+    return TypeError(f"{name} must have an order, which a set lacks; pass sorted(...) in its place")
+
+
 def read_column(value: Any, name: str, content: Content) -> Column:
     """The values are not checked yet. Those of a numeric array keep its shape."""
+    column = _read_any_order(value, name, content)
+    if column.has_sets or isinstance(value, set | frozenset):
+        raise set_refused(name)
+    return column
+
+
+def _read_any_order(value: Any, name: str, content: Content) -> Column:
     if type(value) is np.ndarray:
         return _from_array(value, name, content)
     if type(value) in (list, tuple):
         return flatten(value, name, content)
-    if isinstance(value, Column | Strings):
-        return value if isinstance(value, Column) else Column(value)
+    if isinstance(value, Strings):
+        return Column(value)
+    if isinstance(value, Column):  # of an Arrow table
+        return _with_floats_read(value, None, content)
     if is_tensor(value):
         if value.is_nested:
             return _from_nested_tensor(value, name, content)
         return Column(as_array(value, name))
+    if (column := read_typed(value, name)) is not None:
+        return _with_floats_read(column, value, content)
     library = library_of(value)
     if library == "pandas" and hasattr(value, "dtype") and not is_frame(value):
-        return _from_pandas(value, name, content)
+        return _from_pandas_objects(value, name, content)
     if library == "datasets" and hasattr(value, "column_name"):
         return _from_datasets(value, name, content)
     if library == "torchrec" and type(value).__name__ == "JaggedTensor":
         return lists_between(as_array(value.values(), name), as_array(value.offsets(), name), name)
-    if exports_arrow(value) and not is_frame(value):
-        return read_arrow(value, name)
-    if isinstance(value, Mapping) or (
-        isinstance(value, set | frozenset) and content == Content.REALS
-    ):
+    if isinstance(value, Mapping):
         raise TypeError(f"{name} must be a sequence or an array, not {type(value).__name__}")
     is_array = hasattr(value, "__array__") or isinstance(value, str | bytes | memoryview)
     if isinstance(value, Iterable) and not is_array and library != "array":
         return flatten(list(value), name, content)
     array = as_array(value, name)
-    if library == "pandas" and array.dtype.kind == "f":
-        return Column(array, None, np.isnan(array).ravel())
+    if array.dtype.kind == "f" and (library == "pandas" or exports_arrow(value)):
+        return _with_floats_read(Column(array), value, content)
     return _from_array(array, name, content)
 
 
@@ -137,16 +151,14 @@ def _sparse_rows(value: Any, name: str) -> tuple[Any, Any, Any] | None:
 
 
 def read_weighted(value: Any, name: str, content: Content) -> tuple[Column, Array | None]:
-    """Also gives the flat weights of a form that has its own."""
-    if isinstance(value, set | frozenset):
-        raise TypeError(f"{name} must have an order, which a set lacks")
+    """Takes sets too, and gives the flat weights of a form that has its own."""
     if (sparse := _sparse_rows(value, name)) is not None:
         values, offsets, weights = (as_array(part, name) for part in sparse)
     elif library_of(value) == "torchrec" and type(value).__name__ == "JaggedTensor":
         if value.weights_or_none() is None:
-            return read_column(value, name, content), None
+            return _read_any_order(value, name, content), None
         parts = value.values(), value.offsets(), value.weights()
         values, offsets, weights = (as_array(part, name) for part in parts)
     else:
-        return read_column(value, name, content), None
+        return _read_any_order(value, name, content), None
     return lists_between(values, offsets, name), weights[offsets[0] : offsets[-1]]

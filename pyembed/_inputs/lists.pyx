@@ -82,6 +82,7 @@ cdef class Flattener:
     cdef int64_t count, capacity, text_size, bags_begun
     cdef int64_t signed_bits  # negative once any value is
     cdef int64_t first_unsigned  # the position of a value past int64, or -1
+    cdef bint has_sets
     cdef list fault_positions, fault_codes, strangers
 
     cdef int reserve(self, int64_t more) except -1:
@@ -267,6 +268,7 @@ cdef class Flattener:
         if cnp.PyArray_CheckExact(bag) and cnp.PyArray_NDIM(bag):
             return self.put_array(bag)
         if is_bag(bag):
+            self.has_sets |= isinstance(bag, (set, frozenset))
             if is_tensor(bag):
                 return self.put_array(as_array(bag, f"{self.name}[{self.bags_begun - 1}]"))
             return self.put_sequence(bag.tolist() if hasattr(bag, "tolist") else list(bag))
@@ -320,7 +322,9 @@ cdef class Flattener:
         if self.strangers is not None:
             faults = np.zeros(size, UINT8)
             faults[self.fault_positions] = self.fault_codes
-        return new_column(values, self.offsets, faults, self.strangers)
+        cdef Column column = new_column(values, self.offsets, faults, self.strangers)
+        column.has_sets = self.has_sets
+        return column
 
 
 cdef inline object owned(PyObject *item):
@@ -335,7 +339,7 @@ cdef bint holds_bags(items) except -1:
             return True
         if not is_null_bag(item):
             return False
-    return len(items) > 0 and not any([isinstance(item, float) for item in items])
+    return False
 
 
 cpdef Column flatten(items, str name, Content content):

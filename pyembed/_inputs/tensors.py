@@ -8,6 +8,12 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def mark_written(tensor: Any) -> None:
+    """So that autograd refuses a backward pass that saved the tensor's earlier values."""
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
 class Anchor:
     """Notices when torch frees memory that we view, as it does when it shares a tensor."""
 

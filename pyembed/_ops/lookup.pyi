@@ -12,7 +12,7 @@ def embedding_bag(
     weight: Table | ArrayLike,
     offsets: ArrayLike | None = None,
     *,
-    mode: str = "mean",
+    mode: str | None = None,
     per_sample_weights: Any = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,

@@ -43,8 +43,13 @@ cdef tuple read_lookup(
     cdef cnp.ndarray factors = None
     rows = rows_of(weight)
     cdef bint closed = as_flag(include_last_offset, "include_last_offset")
-    cdef pe_pooling pooling = POOLINGS[as_choice(mode, "mode", POOLINGS)]
-    cdef Bags bags = read_bags(input, offsets, lengths, mask, per_sample_weights, closed)
+    cdef pe_pooling pooling = PE_MEAN
+    if mode is not None:
+        pooling = POOLINGS[as_choice(mode, "mode", POOLINGS)]
+    cdef Bags bags = read_bags(
+        input, offsets, lengths, mask, per_sample_weights, closed, "input", "per_sample_weights",
+        False, False, False, True,
+    )
     if bags.weights is not None:
         own = "an input that has its own weights"
         refuse_under_max(own if per_sample_weights is None else "per_sample_weights", pooling)
@@ -59,13 +64,18 @@ cdef tuple read_lookup(
         job.bag_size = bags.width
     feature.padding = bag.padding_row(padding_idx, feature.rows.count)
     job.normalize = as_flag(normalize, "normalize")
+    if mode is None and not job.normalize and (bags.weights is not None or factors is not None):
+        raise ValueError(
+            "with weights, mode must be given: 'sum' adds up the weighted rows, and 'mean' "
+            "then divides by their number, not by the sum of the weights"
+        )
     if factors is not None:
         bag.describe_row_weights(job, factors)
     return bags, rows, factors
 
 
 def embedding_bag(
-    input, weight, offsets=None, *, mode="mean", per_sample_weights=None,
+    input, weight, offsets=None, *, mode=None, per_sample_weights=None,
     include_last_offset=False, padding_idx=None, dtype=None, out=None, lengths=None, mask=None,
     row_weights=None, normalize=False,
 ):
@@ -77,7 +87,8 @@ def embedding_bag(
             or a sparse matrix, whose data are the weights. A null bag is empty.
         weight: A `Table` or a float matrix. It is never copied.
         offsets: Where each bag starts in `input`, from 0.
-        mode: "sum", "mean" or "max". An empty bag gives zeros.
+        mode: "sum", "mean" or "max". An empty bag gives zeros. The default is "mean", but
+            weights need a mode, unless `normalize` makes the two alike.
         per_sample_weights: A factor for each index. A mean divides by the count all the same.
         include_last_offset: Whether `offsets` ends with `len(input)`.
         padding_idx: A row that is skipped and not counted.

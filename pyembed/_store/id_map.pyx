@@ -29,7 +29,7 @@ cdef class IdMap(RowMap):
             self.hash(ids.ravel(), np.array(rows, INT64).ravel())
         else:
             narrow = numbers.type == c.PE_I32
-            self.rows = np.require(rows, np.int32 if narrow else np.int64, "CA")
+            self.rows = np.require(rows, np.int32 if narrow else np.int64, ["C", "A"])
             self.map.kind = i.PE_DENSE_I32 if narrow else i.PE_DENSE_I64
             self.map.rows = self.rows.data
 

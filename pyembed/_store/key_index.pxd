@@ -1,5 +1,5 @@
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from .._kernels.contract cimport pe_kernel, pe_vector
 from .._kernels.ids cimport pe_id_hash
@@ -21,7 +21,6 @@ cdef extern from "lookup/raw_ids.h" nogil:
         pe_vector integers
         const pe_strings *strings
         int64_t count
-        bint other_sign
 
     ctypedef struct pe_key_run:
         pe_keys keys
@@ -48,6 +47,8 @@ cdef extern from "lookup/raw_ids.h" nogil:
     pe_keys_status add_keys(
         pe_vocabulary *vocabulary, const pe_keys *keys, int64_t *position, int64_t *rows
     )
+    uint32_t find_entry(const pe_id_hash *table, uint64_t id)
+    pe_keys_status move_entries(const pe_id_hash *old, const pe_id_hash *to)
     pe_keys_status hash_stored_keys(const pe_vocabulary *vocabulary, int64_t *twins)
     double key_cost(const pe_key_run *run)
     pe_kernel resolve_keys
@@ -62,7 +63,9 @@ cdef class KeyIndex:
     cdef int hold(self, cnp.ndarray words, cnp.ndarray text) except -1
     cdef int hold_buckets(self, cnp.ndarray buckets, uint64_t seed) except -1
     cdef KeyIndex sibling(self)
-    cdef int rehash(self, uint64_t seed) except -1
+    cdef int rehash(self, uint64_t seed, bint only_grows=*) except -1
+    cdef bint has_no_row(self) noexcept
+    cdef tuple extended(self, keys)
     cdef KeyIndex successor(self, keys)
     cdef int agree_on_sign(self, cnp.ndarray keys) except -1
     cdef cnp.ndarray add(self, const pe_keys *keys)

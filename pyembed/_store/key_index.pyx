@@ -1,8 +1,9 @@
 """The keys of a vocabulary and their hash table, as they are at one moment."""
 
 cimport numpy as cnp
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
-from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint64_t
+from libc.stdint cimport INT64_MIN, UINT32_MAX, int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
 from .._kernels.buffers cimport allocate, describe_ints, shape_of
@@ -12,6 +13,7 @@ from .._kernels.runtime cimport run as run_kernel
 from .._inputs.strings cimport Strings, between_offsets, decode, pe_string, pe_strings, string_at
 
 import os
+import threading
 
 import numpy as np
 
@@ -53,7 +55,7 @@ cdef cnp.ndarray as_stored(cnp.ndarray array, str name, tuple dtypes, tuple inne
         raise ValueError(
             f"the vocabulary is damaged: {name} is {array.dtype} with shape {shape_of(array)}"
         )
-    return np.require(array, requirements="CAE").view()
+    return np.require(array, requirements=["C", "A", "E"]).view()
 
 
 cdef cnp.ndarray with_capacity(cnp.ndarray array, int64_t used, int64_t capacity):
@@ -79,6 +81,15 @@ cdef bint read_strs(PyObject **items, Py_ssize_t count, Py_ssize_t left, pe_stri
             PyErr_Clear()
             return False
     return True
+
+
+def first_absent(cnp.ndarray rows not None):
+    """The position of the first -1 in what `find` gave, or else -1."""
+    cdef const int64_t *row = <const int64_t *>rows.data
+    cdef int64_t at, bits = 0
+    for at in range(cnp.PyArray_SIZE(rows)):
+        bits |= row[at]
+    return int(rows.argmin()) if bits < 0 else -1
 
 
 cdef int check_count(int64_t count) except -1:
@@ -153,7 +164,8 @@ cdef class KeyIndex:
 
     @property
     def nbytes(self):
-        return sum([a.nbytes for a in (self.words, self.text, self.buckets) if a is not None])
+        text = self.contents()[1]  # the room after it is address space that nothing has touched
+        return self.words.nbytes + self.buckets.nbytes + (0 if text is None else len(text))
 
     cdef int hold(self, cnp.ndarray words, cnp.ndarray text) except -1:
         self.words, self.text, self.native.has_strings = words, text, text is not None
@@ -174,7 +186,9 @@ cdef class KeyIndex:
         index.words, index.text, index.buckets = self.words, self.text, self.buckets
         return index
 
-    cdef int rehash(self, uint64_t seed) except -1:
+    cdef int rehash(self, uint64_t seed, bint only_grows=False) except -1:
+        cdef pe_id_hash old = self.native.hash
+        _old_buckets = self.buckets  # keeps them alive
         cdef cnp.ndarray buckets = allocate((buckets_for(self.native.count), BUCKET_WORDS), UINT64)
         cdef int64_t[2] twins
         cdef pe_keys_status status = PE_KEYS_COLLIDE
@@ -182,13 +196,25 @@ cdef class KeyIndex:
             self.hold_buckets(buckets, seed)
             with nogil:
                 memset(buckets.data, 0, self.native.hash.num_buckets * sizeof(pe_bucket))
-                status = hash_stored_keys(&self.native, twins)
+                if only_grows and seed == old.seed:
+                    status = move_entries(&old, &self.native.hash)
+                else:
+                    status = hash_stored_keys(&self.native, twins)
             seed = random_seed() if status == PE_KEYS_COLLIDE else seed
         if status == PE_KEY_REPEATED:
             key = self.keys_at(np.array([twins[0]])).item()
             message = f"keys[{twins[1]}] repeats keys[{twins[0]}], which is {key!r:.80}"
             raise RepeatedKey(message, twins[1])
         return 0
+
+    cdef bint has_no_row(self) noexcept:
+        if self.native.has_strings or is_uint64(self.words):
+            return False
+        return 0 < find_entry(&self.native.hash, <uint64_t>INT64_MIN) <= self.native.count
+
+    def refuse_no_row(self):
+        if self.has_no_row():
+            raise ValueError(f"keys holds {INT64_MIN}, which is NO_ROW and stands for no key")
 
     def find(self, keys, str name, int64_t absent):
         """The row of each key, flat."""
@@ -203,43 +229,55 @@ cdef class KeyIndex:
         if not (self.native.has_strings and count and is_str(items_of(keys)[0])):
             return None
         cdef cnp.ndarray rows = allocate((count,), INT64)
-        cdef pe_string[PE_HASH_BLOCK] block
-        cdef pe_strings strings
-        cdef pe_keys sought
-        sought.strings, sought.other_sign = &strings, False
-        memset(&strings, 0, sizeof(strings))
-        strings.items = block
         if len(keys) != count:  # allocating can run any code
             return None
+        cdef pe_strings strings
+        cdef pe_keys sought
+        memset(&strings, 0, sizeof(strings))
+        cdef Py_ssize_t size = min(<Py_ssize_t>PE_HASH_BLOCK, count)
+        cdef pe_string *block = <pe_string *>PyMem_Malloc(size * sizeof(pe_string))
+        if not block:
+            raise MemoryError
+        sought.strings, strings.items = &strings, block
         for at in range(0, count, PE_HASH_BLOCK):
-            sought.count = min(<Py_ssize_t>PE_HASH_BLOCK, count - at)
+            sought.count = min(size, count - at)
             if not read_strs(items_of(keys) + at, sought.count, count - at, block):
-                return None
+                rows = None
+                break
             find_keys(&self.native, &sought, 0, sought.count, absent, <int64_t *>rows.data + at)
+        PyMem_Free(block)
         return rows
 
     def keys_at(self, cnp.ndarray rows not None):
-        """An array like `rows`, of integers or of str."""
+        """An array like `rows`, of integers or of str. NO_ROW gives itself, or else None."""
         cdef cnp.ndarray found = allocate(shape_of(rows), self.words.descr)
         cdef cnp.ndarray flat = rows if rows.ndim == 1 else rows.ravel()
         cdef int64_t *words = <int64_t *>found.data
         cdef int64_t row, at = 0, count = cnp.PyArray_SIZE(found)
         cdef pe_vector numbers
+        cdef bint has_gaps = False, is_signed = not is_uint64(rows)
         describe_ints(flat, "rows", &numbers)
         with nogil:
             while at < min(count, numbers.count):
                 row = int_at(&numbers, at)
-                if not 0 <= row < self.native.count:
+                if 0 <= row < self.native.count:
+                    words[at] = row if self.native.has_strings else self.native.words[row]
+                elif row == INT64_MIN and is_signed:
+                    words[at], has_gaps = row, True
+                else:
                     break
-                words[at] = row if self.native.has_strings else self.native.words[row]
                 at += 1
         if at < count:
             raise KernelFault("index", at)
         if not self.native.has_strings:
+            if has_gaps and (is_uint64(found) or self.has_no_row()):
+                return np.where(rows == INT64_MIN, None, found)
             return found
         cdef pe_string string
         strings = np.empty(count, object)
         for at in range(count):
+            if words[at] == INT64_MIN:
+                continue
             string = stored_string(&self.native, words[at])
             if string.length < 0:
                 raise ValueError(
@@ -248,7 +286,7 @@ cdef class KeyIndex:
             strings[at] = decode(string)
         return strings.reshape(shape_of(found))
 
-    def extended(self, keys):
+    cdef tuple extended(self, keys):
         """The successor that has all `keys`, and their rows. One thread at a time may call it."""
         cdef pe_key_run run
         describe_run(keys, "keys", self, &run)
@@ -260,10 +298,12 @@ cdef class KeyIndex:
             if rows.min() >= 0:
                 return self, rows
         cdef KeyIndex index = self.successor(keys)
-        if added.other_sign and self.native.count:
+        if self.native.count and self.text is None and is_uint64(keys) != is_uint64(self.words):
             index.agree_on_sign(keys)
-        added.other_sign = self.may_share = False
+        self.may_share = False  # until the successor is whole, so an error leaves nothing behind
         rows = index.add(&added)
+        if index.has_no_row() and not self.has_no_row():
+            index.refuse_no_row()
         index.may_share = True
         return index, rows
 
@@ -277,11 +317,13 @@ cdef class KeyIndex:
 
     cdef int agree_on_sign(self, cnp.ndarray keys) except -1:
         """Changes between int64 and uint64 if the new keys need it and the old ones allow it."""
-        bits = keys.astype(INT64, copy=False)
-        if bits.min() >= 0:
+        needs_sign = keys.astype(INT64, copy=False) < 0
+        if needs_sign.any():
+            needs_sign &= self.find(keys, "keys", -1) < 0
+        if not needs_sign.any():
             return 0
         if self.words[:self.native.count].view(INT64).min() < 0:
-            at = (bits < 0).argmax()
+            at = needs_sign.argmax()
             raise ValueError(
                 f"keys[{at}] = {keys[at]} does not fit beside the vocabulary's {self.words.dtype} "
                 "keys: no 64-bit type holds both negative keys and keys from 2**63"
@@ -303,7 +345,7 @@ cdef class KeyIndex:
                 self.make_room(string_at(keys.strings, position).length if keys.strings else 0)
 
     cdef int make_room(self, int64_t length) except -1:
-        """Small steps keep the buckets, the words and the spare text under 32 bytes a key."""
+        """Small steps keep the buckets and the words under 32 bytes a key."""
         cdef int64_t used, count = self.native.count
         check_count(count + 1)
         words, text = self.words, self.text
@@ -312,11 +354,35 @@ cdef class KeyIndex:
         if text is not None:
             used = self.native.words[count]
             if length > self.native.text_capacity - used:
-                text = with_capacity(text, used, used + length + max(count, used // 256))
+                text = with_capacity(text, used, 2 * used + length)
         self.hold(words, text)
         if count >= room_in(self.native.hash.num_buckets):
-            self.rehash(self.native.hash.seed)
+            self.rehash(self.native.hash.seed, True)
         return 0
+
+
+cdef class Extender:
+    """Lets one call at a time replace an index. Being compiled, it cannot be interrupted between
+    taking its turn and arranging to give it back.
+    """
+
+    cdef object lock
+    cdef bint is_busy
+
+    def __cinit__(self):
+        self.lock = threading.RLock()
+
+    def extend(self, holder, keys):
+        """Gives `holder._index` the keys, and returns their rows."""
+        with self.lock:
+            if self.is_busy:
+                raise RuntimeError("extend was called inside extend, as by a signal handler")
+            self.is_busy = True
+            try:
+                holder._index, rows = (<KeyIndex?>holder._index).extended(keys)
+            finally:
+                self.is_busy = False
+        return rows
 
 
 cdef int describe_run(keys, str name, KeyIndex index, pe_key_run *run) except -1:
@@ -336,7 +402,6 @@ cdef int describe_run(keys, str name, KeyIndex index, pe_key_run *run) except -1
     if are_strings != index.native.has_strings and run.keys.count and index.native.count:
         given, held = ("strings", "integers") if are_strings else ("integers", "strings")
         raise TypeError(f"{name} holds {given}, but the vocabulary's keys are {held}")
-    run.keys.other_sign = not are_strings and is_uint64(keys) != is_uint64(index.words)
     run.vocabulary, run.num_rows = &index.native, index.native.count
     return 0
 

@@ -1,43 +1,63 @@
 """Vocabulary: takes raw ids or words to row numbers."""
 
+import itertools
 import os
-import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from .._inputs.arrays import Array, as_array, as_int, as_integers
-from .._inputs.column import Content
+from .._inputs.column import Content, place_of
 from .._inputs.errors import Indices
 from .._inputs.libraries import read_column
 from .._inputs.lists import flatten
+from .._inputs.nulls import is_frame
 from .._inputs.strings import Strings, between_offsets
 from .._kernels.runtime import KernelFault
-from .key_index import KeyIndex
+from .key_index import Extender, KeyIndex, first_absent
 
 
-def _read_keys(keys: Any) -> tuple[Array | Strings, tuple[int, ...]]:
-    """The keys, flat, and their shape."""
+class Keys:
+    """Flat keys, and how the caller arranged them: in a shape, or in lists between offsets."""
+
+    __slots__ = ("offsets", "shape", "values")
+
+    def __init__(
+        self, values: Array | Strings, shape: tuple[int, ...], offsets: Array | None = None
+    ) -> None:
+        self.values, self.shape, self.offsets = values, shape, offsets
+
+    def arrange(self, flat: Array) -> Any:
+        """One result for each key, arranged as the keys were. Lists give a list of arrays."""
+        if self.offsets is None:
+            return flat if len(self.shape) == 1 else flat.reshape(self.shape)[()]
+        return [flat[begin:end] for begin, end in itertools.pairwise(self.offsets.tolist())]
+
+    def describe(self, position: int) -> str:
+        key = self.values[position]
+        place = place_of("keys", self.offsets, position) if self.shape else "keys"
+        if len(self.shape) > 1:
+            place = f"keys[{', '.join(map(str, np.unravel_index(position, self.shape)))}]"
+        return f"{place} = {key if isinstance(key, str) else int(key)!r:.80}"
+
+
+def read_keys(keys: Any) -> Keys:
     if isinstance(keys, str | int | np.generic):
-        return _read_keys([keys])[0], ()
-    if isinstance(keys, np.ndarray) and keys.ndim != 1 and keys.dtype.kind not in "iu":
-        return _read_keys(as_array(keys, "keys").ravel())[0], keys.shape
+        return Keys(read_keys([keys]).values, ())
+    if is_frame(keys) or (isinstance(keys, np.ndarray) and keys.ndim != 1):
+        array = as_array(keys, "keys")
+        if array.dtype.kind in "OUT":
+            return Keys(read_keys(array.ravel()).values, array.shape)
     column = read_column(keys, "keys", Content.KEYS)
     column.check("keys", Content.KEYS)
-    values, shape = column.values, None
-    if column.offsets is not None:
-        lengths = np.diff(column.offsets)
-        for at in np.flatnonzero(lengths != lengths[:1])[:1]:
-            raise ValueError(
-                f"keys must be flat or rectangular, but keys[{at}] has {lengths[at]} entries "
-                f"and keys[0] has {lengths[0]}"
-            )
-        shape = len(lengths), int(lengths[:1].sum())
+    values, offsets = column.values, column.offsets
+    if offsets is not None and (offsets[1:] < offsets[:-1]).any():
+        raise ValueError("keys is damaged: the offsets of its lists fall")
     if isinstance(values, Strings):
-        return values, shape or (len(values),)
-    return as_integers(values, "keys").ravel(), shape or values.shape
+        return Keys(values, (len(values),), offsets)
+    return Keys(as_integers(values, "keys").ravel(), values.shape, offsets)
 
 
 class Vocabulary:
@@ -47,10 +67,10 @@ class Vocabulary:
 
     Args:
         keys: Distinct 64-bit integers or strings, as a list or a NumPy, pandas, Polars or Arrow
-            column. They are copied.
+            column. They are copied. An integer is its 64 bits, signed or not, and is not `NO_ROW`.
     """
 
-    __slots__ = ("__weakref__", "_index", "_locks")
+    __slots__ = ("__weakref__", "_extenders", "_index")
 
     def __init__(self, keys: Any = ()) -> None:
         if isinstance(keys, Mapping):
@@ -58,29 +78,45 @@ class Vocabulary:
                 "keys must be in the order of their rows; for a mapping from keys to rows, "
                 "pass sorted(mapping, key=mapping.get)"
             )
-        values, shape = _read_keys(keys)
-        if len(shape) != 1:
-            raise ValueError(f"keys must have 1 dimension, not shape {shape}")
-        self._start(KeyIndex(values))
+        read = read_keys(keys)
+        if len(read.shape) != 1 or read.offsets is not None:
+            form = f"shape {read.shape}" if read.offsets is None else "lists"
+            raise ValueError(f"keys must have 1 dimension, not {form}")
+        self._start(KeyIndex(read.values))
+        self._index.refuse_no_row()
 
     def _start(self, index: KeyIndex) -> None:
         self._index = index  # replaced whole, so a reader takes it once and needs no lock
-        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held lock
+        self._extenders: dict[int, Extender] = {}  # by process: a fork may copy a held lock
 
-    def rows(self, keys: Any, default: int = -1) -> NDArray[np.int64]:
-        """The row of each key, or `default` for one that is not here, in the shape of `keys`."""
-        absent = as_int(default, "default")
+    def rows(self, keys: Any, default: int | None = None) -> Any:
+        """The int64 row of each key. One that is not here is a KeyError, unless `default` is given.
+
+        An array or a flat list gives an array of its shape. Lists of keys, even or not, give a
+        list of arrays, which other functions take as bags.
+        """
+        absent = -1 if default is None else as_int(default, "default")
         if not -(2**63) <= absent < 2**63:
             raise ValueError(f"default={absent} does not fit in int64")
+        read, rows = None, None
         if type(keys) is np.ndarray and keys.ndim == 1 and keys.dtype.kind in "iu":
-            return self._index.find(as_integers(keys, "keys"), "keys", absent)
-        if type(keys) is list and (rows := self._index.find_strs(keys, absent)) is not None:
-            return rows
-        values, shape = _read_keys(keys)
-        return self._index.find(values, "keys", absent).reshape(shape)[()]
+            rows = self._index.find(as_integers(keys, "keys"), "keys", absent)
+        elif type(keys) is list:
+            rows = self._index.find_strs(keys, absent)
+        if rows is None:
+            read = read_keys(keys)
+            rows = self._index.find(read.values, "keys", absent)
+        if default is None and (position := first_absent(rows)) >= 0:
+            key = (read or read_keys(keys)).describe(position)
+            raise KeyError(f"{key} is not in the vocabulary; default= gives unknown keys a row")
+        return rows if read is None else read.arrange(rows)
 
     def keys(self, rows: ArrayLike | None = None) -> Array:
-        """The key of each row, or of all rows, as an array of integers or of `str` objects."""
+        """The key of each row, or of all rows, as an array of integers or of `str` objects.
+
+        The key of `NO_ROW` is `NO_ROW` among int64 keys. Among others it is None, in an array of
+        objects.
+        """
         index = self._index
         numbers = np.arange(len(index)) if rows is None else as_integers(rows, "rows", IndexError)
         try:
@@ -89,22 +125,22 @@ class Vocabulary:
             what = f"a vocabulary of {len(index)} keys"
             raise Indices(numbers, "rows", len(index), what).error(fault.position) from None
 
-    def extend(self, keys: Any) -> NDArray[np.int64]:
-        """Add the unseen keys, in order of first appearance. Returns the rows of all `keys`.
+    def extend(self, keys: Any) -> Any:
+        """Add the unseen keys, in order of first appearance. Returns `rows(keys)`.
 
         Readers see all of the new keys or none, and an error changes nothing.
         """
         if type(keys) is list and (rows := self._index.find_strs(keys, -1)) is not None:
             unseen = np.flatnonzero(rows < 0)
             if len(unseen) < len(rows) // 2 + 1:  # finding needs no copy of the text; adding does
-                rows[unseen] = self._add(*_read_keys([keys[at] for at in unseen.tolist()]))
+                rows[unseen] = self._add(read_keys([keys[at] for at in unseen.tolist()]))
                 return rows
-        return self._add(*_read_keys(keys))
+        return self._add(read_keys(keys))
 
-    def _add(self, values: Array | Strings, shape: tuple[int, ...]) -> NDArray[np.int64]:
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            self._index, rows = self._index.extended(values)
-        return rows.reshape(shape)[()]
+    def _add(self, keys: Keys) -> Any:
+        process = os.getpid()
+        extender = self._extenders.get(process) or self._extenders.setdefault(process, Extender())
+        return keys.arrange(extender.extend(self, keys.values))
 
     @property
     def nbytes(self) -> int:
@@ -113,6 +149,9 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self._index)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.keys().tolist())
 
     def __contains__(self, key: object) -> bool:
         index = self._index

@@ -37,7 +37,9 @@ def test_pooled_lookups_match_the_oracle(isa, rng, seed):
     weights = rng.standard_normal(len(ids), "f4") if weighted else None
     dtype = ["float32", "float16", "bfloat16"][seed % 3]
     pe.set_num_threads(1 + seed % 4)
-    lookup = pe.TableBatch(tables, feature_table_map=table_map, pooling=poolings, dtype=dtype)
+    lookup = pe.TableBatch(
+        tables, feature_table_map=table_map, pooling=poolings, dtype=dtype, on_missing="prune"
+    )
     result = lookup(ids, offsets, weights)
     assert (result.dtype.name, result.shape) == (dtype, (batch, lookup.columns[-1].stop))
     for f, columns in enumerate(lookup.columns):
@@ -66,7 +68,7 @@ def test_sequences_and_remapping(isa, rng, kind, dtype):
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_pruned_entries(isa, fmt):
     table = pe.quantize(W[:3] * np.float32([[1], [1], [0.96]]), fmt)
-    lookup = pe.TableBatch([table] * 3, pooling=["sum", "mean", "sum"])
+    lookup = pe.TableBatch([table] * 3, pooling=["sum", "mean", "sum"], on_missing="prune")
     result = lookup([0, -1, 2] * 2 + [-1], [0, 3, 6, 7], [2, 5, 3] * 2 + [1])
     assert result[0, ::8].tolist() == [290, np.float32(290 / 3), 0]
 

@@ -103,12 +103,45 @@ def test_a_vocabulary_serves_keys_as_they_are_added():
         assert each.missing_counts == {0: 3}
 
 
-def test_unsigned_ids_are_not_taken_for_negative_ones():
+@pytest.mark.parametrize("kind", REMAPPINGS)
+@pytest.mark.parametrize("options", [{}, {"on_missing": {}}, {"on_missing": [None]}])
+def test_a_missing_id_does_not_shrink_a_mean(kind, options):
+    lookup = pe.TableBatch([W], pooling="mean", index_remapping=[REMAPPINGS[kind]()], **options)
+    assert lookup({0: [[5, 6, -1]]})[0, 0] == lookup.for_requests([2], [5, 6], [1])[0, 0] == 10
+    rows, moved = W.copy(), np.ones((1, W.shape[1]), np.float32)
+    lookup = pe.TableBatch([rows], pooling="mean", index_remapping=[REMAPPINGS[kind]()], **options)
+    pe.Optimizer(lookup, "sgd", learning_rate=1).step(moved, {0: [[5, 6]]})
+    assert rows[1, 0] == 9
+
+
+@pytest.mark.parametrize(
+    "hashing",
+    [pe.Vocabulary, lambda keys: (keys, [0, 1]), lambda keys: {int(keys[0]): 0, int(keys[1]): 1}],
+)
+def test_a_hash_may_change_its_sign(hashing):
+    unsigned = np.uint64([7, 2**63 + 5])
+    for known, sought in (unsigned, unsigned.view("i8")), (unsigned.view("i8"), unsigned):
+        lookup = pe.TableBatch([W], index_remapping=[hashing(known)], on_missing="raise")
+        assert lookup(sought, [0, 2])[0, 0] == lookup({0: [sought.tolist()]})[0, 0] == 11
+
+
+def test_a_batch_shows_its_tables_and_vocabularies(tmp_path):
+    words, table = pe.Vocabulary(["a"]), pe.quantize(W, "fp16")
+    lookup = pe.TableBatch({"a": table, "b": W}, index_remapping={"a": words, "b": {5: 1}})
+    assert lookup.tables["a"] is table and lookup.vocabularies == {"a": words}
+    with pytest.raises(TypeError):
+        lookup.tables["a"] = W
+    pe.save(tmp_path / "file", {"lookup": lookup})
+    loaded = pe.load(tmp_path / "file")["lookup"]
+    assert list(loaded.tables) == ["a", "b"] and list(loaded.vocabularies["a"]) == ["a"]
+
+
+def test_the_largest_unsigned_id_is_not_taken_for_a_missing_one():
     top = np.uint64([2**64 - 1])
     tables = {"signed": W, "hashed": W, "plain": W}
     remappings = {"signed": pe.Vocabulary([3, -1]), "hashed": {2**63: 2}}
     lookup = pe.TableBatch(tables, index_remapping=remappings)
-    assert lookup({"signed": top, "hashed": top, "plain": [0]})[0, ::8].tolist() == [0, 0, 1]
+    assert lookup({"signed": top, "hashed": top, "plain": [0]})[0, ::8].tolist() == [10, 0, 1]
     assert lookup({"signed": [-1], "hashed": [2**63], "plain": [0]})[0, ::8].tolist() == [
         10,
         100,

@@ -54,7 +54,7 @@ def test_lists_of_lists_or_of_arrays(outer, inner):
 def test_nothing_to_do():
     assert pe.embedding_bag([], W).shape == pe.embedding_bag(objects([]), W).shape == (0, 8)
     assert pe.embedding_bag([], W, lengths=[]).shape == (0, 8)
-    assert pe.embedding_bag([], W, mask=[], per_sample_weights=[]).shape == (0, 8)
+    assert pe.embedding_bag([], W, mode="sum", mask=[], per_sample_weights=[]).shape == (0, 8)
     assert sums([[], None]) == sums([None, None]) == sums([], lengths=[0, 0]) == [0, 0]
     assert sums(np.empty((2, 0), int), mask=np.empty((2, 0))) == [0, 0]
 

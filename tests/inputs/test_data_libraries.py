@@ -81,8 +81,6 @@ def test_lists_of_one_length_work_wherever_a_matrix_does(column):
     assert pe.embedding(column([[1], [0]]), table).tolist() == [[[3, 4]], [[1, 2]]]
     with pytest.raises(ValueError, match="input is not a rectangular array"):
         pe.embedding(column([[1], [0, 1]]), table)
-    with pytest.raises(ValueError, match=r"cannot be an array: .* use its dequantize"):
-        pe.index_select(table, 0, [0])
 
 
 def test_frames_and_fixed_size_lists_are_matrices():
@@ -100,7 +98,9 @@ def test_the_data_of_a_sparse_matrix_are_its_weights(kind):
         torch.tensor(dense).to_sparse() if kind == "torch" else getattr(scipy.sparse, kind)(dense)
     )
     assert sums(matrix) == pe.TableBatch([W])({0: matrix})[:, 0].tolist() == [1020, 0, -97]
-    assert pe.embedding_bag(matrix, W)[:, 0].tolist() == [510, 0, -48.5]
+    with pytest.raises(ValueError, match="mode must be given"):
+        pe.embedding_bag(matrix, W)
+    assert pe.embedding_bag(matrix, W, mode="mean")[:, 0].tolist() == [510, 0, -48.5]
     with pytest.raises(ValueError, match="has weights of its own"):
         sums(matrix, per_sample_weights=np.ones(4))
     with pytest.raises(ValueError, match="its own weights works with mode 'sum' or 'mean'"):
@@ -158,6 +158,67 @@ def test_key_columns(keys, kind):
         words.rows(column([keys[1], None]))
     lookup = pe.TableBatch([W], index_remapping=words)
     assert lookup({0: column([keys[1], None])})[:, 0].tolist() == [10, 0]
+
+
+FLOAT_COLUMNS = [
+    pd.Series,
+    pd.Index,
+    lambda ids: pd.Series(ids, dtype="Float64"),
+    lambda ids: pd.Series(ids).astype("category"),
+    lambda ids: pl.Series(pd.Series(ids).to_numpy()),
+    lambda ids: pa.array(pd.Series(ids)),
+]
+
+
+@pytest.mark.parametrize("column", FLOAT_COLUMNS)
+def test_ids_that_a_null_made_floats(column):
+    words = pe.Vocabulary(column([7.0, 9.0]))
+    assert list(words) == [7, 9] and words.rows(column([9.0, 7.0])).tolist() == [1, 0]
+    assert pe.embedding(column([2.0, 1.0]), W)[:, 0].tolist() == [100, 10]
+    assert sums(column([2.0, 1.0]), lengths=column([2.0])) == [110]
+    lookup = pe.TableBatch([W], index_remapping=words)
+    assert lookup({0: column([9, None, 7])})[:, 0].tolist() == [10, 0, 1]
+    for call in words.rows, lambda ids: pe.embedding(ids, W):
+        with pytest.raises(ValueError, match=r"nulls, the first at \w+\[1\]"):
+            call(column([9, None, 7]))
+        with pytest.raises(TypeError, match=r"not float64, which is at \w+\[1\]"):
+            call(column([1, 1.5]))
+        for large in 2.0**53, -(2.0**53), np.inf:
+            with pytest.raises(ValueError, match=r"\[1\] is a float so large"):
+                call(column([1.0, large]))
+
+
+def test_float_ids_in_frames_and_labels():
+    frame = pd.DataFrame({"a": [1, None], "b": [2, 3]})
+    assert sums(frame, mask=frame.notna()) == [110, 1000]
+    assert pe.embedding(frame.dropna(), W)[..., 0].tolist() == [[10, 100]]
+    assert pe.TableBatch({"a": W})(pa.table(frame))[:, 0].tolist() == [10, 0]
+    lookup = pe.TableBatch([W], index_remapping=[pd.Series([2.0, 1.0], index=[9.0, 7.0])])
+    assert lookup({0: [7, 9]})[:, 0].tolist() == [10, 100]
+    assert list(pe.Vocabulary(pd.Series([2.0**53 - 1]))) == [2**53 - 1]
+    with pytest.raises(ValueError, match="may have been rounded"):
+        pe.Vocabulary(pd.Series([2**24], dtype="float32"))
+
+
+def test_nulls_never_become_ids():
+    coded = pa.chunked_array([pa.array([2, None, 1]).dictionary_encode()])
+    for column in pd.Series(pd.arrays.ArrowExtensionArray(coded)), coded.to_pandas():
+        with pytest.raises(ValueError, match=r"nulls, the first at input\[1\]"):
+            pe.embedding(column, W)
+        with pytest.raises(ValueError, match=r"nulls, the first at input\[1, 0\]"):
+            pe.embedding(column.to_frame(), W)
+    for nulls in pd.Series([None, None]), pd.Series([np.nan] * 2), pl.Series([None, None]):
+        assert sums(nulls) == sums(nulls, per_sample_weights=nulls) == [0, 0]
+
+
+def test_a_tensor_given_as_out_counts_as_written():
+    factor, out = torch.ones(1, requires_grad=True), torch.zeros(1, 8)
+    loss = (factor * out).sum()
+    pe.embedding_bag([[1]], W, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert pe.embedding([1], W, out=torch.zeros(1, 8))[0, 0] == 10
 
 
 def test_a_pandas_index_gives_keys():

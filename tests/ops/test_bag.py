@@ -175,8 +175,8 @@ def test_any_integer_type(dtype):
 def test_strided_matrices_of_indices_and_weights(isa, rng):
     ids, weights = rng.integers(0, 4, (300, 9))[:, 2:7], rng.random((5, 300), "f4").T
     np.testing.assert_array_equal(
-        pe.embedding_bag(ids, W, per_sample_weights=weights),
-        pe.embedding_bag(ids.copy(), W, per_sample_weights=weights.copy()),
+        pe.embedding_bag(ids, W, mode="mean", per_sample_weights=weights),
+        pe.embedding_bag(ids.copy(), W, mode="mean", per_sample_weights=weights.copy()),
     )
 
 

@@ -52,6 +52,8 @@ def test_embedding_bag(seed, bends, isa, out):
             )
         assert_offsets(offsets, ids.size)
         assert (ids >= 0).all()
+        mode = a["mode"] or "mean"
+        assert a["mode"] or a["per_sample_weights"] is None
         padding = None if a["padding_idx"] is None else a["padding_idx"] % len(table)
         reference.assert_pooled(
             result, table, ids.ravel(), offsets, mode, as_weights(a["per_sample_weights"]), padding
@@ -81,7 +83,9 @@ def test_table_batch(seed, bends, isa, out):
 
     def look_up(tables, feature_table_map, index_remapping, indices, **rest):
         options = {"feature_table_map": feature_table_map, "index_remapping": [index_remapping]}
-        return pe.TableBatch([tables], pooling="mean", **options)(indices, **rest)
+        return pe.TableBatch([tables], pooling="mean", on_missing="prune", **options)(
+            indices, **rest
+        )
 
     given = {"tables": random_table(rng), "feature_table_map": np.zeros(2, int), "indices": ids}
     given |= {"index_remapping": rng.integers(-1, 8, 8), "offsets": offsets}

@@ -35,7 +35,9 @@ def test_row_weights_multiply_the_weights_of_samples(isa, rng, fmt, dim):
 
 def test_row_weights_keep_float64_and_skip_unused_rows(isa):
     factors = [1 + 2.0**-40, np.nan, np.inf, 2]
-    result = pe.embedding_bag([[0, 1], [3]], W.astype("f8"), row_weights=factors, padding_idx=1)
+    result = pe.embedding_bag(
+        [[0, 1], [3]], W.astype("f8"), mode="mean", row_weights=factors, padding_idx=1
+    )
     assert result[:, 0].tolist() == [1 + 2.0**-40, 2000]
 
 
@@ -103,4 +105,4 @@ def test_threads_change_no_bit(isa, rng):
 )
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
-        pe.embedding_bag([[0], [1, 2**40]], W, **options)
+        pe.embedding_bag([[0], [1, 2**40]], W, **{"mode": "sum", **options})

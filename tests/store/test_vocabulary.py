@@ -1,13 +1,14 @@
 import copy
 import os
 import pickle
+import signal
 import threading
 import zlib
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from helpers import byte_swapped, read_only, spread, unaligned
+from helpers import byte_swapped, read_only, run_python, spread, unaligned
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,13 +23,14 @@ def restored(vocabulary):
     return pe.Vocabulary._from_arrays({k: read_only(v) for k, v in arrays.items()}, seed)
 
 
-@pytest.mark.parametrize("keys", [[70, -1, 0, 2**63 - 1, -(2**63)], [2**64 - 1, 0, 5], WORDS])
+@pytest.mark.parametrize("keys", [[70, -1, 0, 2**63 - 1, 1 - 2**63], [2**64 - 1, 0, 5], WORDS])
 def test_key_i_is_row_i(keys):
     built = pe.Vocabulary(keys)
     for words in built, pickle.loads(pickle.dumps(built)), copy.copy(built), restored(built):
         assert len(words) == len(keys)
         assert words.rows(keys[::-1]).tolist() == list(range(len(keys)))[::-1]
-        assert words.keys().tolist() == keys
+        assert words.keys().tolist() == list(words) == keys
+        assert {type(key) for key in words} == {type(keys[0])}
         assert words.keys([[2], [0]]).tolist() == [[keys[2]], [keys[0]]]
         assert all(key in words for key in keys)
         assert not any(key in words for key in [1, "b", None, 0.0, False, 2**70, b"a", (0,)])
@@ -36,21 +38,82 @@ def test_key_i_is_row_i(keys):
 
 
 def test_unknown_keys_get_the_default():
-    assert pe.Vocabulary([7, 9]).rows([9, 8, 0]).tolist() == [1, -1, -1]
+    assert pe.Vocabulary([7, 9]).rows([9, 8, 0], -1).tolist() == [1, -1, -1]
     assert pe.Vocabulary(["a"]).rows(["b", "a", "\ud800"], default=5).tolist() == [5, 0, 5]
-    assert pe.Vocabulary([]).rows(["a"]).tolist() == pe.Vocabulary().rows([0]).tolist() == [-1]
+    assert pe.Vocabulary([]).rows(["a"], 3).tolist() == pe.Vocabulary().rows([0], 3).tolist() == [3]
     assert pe.Vocabulary(["a"]).rows([]).shape == (0,)
 
 
-def test_equal_bits_of_unequal_signs_are_different_keys():
-    top = np.uint64([2**64 - 1, 3])
-    assert pe.Vocabulary([-1, 3]).rows(top).tolist() == [-1, 1]
-    assert pe.Vocabulary(top).rows([-1, 3]).tolist() == [-1, 1]
+@pytest.mark.parametrize(
+    ("known", "sought", "place"),
+    [
+        (["a", "b"], ["b", "z", "y"], r"keys\[1\] = 'z'"),
+        (["a", "b"], "z", "keys = 'z'"),
+        (["a", "b"], pa.array(["a"] * 999 + ["z"]), r"keys\[999\] = 'z'"),
+        (["a", "b"], [["a"], [], ["b", "z"]], r"keys\[2\]\[1\] = 'z'"),
+        ([7, 9], np.int32([7, 8]), r"keys\[1\] = 8"),
+        ([7, 9], np.int64([[7, 9], [-1, 9]]), r"keys\[1, 0\] = -1"),
+        ([], [pe.NO_ROW], rf"keys\[0\] = {pe.NO_ROW}"),
+    ],
+)
+def test_an_unknown_key_is_an_error(known, sought, place):
+    with pytest.raises(KeyError, match=f"{place} is not in the vocabulary"):
+        pe.Vocabulary(known).rows(sought)
+
+
+def test_no_row_has_no_key():
+    rows = [[1, pe.NO_ROW], [pe.NO_ROW, 0]]
+    assert pe.Vocabulary(["a", "b"]).keys(rows).tolist() == [["b", None], [None, "a"]]
+    assert pe.Vocabulary([7, 9]).keys(rows).tolist() == [[9, pe.NO_ROW], [pe.NO_ROW, 7]]
+    assert pe.Vocabulary([2**63, 9]).keys(rows).tolist() == [[9, None], [None, 2**63]]
+    assert pe.Vocabulary(["a"]).keys(pe.NO_ROW) is None
+    with pytest.raises(IndexError, match=r"rows\[1\] = 5 is out of range"):
+        pe.Vocabulary([7]).keys([pe.NO_ROW, 5])
+    with pytest.raises(IndexError, match="out of range"):
+        pe.Vocabulary([7]).keys([2**63])
+
+
+def test_no_row_is_no_key_unless_it_was_stored():
+    with pytest.raises(ValueError, match="NO_ROW"):
+        pe.Vocabulary([1, pe.NO_ROW])
+    for known in [], [1], np.uint64([1]):
+        words = pe.Vocabulary(known)
+        with pytest.raises(ValueError, match="NO_ROW"):
+            words.extend([2, pe.NO_ROW])
+        assert 2 not in words and words.extend([3]).tolist() == [len(known)]
+    stored = object.__new__(pe.Vocabulary)
+    stored.__setstate__({"keys": np.int64([pe.NO_ROW, 4])})
+    for words in stored, restored(stored):
+        assert words.extend([5, pe.NO_ROW]).tolist() == [2, 0]
+        assert words.keys([0, pe.NO_ROW]).tolist() == [pe.NO_ROW, None]
+
+
+def test_the_same_bits_are_the_same_key():
+    unsigned = np.uint64([2**63 + 5, 7, 2**64 - 1])
+    for known, sought in (unsigned, unsigned.view("i8")), (unsigned.view("i8"), unsigned):
+        words = pe.Vocabulary(known)
+        assert words.rows(sought).tolist() == words.extend(sought.tolist()).tolist() == [0, 1, 2]
+        assert sought[0] in words
+        assert words.extend(np.append(sought, sought[1:2] * 2)).tolist() == [0, 1, 2, 3]
+        assert words.keys().tolist() == [*known.tolist(), 14]
+
+
+def test_no_type_holds_new_keys_of_both_signs():
     words = pe.Vocabulary([3])
-    assert words.extend(top).tolist() == [1, 0]
-    with pytest.raises(ValueError, match=r"keys\[1\] = -1 does not fit"):
-        words.extend([8, -1])
+    assert words.extend(np.uint64([2**64 - 1, 3])).tolist() == [1, 0]
+    with pytest.raises(ValueError, match=r"keys\[2\] = -2 does not fit"):
+        words.extend([8, -1, -2])
     assert words.keys().tolist() == [3, 2**64 - 1]
+
+
+@pytest.mark.parametrize("form", [list, tuple, pa.array, lambda bags: [np.array(b) for b in bags]])
+@pytest.mark.parametrize("bags", [[["a", "b"], [], ["c"]], [["c", "a"], ["b", "b"]], [[]]])
+def test_lists_of_keys_give_bags_whatever_their_lengths(form, bags):
+    words, expected = pe.Vocabulary(list("abc")), [["abc".index(k) for k in bag] for bag in bags]
+    for rows in words.rows(form(bags)), words.extend(form(bags)):
+        assert type(rows) is list and [bag.tolist() for bag in rows] == expected
+        pooled = pe.embedding_bag(rows, np.float32([[1], [10], [100]]), mode="sum")
+        assert pooled[:, 0].tolist() == [sum(10**row for row in bag) for bag in expected]
 
 
 @pytest.mark.parametrize("bend", [spread, unaligned, byte_swapped, np.uint8, np.int32, pa.array])
@@ -94,9 +157,11 @@ def test_numpy_strings(kind):
 
 def test_results_have_the_shape_of_the_keys():
     words = pe.Vocabulary(np.array(["a", "bc"]))
-    assert words.rows(np.array([[["bc"], ["z"]]])).tolist() == [[[1], [-1]]]
-    assert words.extend([["z", "a"], ["y", "z"]]).tolist() == [[2, 0], [3, 2]]
-    assert pe.Vocabulary([4, 5]).rows(np.int32([[5, 4], [6, 5]]).T).tolist() == [[1, -1], [0, 1]]
+    assert words.rows(np.array([[["bc"], ["z"]]]), -1).tolist() == [[[1], [-1]]]
+    assert words.extend(np.array([["z", "a"], ["y", "z"]])).tolist() == [[2, 0], [3, 2]]
+    assert words.rows(pa.table({"x": ["a", "y"], "y": ["z", "a"]})).tolist() == [[0, 2], [3, 0]]
+    rows = pe.Vocabulary([4, 5]).rows(np.int32([[5, 4], [6, 5]]).T, -1)
+    assert rows.tolist() == [[1, -1], [0, 1]]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +179,9 @@ def test_results_have_the_shape_of_the_keys():
         (pa.array([1, 2, None]), ValueError, r"nulls, the first at keys\[2\]"),
         ([1, 2**64], ValueError, r"keys\[1\] is a number that no 64-bit type"),
         ([-1, 2**63], ValueError, r"keys\[1\] is 2\*\*63 or more"),
-        ([[1], [2, 3]], ValueError, r"keys\[1\] has 2 entries"),
+        ([[1], [2, 3]], ValueError, "1 dimension"),
+        ([None], ValueError, r"nulls, the first at keys\[0\]"),
+        ({"a", "b"}, TypeError, "a set lacks"),
         ([[1], [2]], ValueError, "1 dimension"),
         ("abc", ValueError, "1 dimension"),
         ({"b": 1, "a": 0}, TypeError, "in the order of their rows"),
@@ -151,7 +218,7 @@ def test_an_error_changes_nothing():
 def test_it_agrees_with_a_dict(batches, reopens):
     words, expected = pe.Vocabulary(), {}
     for keys in batches:
-        assert words.rows(keys).tolist() == [expected.get(key, -1) for key in keys]
+        assert words.rows(keys, -1).tolist() == [expected.get(key, -1) for key in keys]
         assert words.extend(keys).tolist() == [expected.setdefault(k, len(expected)) for k in keys]
         words = restored(words) if reopens else words
     assert words.keys().tolist() == list(expected)
@@ -224,9 +291,9 @@ def test_damaged_arrays_give_errors_or_rows_in_range(keys, rng):
         raw = part.reshape(-1).view(np.uint8)
         raw[rng.random(raw.size) < rng.choice([0.01, 0.5, 1])] = rng.choice([0, 1, 127, 255])
         words = pe.Vocabulary._from_arrays({**arrays, name: part}, seed)
-        rows = words.rows(keys)
+        rows = words.rows(keys, -1)
         assert rows.min() >= -1 and rows.max() < len(keys)
-        rows = words.rows(pa.array(keys * 20))
+        rows = words.rows(pa.array(keys * 20), -1)
         assert rows.min() >= -1 and rows.max() < len(keys)
         try:
             assert len(words.keys()) == len(keys)
@@ -247,7 +314,7 @@ def test_readers_see_whole_extensions(spell):
 
     def read():
         while len(words) < len(keys) and not wrong:
-            before, rows = len(words), words.rows(keys)
+            before, rows = len(words), words.rows(keys, -1)
             known = int((rows >= 0).sum())
             if known < before or known % 500 or (rows[:known] != np.arange(known)).any():
                 wrong.append(known)
@@ -264,11 +331,88 @@ def test_readers_see_whole_extensions(spell):
     assert not wrong and np.array_equal(words.rows(keys), np.arange(len(keys)))
 
 
+def during_an_extension(monkeypatch, action):
+    """Keys that collide make `extend` ask for a seed, half way through its work."""
+    words, urandom = pe.Vocabulary(np.uint64([1])), os.urandom
+
+    def seed(size):
+        monkeypatch.setattr(os, "urandom", urandom)
+        action(words)
+        return urandom(size)
+
+    monkeypatch.setattr(os, "urandom", seed)
+    return words, unhash(np.arange(5000, dtype=np.uint64))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_child_forked_during_an_extension_can_extend():
-    words = pe.Vocabulary([1])
-    words.extend([2])
-    with words._locks[os.getpid()]:
+def test_a_child_forked_during_an_extension_can_extend(monkeypatch):
+    codes = []
+
+    def fork(words):
         if not (child := os.fork()):
-            os._exit(int(words.extend([3])[0]))
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+            try:
+                os._exit(int(words.extend([3])[0]))
+            finally:
+                os._exit(99)
+        codes.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    words, keys = during_an_extension(monkeypatch, fork)
+    words.extend(keys)
+    assert codes == [1]
+
+
+@pytest.mark.parametrize(
+    ("action", "error"),
+    [
+        (lambda words: words.extend([3]), RuntimeError),
+        (lambda words: signal.default_int_handler(signal.SIGINT, None), KeyboardInterrupt),
+    ],
+)
+def test_an_interrupted_extension_changes_nothing(monkeypatch, action, error):
+    words, keys = during_an_extension(monkeypatch, action)
+    with pytest.raises(error):
+        words.extend(keys)
+    assert list(words) == [1] and keys[0] not in words
+    assert np.array_equal(words.extend(keys[::-1]), np.arange(1, 5001))
+
+
+def test_signals_at_any_moment_leave_it_working():
+    code = """
+        import signal, threading, pyembed as pe
+        words, armed, caught = pe.Vocabulary(), False, 0
+        def interrupt(*_):
+            global armed
+            if armed:
+                armed = False
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+        while caught < 300:
+            try:
+                armed = True
+                words.extend([len(words), len(words) + 1])
+                armed = False
+            except KeyboardInterrupt:
+                caught += 1
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        other = threading.Thread(target=words.extend, args=([-1],), daemon=True)
+        other.start()
+        other.join(60)
+        print(list(words) == [*range(len(words) - 1), -1], len(words) % 2)
+    """
+    assert run_python(code).stdout == "True 1\n"
+
+
+def test_string_keys_on_a_small_stack():
+    code = """
+        import os, threading, numpy as np, pyembed as pe
+        keys = [f"key {number}" for number in range(20_000)]
+        def work():
+            words = pe.Vocabulary(keys[:9000])
+            words.extend(keys)
+            lookup = pe.TableBatch([np.ones((20_000, 1), "f4")], index_remapping=words)
+            print(words.rows(keys)[-1], words.rows(np.array(keys))[-1], lookup({0: [keys]})[0, 0])
+        threading.stack_size(max(32 << 10, os.sysconf("SC_THREAD_STACK_MIN")))
+        threading.Thread(target=work).start()
+    """
+    assert run_python(code).stdout == "19999 19999 20000.0\n"

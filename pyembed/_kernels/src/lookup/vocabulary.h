@@ -1,7 +1,10 @@
 /* Finds and adds the keys of a vocabulary. An entry of its hash table is a row plus 1.
 
    A string's id is its hash, and a match is confirmed by the text. No two strings of a vocabulary
-   share a hash: if they would, it takes another seed. */
+   share a hash: if they would, it takes another seed. An integer's id is its 64 bits, whether
+   they are signed or not.
+
+   This runs on the caller's stack, which may be as small as 32 KiB. */
 #pragma once
 
 #include <stdlib.h>
@@ -23,7 +26,6 @@ typedef struct {
     pe_vector integers;
     const pe_strings *strings; /* if there are no integers */
     int64_t count;
-    bool other_sign; /* int64 against uint64: equal bits are unequal keys if the top one is set */
 } pe_keys;
 
 typedef enum { PE_KEYS_DONE, PE_KEYS_NEED_ROOM, PE_KEYS_COLLIDE, PE_KEY_REPEATED } pe_keys_status;
@@ -47,12 +49,11 @@ static inline pe_string stored_string(const pe_vocabulary *vocabulary, int64_t r
 static inline void find_block(const pe_vocabulary *shared, const pe_keys *keys, int64_t first,
                               int count, uint64_t *restrict ids, int64_t *restrict rows) {
     const pe_vocabulary vocabulary = *shared;
-    pe_string strings[PE_HASH_BLOCK];
     if (vocabulary.has_strings) {
         const pe_strings source = *keys->strings;
         const word_pair secrets = secrets_of(vocabulary.hash.seed);
         for (int i = 0; i < count; i++)
-            ids[i] = hash_string(secrets, strings[i] = string_at(&source, first + i));
+            ids[i] = hash_string(secrets, string_at(&source, first + i));
     } else {
         read_ints(&keys->integers, first, count, (int64_t *)ids);
     }
@@ -62,30 +63,24 @@ static inline void find_block(const pe_vocabulary *shared, const pe_keys *keys, 
     const uint32_t last_entry = (uint32_t)vocabulary.count;
     for (int i = 0; i < count; i++)
         rows[i] = (int64_t)(entries[i] <= last_entry ? entries[i] : 0) - 1;
-    if (keys->other_sign)
-        for (int i = 0; i < count; i++) rows[i] |= (int64_t)ids[i] >> 63;
     if (!vocabulary.has_strings) return;
 
-    if (vocabulary.count <= KEYS_IN_CACHE) {
-        for (int i = 0; i < count; i++)
-            if (rows[i] >= 0 && !strings_equal(strings[i], stored_string(&vocabulary, rows[i])))
-                rows[i] = -1;
-        return;
-    }
-    uint16_t matches[PE_HASH_BLOCK];
+    uint32_t *matches = entries;
     int num_matches = 0;
     for (int i = 0; i < count; i++) {
         __builtin_prefetch(vocabulary.words + (rows[i] + 1));
-        matches[num_matches] = (uint16_t)i;
+        matches[num_matches] = i;
         num_matches += rows[i] >= 0;
     }
-    pe_string stored[PE_HASH_BLOCK];
+    if (vocabulary.count > KEYS_IN_CACHE)
+        for (int k = 0; k < num_matches; k++)
+            __builtin_prefetch(stored_string(&vocabulary, rows[matches[k]]).bytes);
+    const pe_strings source = *keys->strings;
     for (int k = 0; k < num_matches; k++) {
-        stored[k] = stored_string(&vocabulary, rows[matches[k]]);
-        __builtin_prefetch(stored[k].bytes);
+        const int i = matches[k];
+        if (!strings_equal(string_at(&source, first + i), stored_string(&vocabulary, rows[i])))
+            rows[i] = -1;
     }
-    for (int k = 0; k < num_matches; k++)
-        if (!strings_equal(strings[matches[k]], stored[k])) rows[matches[k]] = -1;
 }
 
 /* For many lookups among few strings, as in a column of categories. A sparse table of rows, made
@@ -174,8 +169,9 @@ static inline pe_keys_status add_key(pe_vocabulary *vocabulary, uint64_t id, pe_
 static inline pe_keys_status add_keys(pe_vocabulary *vocabulary, const pe_keys *keys,
                                       int64_t *position, int64_t *rows) {
     uint64_t ids[PE_HASH_BLOCK];
-    for (int64_t at = *position; at < keys->count; at += PE_HASH_BLOCK) {
-        const int count = block_at(at, keys->count);
+    /* A stop wastes the rest of a block, so blocks start small. */
+    for (int64_t at = *position, count = 4; at < keys->count; at += count) {
+        count = min64(2 * count, block_at(at, keys->count));
         find_block(vocabulary, keys, at, count, ids, rows + at);
         for (int i = 0; i < count; i++) {
             if (rows[at + i] >= 0) continue;
@@ -185,6 +181,14 @@ static inline pe_keys_status add_keys(pe_vocabulary *vocabulary, const pe_keys *
             if (status) return *position = at + i, status;
         }
     }
+    return PE_KEYS_DONE;
+}
+
+/* Fills empty buckets from those of a table with the same seed, without reading any text. */
+static inline pe_keys_status move_entries(const pe_id_hash *from, const pe_id_hash *to) {
+    for (const pe_bucket *old = from->buckets; old < from->buckets + from->num_buckets; old++)
+        for (int slot = 0; slot < PE_BUCKET_SLOTS && old->entries[slot]; slot++)
+            if (!add_entry(to, old->ids[slot], old->entries[slot])) return PE_KEYS_COLLIDE;
     return PE_KEYS_DONE;
 }
 
