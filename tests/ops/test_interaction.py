@@ -136,6 +136,22 @@ def test_arrays_in_any_layout(rng, bend, dim):
         assert_exact(both(*map(bend, arrays)), oracle(*arrays))
 
 
+@pytest.mark.parametrize("dim", [16, 48])
+def test_aligned_rows_are_used_in_place_and_give_the_same_bits(isa, rng, dim):
+    gradient, dense, _ = whole_numbers(rng, 40, 20, dim)
+    values = Guarded(1 << 20).place(rng.standard_normal((40, 40, dim), "f4"), at_end=False)
+    for pooled in (
+        values[:, :20],
+        values[::-1, ::-2],
+        values[:20].swapaxes(0, 1),
+        np.broadcast_to(values[:, :1], (40, 20, dim)),
+    ):
+        results = both(gradient, dense, pooled)
+        assert_exact(results, both(gradient, dense, unaligned(pooled)))
+        for result, due in zip(results, oracle(gradient, dense, pooled), strict=True):
+            np.testing.assert_allclose(result, due, atol=1e-3)
+
+
 def test_one_dense_vector_and_one_gradient_for_all_samples(rng):
     gradient, dense, pooled = whole_numbers(rng, 6, 3, 8)
     arrays = np.broadcast_to(np.float32(1), gradient.shape), np.broadcast_to(dense[0], (6, 8))

@@ -4,11 +4,12 @@
 
 /* A tile is some rows of up to WIDEST vectors. More than TALLEST rows would mostly be overshoot. */
 enum { WIDEST = 4, TALLEST = 10 };
+enum { STREAMS = 3 }; /* the arrays that tiles prefetch */
 
 typedef struct {
     int64_t count, pitch; /* features, and the vectors in each */
     int64_t side;         /* floats in a row of weights */
-    vec *features, *sums;
+    vec **features, **sums;
     float *weights;
 } matrices;
 
@@ -41,20 +42,20 @@ PE_NOINLINE void mirror(const float *pairs, matrices m) {
 PE_INLINE void sum_tile(int vectors, matrices m, int64_t first_row, int64_t first_vector) {
     const int rows = rows_of_tile(vectors);
     const float *weights = m.weights + first_row;
-    const vec *feature = m.features + first_vector;
     vec sums[TALLEST][WIDEST];
     PE_UNROLL for (int r = 0; r < rows; r++) {
         PE_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = vec_splat(0);
     }
-    for (int64_t j = 0; j < m.count; j++, weights += m.side, feature += m.pitch) {
+    for (int64_t j = 0; j < m.count; j++, weights += m.side) {
+        const vec *feature = m.features[j] + first_vector;
         PE_UNROLL for (int v = 0; v < vectors; v++) {
             PE_UNROLL for (int r = 0; r < rows; r++) {
                 sums[r][v] = vec_fma(vec_splat(weights[r]), feature[v], sums[r][v]);
             }
         }
     }
-    vec *to = m.sums + first_row * m.pitch + first_vector;
-    PE_UNROLL for (int r = 0; r < rows; r++, to += m.pitch) {
+    PE_UNROLL for (int r = 0; r < rows; r++) {
+        vec *to = m.sums[first_row + r] + first_vector;
         PE_UNROLL for (int v = 0; v < vectors; v++) to[v] = sums[r][v];
     }
 }
@@ -63,7 +64,7 @@ PE_INLINE void sum_tile(int vectors, matrices m, int64_t first_row, int64_t firs
 PE_INLINE int64_t sum_strips(int vectors, matrices m, int64_t at, upcoming *ahead) {
     for (; at + vectors <= m.pitch; at += vectors) {
         for (int64_t i = 0; i < m.count; i += rows_of_tile(vectors)) {
-            PE_UNROLL for (int a = 0; a < 3; a++) prefetch_share(&ahead[a]);
+            PE_UNROLL for (int a = 0; a < STREAMS; a++) prefetch_share(&ahead[a]);
             sum_tile(vectors, m, i, at);
         }
     }
@@ -82,26 +83,32 @@ pe_outcome PE_VARIANT(interact_backward)(const void *untyped, pe_task task) {
     const int64_t count = job->num_features, dim = job->dim, pitch = ceil_div(dim, LANES);
     const int64_t width = dim + num_pairs(count), tiles = count * pitch / REGISTER_ACCUMULATORS;
     const int64_t side = ceil_div(count + TALLEST, LANES) * LANES;
-    const int64_t sums_at = count * pitch, weights_at = sums_at + side * pitch;
-    const int64_t given_at = weights_at + side * side / LANES;
-    vec *workspace = open_workspace(task, given_at + ceil_div(width, LANES) + 1);
+    int64_t size = count * pitch;
+    const int64_t sums_at = reserve(&size, (count + 1) * pitch, VEC_BYTES);
+    const int64_t rows_at = reserve(&size, 2 * side, sizeof(vec *));
+    const int64_t weights_at = reserve(&size, side * side, sizeof(float));
+    const int64_t given_at = reserve(&size, width + LANES, sizeof(float));
+    vec *workspace = open_workspace(task, size);
     if (!workspace) return (pe_outcome){PE_NO_MEMORY, 0};
-    const matrices m = {
-        count, pitch, side, workspace, workspace + sums_at, (float *)(workspace + weights_at)};
-    vec *given = workspace + given_at;
+    vec *sums = workspace + sums_at, *given = workspace + given_at;
+    vec **rows = (vec **)(workspace + rows_at);
+    const matrices m = {count, pitch, side, rows, rows + side, (float *)(workspace + weights_at)};
+    for (int r = 0; r < TALLEST; r++) m.sums[count + r] = sums + count * pitch; /* for overshoot */
     for (int64_t sample = mine.begin; sample < mine.end; sample++) {
-        upcoming ahead[] = {
+        upcoming ahead[STREAMS] = {
             rows_ahead(&job->pooled, sample + 1, count - 1, dim, tiles),
             rows_ahead(&job->result, sample + 1, 1, width, tiles),
-            rows_ahead(&job->pooled_gradient, sample, count - 1, dim, tiles),
+            rows_ahead(&job->pooled_gradient, sample + 1, count - 1, dim, tiles),
         };
         decode_rows(&job->result, sample, 1, width, given);
-        decode_features(job, sample, m.features);
+        read_features(job, sample, workspace, m.features);
+        place_rows(job, &job->pooled_gradient, sample, sums, m.sums);
         mirror((const float *)given + dim, m);
         sum_features(m, ahead);
-        for (int64_t v = 0; v < pitch; v++) m.sums[v] += given[v]; /* the result's copy of dense */
-        encode_rows(&job->dense_gradient, sample, 1, dim, m.sums);
-        encode_rows(&job->pooled_gradient, sample, count - 1, dim, m.sums + pitch);
+        for (int64_t v = 0; v < pitch; v++) sums[v] += given[v]; /* the result's copy of dense */
+        encode_rows(&job->dense_gradient, sample, 1, dim, sums);
+        if (!holds_vectors(&job->pooled_gradient, dim))
+            encode_rows(&job->pooled_gradient, sample, count - 1, dim, m.sums[1]);
     }
     close_workspace(task, workspace);
     return PE_DONE;

@@ -1,5 +1,5 @@
-/* What both directions do with one sample: they decode it into memory of their own, where rows are
-   aligned and end in zeros, so that their loops know neither types nor widths. */
+/* What both directions do with one sample. Their loops know neither types nor widths: to them a row
+   is `pitch` aligned vectors. Any other row is decoded into a workspace, and padded with zeros. */
 #pragma once
 
 #include <stdlib.h>
@@ -15,6 +15,13 @@ PE_INLINE int64_t num_pairs(int64_t features) { return features * (features - 1)
 /* The pair of features i < j is at pairs_of(i) + j among the products. */
 PE_INLINE int64_t pairs_of(int64_t i, int64_t features) {
     return i * (2 * features - i - 3) / 2 - 1;
+}
+
+/* Sets room aside in a workspace of `*size` vectors so far, and returns where that room begins. */
+PE_INLINE int64_t reserve(int64_t *size, int64_t count, int item_bytes) {
+    const int64_t at = *size;
+    *size += ceil_div(count * item_bytes, VEC_BYTES);
+    return at;
 }
 
 /* Zeroed, so that what tiles compute beyond the edges is never slowed by a stale subnormal. */
@@ -63,12 +70,6 @@ PE_NOINLINE void decode_rows(const pe_samples *array, int64_t sample, int64_t co
     if (rows.type == PE_BF16) decode_as(PE_ROW_BF16, rows, to);
 }
 
-PE_INLINE void decode_features(const pe_interaction *job, int64_t sample, vec *to) {
-    decode_rows(&job->dense, sample, 1, job->dim, to);
-    decode_rows(&job->pooled, sample, job->num_features - 1, job->dim,
-                to + ceil_div(job->dim, LANES));
-}
-
 PE_INLINE void encode_rows(const pe_samples *array, int64_t sample, int64_t count, int64_t width,
                            const void *from) {
     const block rows = block_of(array, sample, count, width);
@@ -77,8 +78,33 @@ PE_INLINE void encode_rows(const pe_samples *array, int64_t sample, int64_t coun
                  &(results){from, pitch, rows.start, rows.stride, rows.count, rows.width});
 }
 
-/* Lines that are needed after the tiles. Each tile prefetches its share, since decoding and
-   encoding are too brief to hide a miss. */
+/* Whether its rows can be used where they are. */
+PE_INLINE bool holds_vectors(const pe_samples *array, int64_t width) {
+    const uint64_t bits = (uintptr_t)array->data | array->sample_stride | array->row_stride;
+    return array->type == PE_F32 && bits % VEC_BYTES == 0 && width % LANES == 0;
+}
+
+/* Points to each of a sample's features, or to each of their gradients. The dense one is in `room`,
+   and so are those of `pooled` unless it holds vectors. */
+PE_INLINE void place_rows(const pe_interaction *job, const pe_samples *pooled, int64_t sample,
+                          vec *room, vec **rows) {
+    const int64_t pitch = ceil_div(job->dim, LANES), count = job->num_features;
+    const bool in_place = holds_vectors(pooled, job->dim);
+    vec *rest = in_place ? (vec *)(pooled->data + sample * pooled->sample_stride) : room + pitch;
+    const int64_t step = in_place ? pooled->row_stride / VEC_BYTES : pitch;
+    rows[0] = room;
+    for (int64_t i = 1; i < count; i++) rows[i] = rest + (i - 1) * step;
+}
+
+PE_INLINE void read_features(const pe_interaction *job, int64_t sample, vec *room, vec **rows) {
+    place_rows(job, &job->pooled, sample, room, rows);
+    decode_rows(&job->dense, sample, 1, job->dim, room);
+    if (!holds_vectors(&job->pooled, job->dim))
+        decode_rows(&job->pooled, sample, job->num_features - 1, job->dim,
+                    room + ceil_div(job->dim, LANES));
+}
+
+/* Lines that are needed after the tiles, which each prefetch a share of them. */
 typedef struct {
     uint64_t next, end;
     int64_t share; /* in bytes */
