@@ -97,7 +97,7 @@ def set_refused(name: str) -> TypeError:
 def read_column(value: Any, name: str, content: Content) -> Column:
     """The values are not checked yet. Those of a numeric array keep its shape."""
     column = _read_any_order(value, name, content)
-    if column.has_sets or isinstance(value, set | frozenset):
+    if column.has_sets or isinstance(value, (set, frozenset)):
         raise set_refused(name)
     return column
 

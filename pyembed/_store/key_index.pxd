@@ -8,7 +8,7 @@ from .._inputs.strings cimport pe_string, pe_strings
 
 cdef extern from "lookup/raw_ids.h" nogil:
     enum:
-        PE_HASH_BLOCK, PE_HASH_AHEAD
+        STRING_BLOCK, PE_HASH_AHEAD
 
     ctypedef struct pe_vocabulary:
         pe_id_hash hash

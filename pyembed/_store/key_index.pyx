@@ -1,7 +1,6 @@
 """The keys of a vocabulary and their hash table, as they are at one moment."""
 
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
 from libc.stdint cimport INT64_MIN, UINT32_MAX, int64_t, uint8_t, uint64_t
 from libc.string cimport memset
@@ -234,18 +233,13 @@ cdef class KeyIndex:
         cdef pe_strings strings
         cdef pe_keys sought
         memset(&strings, 0, sizeof(strings))
-        cdef Py_ssize_t size = min(<Py_ssize_t>PE_HASH_BLOCK, count)
-        cdef pe_string *block = <pe_string *>PyMem_Malloc(size * sizeof(pe_string))
-        if not block:
-            raise MemoryError
+        cdef pe_string[STRING_BLOCK] block
         sought.strings, strings.items = &strings, block
-        for at in range(0, count, PE_HASH_BLOCK):
-            sought.count = min(size, count - at)
+        for at in range(0, count, STRING_BLOCK):
+            sought.count = min(<Py_ssize_t>STRING_BLOCK, count - at)
             if not read_strs(items_of(keys) + at, sought.count, count - at, block):
-                rows = None
-                break
+                return None
             find_keys(&self.native, &sought, 0, sought.count, absent, <int64_t *>rows.data + at)
-        PyMem_Free(block)
         return rows
 
     def keys_at(self, cnp.ndarray rows not None):

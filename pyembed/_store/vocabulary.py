@@ -18,6 +18,8 @@ from .._inputs.strings import Strings, between_offsets
 from .._kernels.runtime import KernelFault
 from .key_index import Extender, KeyIndex, first_absent
 
+_KEYS = Content.KEYS
+
 
 class Keys:
     """Flat keys, and how the caller arranged them: in a shape, or in lists between offsets."""
@@ -44,14 +46,15 @@ class Keys:
 
 
 def read_keys(keys: Any) -> Keys:
-    if isinstance(keys, str | int | np.generic):
-        return Keys(read_keys([keys]).values, ())
-    if is_frame(keys) or (isinstance(keys, np.ndarray) and keys.ndim != 1):
-        array = as_array(keys, "keys")
-        if array.dtype.kind in "OUT":
-            return Keys(read_keys(array.ravel()).values, array.shape)
-    column = read_column(keys, "keys", Content.KEYS)
-    column.check("keys", Content.KEYS)
+    if type(keys) is not list:
+        if isinstance(keys, (str, int, np.generic)):
+            return Keys(read_keys([keys]).values, ())
+        if keys.ndim != 1 if isinstance(keys, np.ndarray) else is_frame(keys):
+            array = as_array(keys, "keys")
+            if array.dtype.kind in "OUT":
+                return Keys(read_keys(array.ravel()).values, array.shape)
+    column = read_column(keys, "keys", _KEYS)
+    column.check("keys", _KEYS)
     values, offsets = column.values, column.offsets
     if offsets is not None and (offsets[1:] < offsets[:-1]).any():
         raise ValueError("keys is damaged: the offsets of its lists fall")
@@ -95,8 +98,8 @@ class Vocabulary:
         An array or a flat list gives an array of its shape. Lists of keys, even or not, give a
         list of arrays, which other functions take as bags.
         """
-        absent = -1 if default is None else as_int(default, "default")
-        if not -(2**63) <= absent < 2**63:
+        absent = -1
+        if default is not None and not -(2**63) <= (absent := as_int(default, "default")) < 2**63:
             raise ValueError(f"default={absent} does not fit in int64")
         read, rows = None, None
         if type(keys) is np.ndarray and keys.ndim == 1 and keys.dtype.kind in "iu":
@@ -157,7 +160,7 @@ class Vocabulary:
         index = self._index
         if not isinstance(key, str if index.has_strings else int | np.integer):
             return False
-        column = flatten([key], "key", Content.KEYS)
+        column = flatten([key], "key", _KEYS)
         return column.faults is None and index.find(column.values, "key", -1).item() >= 0
 
     def __repr__(self) -> str:

@@ -2,9 +2,7 @@
 
    A string's id is its hash, and a match is confirmed by the text. No two strings of a vocabulary
    share a hash: if they would, it takes another seed. An integer's id is its 64 bits, whether
-   they are signed or not.
-
-   This runs on the caller's stack, which may be as small as 32 KiB. */
+   they are signed or not. */
 #pragma once
 
 #include <stdlib.h>
@@ -32,8 +30,11 @@ typedef enum { PE_KEYS_DONE, PE_KEYS_NEED_ROOM, PE_KEYS_COLLIDE, PE_KEY_REPEATED
 
 enum { KEYS_IN_CACHE = 8192, LOOKUPS_FOR_EACH = 16 };
 
-static inline int block_at(int64_t at, int64_t end) {
-    return end - at < PE_HASH_BLOCK ? (int)(end - at) : PE_HASH_BLOCK;
+/* Blocks lie on the caller's stack, which may be as small as 32 KiB, and strings take more. */
+enum { STRING_BLOCK = PE_HASH_BLOCK / 2 };
+
+static inline int block_of(const pe_vocabulary *vocabulary, int64_t left) {
+    return (int)min64(left, vocabulary->has_strings ? STRING_BLOCK : PE_HASH_BLOCK);
 }
 
 /* Its length is -1 if the offsets, which may come from a file, are damaged. */
@@ -49,11 +50,12 @@ static inline pe_string stored_string(const pe_vocabulary *vocabulary, int64_t r
 static inline void find_block(const pe_vocabulary *shared, const pe_keys *keys, int64_t first,
                               int count, uint64_t *restrict ids, int64_t *restrict rows) {
     const pe_vocabulary vocabulary = *shared;
+    pe_string strings[STRING_BLOCK];
     if (vocabulary.has_strings) {
         const pe_strings source = *keys->strings;
         const word_pair secrets = secrets_of(vocabulary.hash.seed);
         for (int i = 0; i < count; i++)
-            ids[i] = hash_string(secrets, string_at(&source, first + i));
+            ids[i] = hash_string(secrets, strings[i] = string_at(&source, first + i));
     } else {
         read_ints(&keys->integers, first, count, (int64_t *)ids);
     }
@@ -65,22 +67,26 @@ static inline void find_block(const pe_vocabulary *shared, const pe_keys *keys, 
         rows[i] = (int64_t)(entries[i] <= last_entry ? entries[i] : 0) - 1;
     if (!vocabulary.has_strings) return;
 
-    uint32_t *matches = entries;
+    if (vocabulary.count <= KEYS_IN_CACHE) {
+        for (int i = 0; i < count; i++)
+            if (rows[i] >= 0 && !strings_equal(strings[i], stored_string(&vocabulary, rows[i])))
+                rows[i] = -1;
+        return;
+    }
+    uint16_t matches[STRING_BLOCK];
     int num_matches = 0;
     for (int i = 0; i < count; i++) {
         __builtin_prefetch(vocabulary.words + (rows[i] + 1));
-        matches[num_matches] = i;
+        matches[num_matches] = (uint16_t)i;
         num_matches += rows[i] >= 0;
     }
-    if (vocabulary.count > KEYS_IN_CACHE)
-        for (int k = 0; k < num_matches; k++)
-            __builtin_prefetch(stored_string(&vocabulary, rows[matches[k]]).bytes);
-    const pe_strings source = *keys->strings;
+    pe_string stored[STRING_BLOCK];
     for (int k = 0; k < num_matches; k++) {
-        const int i = matches[k];
-        if (!strings_equal(string_at(&source, first + i), stored_string(&vocabulary, rows[i])))
-            rows[i] = -1;
+        stored[k] = stored_string(&vocabulary, rows[matches[k]]);
+        __builtin_prefetch(stored[k].bytes);
     }
+    for (int k = 0; k < num_matches; k++)
+        if (!strings_equal(strings[matches[k]], stored[k])) rows[matches[k]] = -1;
 }
 
 /* For many lookups among few strings, as in a column of categories. A sparse table of rows, made
@@ -122,8 +128,8 @@ static inline void find_keys(const pe_vocabulary *vocabulary, const pe_keys *key
                              int64_t count, int64_t absent, int64_t *rows) {
     if (find_among_few(vocabulary, keys->strings, first, count, absent, rows)) return;
     uint64_t ids[PE_HASH_BLOCK];
-    for (int64_t at = 0; at < count; at += PE_HASH_BLOCK) {
-        const int size = block_at(at, count);
+    for (int64_t at = 0, size; at < count; at += size) {
+        size = block_of(vocabulary, count - at);
         if (vocabulary->count) /* an empty one has no kind of key yet */
             find_block(vocabulary, keys, first + at, size, ids, rows + at);
         else
@@ -171,7 +177,7 @@ static inline pe_keys_status add_keys(pe_vocabulary *vocabulary, const pe_keys *
     uint64_t ids[PE_HASH_BLOCK];
     /* A stop wastes the rest of a block, so blocks start small. */
     for (int64_t at = *position, count = 4; at < keys->count; at += count) {
-        count = min64(2 * count, block_at(at, keys->count));
+        count = min64(2 * count, block_of(vocabulary, keys->count - at));
         find_block(vocabulary, keys, at, count, ids, rows + at);
         for (int i = 0; i < count; i++) {
             if (rows[at + i] >= 0) continue;
@@ -198,8 +204,8 @@ static inline pe_keys_status hash_stored_keys(const pe_vocabulary *vocabulary, i
     const pe_id_hash table = vocabulary->hash;
     const word_pair secrets = secrets_of(table.seed);
     uint64_t ids[PE_HASH_BLOCK];
-    for (int64_t at = 0; at < vocabulary->count; at += PE_HASH_BLOCK) {
-        const int count = block_at(at, vocabulary->count);
+    for (int64_t at = 0, count; at < vocabulary->count; at += count) {
+        count = block_of(vocabulary, vocabulary->count - at);
         for (int i = 0; i < count; i++) {
             ids[i] = vocabulary->has_strings
                          ? hash_string(secrets, stored_string(vocabulary, at + i))
