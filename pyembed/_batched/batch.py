@@ -40,7 +40,8 @@ from .features import (
     read_remapping,
 )
 
-POLICIES = ("raise", "skip", "row0")
+# What each `on_bad_index` is called in a state. There "skip" is an index that every mean counts.
+POLICIES = {"raise": "raise", "skip": "drop", "row0": "row0"}
 
 
 def _as_matrix(table: Any, name: str) -> Table | Array:
@@ -88,7 +89,8 @@ class TableBatch(HasFeatures):
         dtype: float32, float16 or bfloat16.
         index_remapping: For each table, by position or name: None, an array that takes an id to a
             row or to -1, or for sparse ids a `Vocabulary`, a dict or arrays `(ids, rows)`.
-        on_bad_index: "raise"; "skip", which treats the index as pruned; or "row0", which uses 0.
+        on_bad_index: "raise"; "skip", which leaves the index out, though a mean counts it under
+            `on_missing="prune"`; or "row0", which uses 0.
         on_missing: For all tables or by table, what becomes of an id that is -1 or that its
             remapping takes to no row: "drop", which leaves it out; "prune", which adds nothing
             but counts in a mean, as in FBGEMM; "raise"; or a row to use in its place.
@@ -113,7 +115,7 @@ class TableBatch(HasFeatures):
             pooling,
             dtype,
             index_remapping,
-            on_bad_index,
+            POLICIES[as_choice(on_bad_index, "on_bad_index", POLICIES)],
             on_missing,
             padding_idx,
         )
@@ -145,7 +147,7 @@ class TableBatch(HasFeatures):
         self._dtype = result_dtype(dtype, None) or FLOAT32
         if self._dtype.itemsize > 4:
             raise TypeError(f"dtype must be float32, float16 or bfloat16, not {self._dtype}")
-        self._policy = as_choice(on_bad_index, "on_bad_index", POLICIES)
+        self._policy = as_choice(on_bad_index, "on_bad_index", (*POLICIES, "drop"))
         if index_remapping is None or isinstance(index_remapping, Vocabulary):
             index_remapping = [index_remapping] * len(names)
         remappings = one_for_each(names, index_remapping, "index_remapping", "table")

@@ -19,7 +19,9 @@ cnp.import_array()
 cdef cnp.dtype FLOAT32 = np.dtype(np.float32), FLOAT64 = np.dtype(np.float64)
 cdef cnp.dtype INT64 = np.dtype(np.int64)
 cdef dict POOLINGS = {"sum": i.PE_SUM, "mean": i.PE_MEAN, "max": i.PE_MAX, "none": i.PE_SUM}
-cdef dict POLICIES = {"raise": i.PE_RAISE, "skip": i.PE_SKIP, "row0": i.PE_ROW0}
+cdef dict POLICIES = {
+    "raise": i.PE_RAISE, "skip": i.PE_SKIP, "drop": i.PE_LEAVE_OUT, "row0": i.PE_ROW0,
+}
 cdef dict MISSING_POLICIES = {"prune": i.PE_PRUNE, "drop": i.PE_DROP, "raise": i.PE_REFUSE}
 
 LOOPS = tuple([loop_name(<pe_loop>loop).decode()[3:].lower() for loop in range(<int>PE_ANY_LOOP)])

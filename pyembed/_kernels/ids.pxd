@@ -9,7 +9,7 @@ cdef extern from "lookup/ids.h" nogil:
         PE_SUM, PE_MEAN, PE_MAX
 
     ctypedef enum pe_policy:
-        PE_STRICT, PE_RAISE, PE_SKIP, PE_ROW0
+        PE_STRICT, PE_RAISE, PE_SKIP, PE_LEAVE_OUT, PE_ROW0
 
     ctypedef enum pe_on_missing:
         PE_PRUNE, PE_DROP, PE_REFUSE, PE_SUBSTITUTE

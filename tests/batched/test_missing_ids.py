@@ -125,6 +125,18 @@ def test_a_hash_may_change_its_sign(hashing):
         assert lookup(sought, [0, 2])[0, 0] == lookup({0: [sought.tolist()]})[0, 0] == 11
 
 
+@pytest.mark.parametrize(
+    ("on_missing", "mean"), [("drop", 10), ("raise", 10), (0, 10), ("prune", 5)]
+)
+def test_a_skipped_index_counts_only_where_missing_ids_do(isa, on_missing, mean):
+    lookup = pe.TableBatch([W], pooling="mean", on_bad_index="skip", on_missing=on_missing)
+    for each in lookup, pickle.loads(pickle.dumps(lookup)):
+        assert each([1, 99], [0, 2])[0, 0] == mean
+    earlier = object.__new__(pe.TableBatch)
+    earlier.__setstate__(lookup.__getstate__() | {"on_bad_index": "skip"})
+    assert pickle.loads(pickle.dumps(earlier))([1, 99], [0, 2])[0, 0] == 5
+
+
 def test_a_batch_shows_its_tables_and_vocabularies(tmp_path):
     words, table = pe.Vocabulary(["a"]), pe.quantize(W, "fp16")
     lookup = pe.TableBatch({"a": table, "b": W}, index_remapping={"a": words, "b": {5: 1}})

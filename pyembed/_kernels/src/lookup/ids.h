@@ -11,7 +11,8 @@ typedef enum { PE_SUM, PE_MEAN, PE_MAX } pe_pooling;
 typedef enum {
     PE_STRICT, /* it is a fault, and so is -1; under the other policies -1 is a missing id */
     PE_RAISE,
-    PE_SKIP,
+    PE_SKIP,      /* it adds nothing, but a mean counts it */
+    PE_LEAVE_OUT, /* nor does a mean count it, unless missing ids are pruned */
     PE_ROW0,
 } pe_policy;
 

@@ -109,7 +109,9 @@ PE_INLINE pe_outcome address_each(pe_map_kind kind, id_walk *walk, int64_t count
             if (policy <= PE_RAISE) return (pe_outcome){PE_BAD_INDEX, walk->filled + i};
             bad_ids += i >= first_new;
             row = policy == PE_ROW0 ? mapped_row(kind, &map, 0) : MISSING;
-            rows[i] = row < 0 || row >= table.count ? PRUNED : address_of_row(&table, padding, row);
+            const bool is_counted = policy != PE_LEAVE_OUT || feature->on_missing == PE_PRUNE;
+            const row_address none = is_counted ? PRUNED : SKIPPED;
+            rows[i] = row < 0 || row >= table.count ? none : address_of_row(&table, padding, row);
             continue;
         }
         const row_address address = address_of_row(&table, padding, row);
