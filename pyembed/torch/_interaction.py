@@ -45,21 +45,13 @@ def _fake_backward(gradient: Tensor, dense: Tensor, sparse: Tensor) -> tuple[Ten
     return dense.new_empty(dense.shape), sparse.new_empty(sparse.shape)
 
 
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or _is_forward_mode()
+
+
 def _suits_kernels(tensor: Tensor) -> bool:
-    """Whether it is plain floats on the CPU, of which nothing but a gradient will be asked."""
-    return (
-        (type(tensor) in (Tensor, torch.nn.Parameter) or torch.compiler.is_compiling())
-        and tensor.dtype in _DTYPES
-        and tensor.is_cpu
-        and not torch._C._are_functorch_transforms_active()
-        and not _is_forward_mode()
-    )
-
-
-def _forward_by_torch(dense: Tensor, sparse: Tensor, count: int) -> Tensor:
-    features = torch.cat([dense[:, None], sparse], 1)
-    pairs = torch.triu_indices(count + 1, count + 1, 1, device=dense.device)
-    return torch.cat([dense, features.bmm(features.mT)[:, pairs[0], pairs[1]]], 1)
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) or torch.compiler.is_compiling()
+    return is_plain and tensor.dtype in _DTYPES and tensor.is_cpu
 
 
 def _backward_by_torch(gradient: Tensor, dense: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,8 +70,8 @@ def _save_features(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     # Autograd is on here under create_graph=True, when the gradients need derivatives themselves.
-    is_last = not torch.is_grad_enabled() and _suits_kernels(gradient)
-    backward = torch.ops.pyembed.interact_backward if is_last else _backward_by_torch
+    goes_on = torch.is_grad_enabled() or _is_transformed()
+    backward = _backward_by_torch if goes_on else torch.ops.pyembed.interact_backward
     return *backward(gradient, *ctx.saved_tensors), None
 
 
@@ -106,7 +98,8 @@ torch.library.register_autograd("pyembed::interact", _differentiate, setup_conte
 
 def _forward_by_kernels(dense: Tensor, sparse: Tensor, count: int) -> Tensor | None:
     """None for what the kernels do not take."""
-    if torch.jit.is_tracing() or not (_suits_kernels(dense) and _suits_kernels(sparse)):
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    if is_traced or _is_transformed() or not (_suits_kernels(dense) and _suits_kernels(sparse)):
         return None
     if dense.dim() != 2 or sparse.shape != (dense.shape[0], count, dense.shape[1]):
         return None
@@ -114,7 +107,7 @@ def _forward_by_kernels(dense: Tensor, sparse: Tensor, count: int) -> Tensor | N
     products = torch.get_autocast_dtype("cpu") if is_cast else sparse.dtype
     learns = torch.is_grad_enabled() and (dense.requires_grad or sparse.requires_grad)
     forward = _forward if is_eager(dense) and not learns else torch.ops.pyembed.interact
-    return forward(dense, sparse, torch.promote_types(dense.dtype, products))
+    return forward(dense, sparse, products if products == dense.dtype else torch.float32)
 
 
 class InteractionArch(torch.nn.Module):
@@ -124,18 +117,28 @@ class InteractionArch(torch.nn.Module):
     `torch.fx`, `torch.func`, forward-mode derivatives and derivatives of gradients.
     """
 
+    triu_indices: Tensor
+
     def __init__(self, original: Any) -> None:
         super().__init__()
-        self.F = original.F
+        self.F, pairs = original.F, original.triu_indices
+        self.register_buffer("triu_indices", pairs, persistent=False)
+        # A subclass may have chosen other pairs than the kernels form.
+        usual = torch.triu_indices(self.F + 1, self.F + 1, 1, device=pairs.device)
+        self._has_usual_pairs = pairs.is_meta or pairs.equal(usual)
 
     def forward(self, dense_features: Tensor, sparse_features: Tensor) -> Tensor:
         if self.F <= 0:
             return dense_features
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting() and self._has_usual_pairs:  # type: ignore[attr-defined]
             result = _forward_by_kernels(dense_features, sparse_features, self.F)
             if result is not None:
                 return result
-        return _forward_by_torch(dense_features, sparse_features, self.F)
+        features, pairs = (
+            torch.cat([dense_features[:, None], sparse_features], 1),
+            self.triu_indices,
+        )
+        return torch.cat([dense_features, features.bmm(features.mT)[:, pairs[0], pairs[1]]], 1)
 
     def extra_repr(self) -> str:
         return f"num_sparse_features={self.F}"
@@ -144,4 +147,6 @@ class InteractionArch(torch.nn.Module):
         """The TorchRec module that this one stands in for."""
         from torchrec.models import dlrm
 
-        return dlrm.InteractionArch(self.F)  # type: ignore[no-any-return]
+        original: torch.nn.Module = dlrm.InteractionArch(self.F)
+        original.triu_indices = self.triu_indices
+        return original
