@@ -1,7 +1,8 @@
 """Describes arrays to the kernels and provides their results. Memory safety starts here."""
 
+cimport cython
 cimport numpy as cnp
-from cpython.list cimport PyList_GET_ITEM
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
@@ -10,11 +11,9 @@ from . cimport contract as c
 
 import math
 import os
+from collections import deque
 
 import numpy as np
-
-cdef extern from "Python.h":
-    Py_ssize_t reference_count "Py_REFCNT"(PyObject *item)
 
 cdef extern from "numpy/arrayobject.h":
     PyTypeObject PyArray_Type
@@ -27,10 +26,11 @@ cdef extern from "numpy/arrayobject.h":
 cnp.import_array()
 
 PHYSICAL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-cdef double LARGEST_ARRAY = PHYSICAL_MEMORY
+cdef double ALWAYS_FITS = 16 << 20  # no process that has imported NumPy is held to less
+cdef object memory_limit = lambda: PHYSICAL_MEMORY
 cdef Py_ssize_t ALIGNMENT = 64, WORTH_ALIGNING = 16384
 cdef Py_ssize_t RECYCLED_FROM = 1 << 20, RECYCLED_UP_TO = 128 << 20
-cdef list recent_storage = []
+cdef object spare_storage = deque(maxlen=2)  # each of its methods is atomic
 
 cdef dict FORMATS = {
     c.PE_FORMATS[format].name.decode(): format for format in range(<int>c.PE_NUM_FORMATS)
@@ -39,6 +39,29 @@ cdef dict FORMATS = {
 
 class ResultTooLarge(MemoryError, ValueError):
     """The arguments ask for an array that this machine cannot hold."""
+
+
+def limit_memory_by(limit):
+    """`limit()` gives bytes. It is first called when something large is asked for."""
+    global memory_limit
+    memory_limit = limit
+
+
+cdef bint fits_in_memory(double size) except -1:
+    return size <= ALWAYS_FITS or size <= memory_limit()
+
+
+cdef too_large(str what, size):
+    return ResultTooLarge(
+        f"{what} would take {size:,} bytes, more than this machine can hold: "
+        f"the process may use {memory_limit():,}"
+    )
+
+
+def refuse_too_large(str what, double size):
+    """For `size` bytes in several arrays, which `allocate` would let through one by one."""
+    if not fits_in_memory(size):
+        raise too_large(what, int(size))
 
 
 def format_sizes(str kernel_format):
@@ -192,18 +215,37 @@ cdef cnp.ndarray new_storage(cnp.npy_intp size):
     return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
 
 
-cdef cnp.ndarray recycled_storage(cnp.npy_intp size):
-    """Fresh pages cost as much to touch as a large lookup does, so the last two blocks are kept.
+@cython.final
+@cython.internal
+@cython.no_gc
+cdef class Lease:
+    """The base of a large result. When the last view of that is gone, its storage becomes spare.
 
-    Every view holds a reference to its block: one that only the list refers to is free.
+    Fresh pages cost as much to touch as a large lookup does.
     """
-    for at in range(len(recent_storage)):
-        if reference_count(PyList_GET_ITEM(recent_storage, at)) == 1:
-            if size <= (<cnp.ndarray>recent_storage[at]).shape[0] <= size + size // 4:
-                return recent_storage[at]
-    storage = new_storage(size + min(size // 16, RECYCLED_FROM // 2))  # the next may be larger
-    recent_storage[:] = [*recent_storage[-1:], storage]
-    return storage
+
+    cdef cnp.ndarray storage
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        # NumPy asks for this before it makes an array writable again.
+        PyBuffer_FillInfo(view, self, self.storage.data, self.storage.shape[0], False, flags)
+
+    def __dealloc__(self):
+        if self.storage is not None:
+            spare_storage.append(self.storage)
+
+
+cdef cnp.ndarray recycled_storage(cnp.npy_intp size):
+    cdef cnp.ndarray storage
+    for _ in range(len(spare_storage)):
+        try:
+            storage = spare_storage.popleft()
+        except IndexError:  # another thread took it
+            break
+        if size <= storage.shape[0] <= size + size // 4:
+            return storage
+        spare_storage.append(storage)
+    return new_storage(size + min(size // 16, RECYCLED_FROM // 2))  # the next may be larger
 
 
 cpdef cnp.ndarray allocate(tuple shape, cnp.dtype dtype):
@@ -219,11 +261,9 @@ cdef cnp.ndarray new_array(tuple shape, cnp.dtype dtype, bint recycle):
     for size in shape:
         total *= size
         ignoring_zeros *= max(size, 1.0)
-    if total > LARGEST_ARRAY or ignoring_zeros >= 2.0 ** 63 or rank > 64:
-        raise ResultTooLarge(
-            f"an array of shape {shape} and dtype {dtype} would take "
-            f"{math.prod(shape) * dtype.itemsize:,} bytes, more than this machine can hold"
-        )
+    if not fits_in_memory(total) or ignoring_zeros >= 2.0 ** 63 or rank > 64:
+        what = f"an array of shape {shape} and dtype {dtype}"
+        raise too_large(what, math.prod(shape) * dtype.itemsize)
     if holds_objects(dtype):
         raise TypeError(f"dtype {dtype} holds Python objects")
     for axis in range(rank):
@@ -240,7 +280,12 @@ cdef cnp.ndarray new_array(tuple shape, cnp.dtype dtype, bint recycle):
         &PyArray_Type, dtype, rank, sizes, NULL, start,
         cnp.NPY_ARRAY_WRITEABLE if start else 0, NULL,
     )
-    if start:
+    cdef Lease lease
+    if start and recycle:
+        lease = Lease.__new__(Lease)
+        lease.storage = storage
+        cnp.set_array_base(array, lease)
+    elif start:
         cnp.set_array_base(array, storage)
     return array
 

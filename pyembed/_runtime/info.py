@@ -8,6 +8,7 @@ import numpy as np
 from .._kernels import runtime
 from .._version import __version__
 from .dispatch import CPU, available_isas, get_isa
+from .memory import memory_limit
 from .threads import get_num_threads
 from .tuning import describe
 
@@ -24,10 +25,11 @@ def runtime_info() -> dict[str, Any]:
         "active ISA": get_isa(),
         "tuning": describe(runtime.get_tuning()),
         "threads": get_num_threads(),
+        "memory": memory_limit(),
     }
 
 
 def show_runtime() -> None:
-    """Print versions, the processor, the ISAs, the tuning and the thread count."""
+    """Print versions, the processor, the ISAs, the tuning, the threads and the memory."""
     for name, value in runtime_info().items():
         print(f"{name:12} {', '.join(value) if isinstance(value, tuple) else value}")
