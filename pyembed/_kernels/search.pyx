@@ -12,6 +12,7 @@ from .runtime cimport active_kernels, active_tuning, check, run_without_gil
 
 import numpy as np
 
+from .buffers import refuse_too_large
 from .runtime import KernelFault
 
 
@@ -51,6 +52,7 @@ cdef extern from "search/plan.h" nogil:
     ctypedef c.pe_outcome pe_runner(c.pe_kernel *kernel, const void *job, double cost)
 
     int64_t num_candidates(const pe_search *job)
+    double top_k_bytes(const pe_search *job)
     c.pe_outcome run_search(pe_search *job, c.pe_kernel *kernel, pe_runner *run, bint checks_first)
 
 cnp.import_array()
@@ -164,11 +166,10 @@ cdef tuple top_k(
     if not 1 <= k < 1 << 40:
         raise ValueError(f"k must be at least 1 and below 2**40, not {k}")
     shape = (k,) if queries.ndim == 1 else (job.num_queries, k)
-    try:
-        best_rows, scores = allocate(shape, INT64), allocate(shape, FLOAT32)
-    except ValueError as error:
-        raise type(error)(f"k={k} is too large: {error}") from None
-    job.k, job.best_rows = k, <int64_t *>best_rows.data
+    job.k = k
+    refuse_too_large("k is too large: the search and its result", top_k_bytes(&job))
+    best_rows, scores = allocate(shape, INT64), allocate(shape, FLOAT32)
+    job.best_rows = <int64_t *>best_rows.data
     job.scores, job.scores_stride = <uint8_t *>scores.data, job.k * sizeof(float)
     finish_job(&job, table, False)
     return scores, best_rows

@@ -24,16 +24,13 @@ cdef search.pe_metric as_metric(metric) except *:
     return KERNEL_METRICS[as_choice(metric, "metric", KERNEL_METRICS)]
 
 
-cdef Bags read_rows(value, str name):
+cdef Bags read_rows(value, str name, bint any_order):
     if value is None:
         return NO_BAGS
-    bags = read_bags(value, None, None, None, None, False, name, "weights", False, True)
+    bags = read_bags(
+        value, None, None, None, None, False, name, "weights", False, True, False, any_order
+    )
     return bags if bags.offsets is None else bags.flat()
-
-
-cdef bint is_matrix_in_lists(Bags bags) except -1:
-    """Whether NumPy would have read the caller's lists as a matrix."""
-    return bags.is_python_list and len(np.unique(np.diff(bags.offsets))) == 1
 
 
 cdef bad_query(cnp.ndarray queries, number):
@@ -61,23 +58,24 @@ def score(queries, table, rows=None, *, metric="dot", bias=None, out=None):
         queries: A matrix with a query in each row, or one vector, whose result has no first axis.
         table: A `Table` or a float matrix. It is never copied or decoded whole.
         rows: The candidates; by default every row. 1-D row numbers serve all queries. Anything
-            else is a bag for each query, in a form that `embedding_bag` takes. Unless the bags
-            are a matrix, their scores come back flat, in order.
+            else is a bag for each query, in a form that `embedding_bag` takes. A 2-D array
+            gives a matrix of scores. Lists give theirs flat, in order, whatever their lengths.
+            `NO_ROW` scores -inf, or inf for "l2".
         metric: "dot", "cosine", or "l2" for the squared distance. A zero vector has cosine 0.
         bias: A value for each row of the table, which is added to its score.
         out: Where to put the result.
     """
     cdef cnp.ndarray vectors = as_reals(queries, "queries"), target = None
     cdef cnp.ndarray biases = None if bias is None else as_reals(bias, "bias")
-    cdef Bags candidates = read_rows(rows, "rows")
-    ids, offsets = candidates.indices, candidates.offsets
+    cdef Bags candidates = read_rows(rows, "rows", False)
     if out is not None:
         target = view_of_out(out, (queries, rows, bias))
-    if (target is None or target.ndim == 2) and is_matrix_in_lists(candidates):
-        ids, offsets = ids.reshape(candidates.count, offsets[1]), None
     stored = as_rows(table, "table")
     try:
-        return search.score(vectors, stored, as_metric(metric), biases, ids, offsets, target)
+        return search.score(
+            vectors, stored, as_metric(metric), biases, candidates.indices, candidates.offsets,
+            target,
+        )
     except KernelFault as fault:
         raise explain(fault, vectors, stored, candidates, None) from None
 
@@ -86,15 +84,16 @@ def top_k(queries, table, k, *, metric="dot", rows=None, exclude=None, bias=None
     """The `k` best rows for each query, exactly. Returns float32 scores and int64 rows.
 
     The scores are those of `score`, best first, and a tie goes to the lower row. No row comes
-    twice, or with a score of NaN. If fewer than `k` are left, the rest are row -1, with a score of
-    -inf, or inf for "l2".
+    twice, or with a score of NaN. If fewer than `k` are left, the rest are `NO_ROW`, with a score
+    of -inf, or inf for "l2". `rows` and `exclude` pass over `NO_ROW`.
 
     `exclude` names rows to leave out, in any form that `rows` takes, such as a sparse matrix of
-    what each user has seen. The other arguments are those of `score`.
+    what each user has seen. Here either may be a set. The other arguments are those of `score`.
     """
     cdef cnp.ndarray vectors = as_reals(queries, "queries")
     cdef cnp.ndarray biases = None if bias is None else as_reals(bias, "bias")
-    cdef Bags candidates = read_rows(rows, "rows"), excluded = read_rows(exclude, "exclude")
+    cdef Bags candidates = read_rows(rows, "rows", True)
+    cdef Bags excluded = read_rows(exclude, "exclude", True)
     stored = as_rows(table, "table")
     try:
         return search.top_k(

@@ -75,7 +75,6 @@ def test_every_way_to_prefetch(rng, tuning):
 def test_the_shape_follows_the_bags():
     two = [ONES, -ONES]
     assert pe.score(two, W, np.array([[0, 1], [2, 3]])).tolist() == [[8, 80], [-800, -8000]]
-    assert pe.score(two, W, [[0, 1], [2, 3]]).tolist() == [[8, 80], [-800, -8000]]
     assert pe.score(two, W, [[0, 1], [2, 3]], out=np.empty(4, "f4"))[2] == -800
     assert pe.score(two, W, [[1], [2, 0, 2]]).tolist() == [80, -800, -8, -800]
     assert pe.score(two, W, [[], [3]]).tolist() == [-8000]

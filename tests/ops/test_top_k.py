@@ -14,10 +14,13 @@ def listed(result):
 
 
 def test_fewer_rows_than_k():
-    assert listed(pe.top_k(ONES, W, 6)) == [[8000, 800, 80, 8, -INF, -INF], [3, 2, 1, 0, -1, -1]]
-    assert listed(pe.top_k(ONES, W[:0], 2)) == [[-INF] * 2, [-1] * 2]
-    assert listed(pe.top_k([ONES], W, 2, metric="l2", rows=[0])) == [[[0, INF]], [[0, -1]]]
-    assert listed(pe.top_k(ONES, W, 1, rows=[])) == [[-INF], [-1]]
+    assert listed(pe.top_k(ONES, W, 6)) == [
+        [8000, 800, 80, 8, -INF, -INF],
+        [3, 2, 1, 0, pe.NO_ROW, pe.NO_ROW],
+    ]
+    assert listed(pe.top_k(ONES, W[:0], 2)) == [[-INF] * 2, [pe.NO_ROW] * 2]
+    assert listed(pe.top_k([ONES], W, 2, metric="l2", rows=[0])) == [[[0, INF]], [[0, pe.NO_ROW]]]
+    assert listed(pe.top_k(ONES, W, 1, rows=[])) == [[-INF], [pe.NO_ROW]]
     assert [part.shape for part in pe.top_k(np.empty((0, 8)), W, 3)] == [(0, 3)] * 2
 
 
@@ -45,9 +48,9 @@ def test_nan_is_never_among_the_best_but_infinity_is(isa):
     table = W.copy()
     table[2, 3] = np.nan
     assert pe.top_k(ONES, table, 2)[1].tolist() == [3, 1]
-    assert pe.top_k(ONES, table, 4)[1].tolist() == [3, 1, 0, -1]
+    assert pe.top_k(ONES, table, 4)[1].tolist() == [3, 1, 0, pe.NO_ROW]
     result = pe.top_k(ONES, W, 4, bias=[INF, np.nan, -INF, 0])
-    assert listed(result) == [[INF, 8000, -INF, -INF], [0, 3, 2, -1]]
+    assert listed(result) == [[INF, 8000, -INF, -INF], [0, 3, 2, pe.NO_ROW]]
 
 
 def test_an_updated_row_has_its_new_cosine():
@@ -59,11 +62,14 @@ def test_an_updated_row_has_its_new_cosine():
 
 def test_candidates_and_exclusions():
     two = [ONES, -ONES]
-    assert pe.top_k(ONES, W, 3, rows=[1, 3, 1, 3, 3])[1].tolist() == [3, 1, -1]
+    assert pe.top_k(ONES, W, 3, rows=[1, 3, 1, 3, 3])[1].tolist() == [3, 1, pe.NO_ROW]
     assert pe.top_k(two, W, 2, exclude=[0, 3, 3])[1].tolist() == [[2, 1], [1, 2]]
     assert pe.top_k(two, W, 2, exclude=[[3], []])[1].tolist() == [[2, 1], [0, 1]]
-    assert pe.top_k(two, W, 2, rows=[[0], [2, 1, 3]], exclude=[1])[1].tolist() == [[0, -1], [2, 3]]
-    assert pe.top_k(ONES, W, 1, exclude=range(4))[1].tolist() == [-1]
+    assert pe.top_k(two, W, 2, rows=[[0], [2, 1, 3]], exclude=[1])[1].tolist() == [
+        [0, pe.NO_ROW],
+        [2, 3],
+    ]
+    assert pe.top_k(ONES, W, 1, exclude=range(4))[1].tolist() == [pe.NO_ROW]
 
 
 def test_a_sparse_matrix_excludes_what_it_stores():
@@ -139,7 +145,7 @@ def test_memory_does_not_grow_with_queries_by_rows():
         ({"k": 0}, ValueError, "k must be at least 1 .*, not 0"),
         ({"k": -1}, ValueError, "k must be at least 1 .*, not -1"),
         ({"k": 2**64}, ValueError, "k must be .* below"),
-        ({"k": 2**39}, MemoryError, "k=549755813888 is too large"),
+        ({"k": 2**39}, MemoryError, "k is too large"),
         ({"k": 2.0}, TypeError, "k must be an integer, not float"),
         ({"exclude": [1, 4]}, IndexError, r"exclude\[1\] = 4 is out of range for a table of 4"),
         ({"exclude": [[], [0, -1]]}, IndexError, r"exclude\[1\]\[1\] = -1 is out"),

@@ -77,7 +77,7 @@ def best_of(scores, k, metric, rows=None, exclude=()):
     rows = rows[~np.isnan(scores[rows])]
     rows = rows[np.argsort(scores[rows] if metric == "l2" else -scores[rows], kind="stable")][:k]
     worst = np.full(k - len(rows), np.inf if metric == "l2" else -np.inf, np.float32)
-    return np.append(scores[rows], worst), np.append(rows, np.full(len(worst), -1))
+    return np.append(scores[rows], worst), np.append(rows, np.full(len(worst), -(2**63)))
 
 
 def assert_best(result, queries, table, k, metric="dot", rows=None, exclude=None, bias=None):

@@ -93,8 +93,11 @@ void PE_VARIANT(offer_rows)(const pe_search *job, pe_query *query, const row_blo
     /* All the ties of a table of equal rows lose at once. */
     if (best->count == capacity && block->lowest > row_of(*worst))
         offered &= rows_reaching(block, keys, key_of(*worst), true);
-    for (; offered; offered &= offered - 1) {
-        const int i = __builtin_ctzll(offered);
+    /* Rising keys would each displace the one before, so they are taken from the end. */
+    const bool rises = keys->of[block->count - 1] > keys->of[0];
+    while (offered) {
+        const int i = rises ? 63 - __builtin_clzll(offered) : __builtin_ctzll(offered);
+        offered ^= 1ull << i;
         const pe_entry entry = entry_of(keys->of[i], block->numbers[i]);
         if (best->count == capacity && !beats(entry, *worst)) continue;
         if (best->num_slots && *slot_for(best, block->numbers[i]) >= 0) continue;
@@ -114,7 +117,7 @@ pe_outcome PE_VARIANT(write_best)(const pe_search *job, pe_task task) {
         merge_waiting(job, &job->prepared[i]);
         pthread_mutex_destroy(&best->lock);
         for (int64_t at = 0; at < job->k; at++) {
-            const pe_entry none = entry_of(-__builtin_inff(), -1);
+            const pe_entry none = entry_of(-__builtin_inff(), PE_NO_ROW);
             const pe_entry entry = at < best->count ? best->entries[at] : none;
             scores[at] = sign * key_of(entry), rows[at] = row_of(entry);
         }

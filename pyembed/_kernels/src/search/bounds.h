@@ -16,13 +16,16 @@
    a dozen times, so |q| * size * rounding_margin covers both. The margin times size^2 likewise
    covers the error in |x|^2, which the cosine and the distance need.
 
-   Sizes and queries far from 1 could overflow or underflow, so nothing is claimed of them. */
+   Sizes and queries far from 1 could overflow or underflow, so nothing is claimed of them. A
+   cosine does not depend on its row's size, so there the row is first brought near 1. */
 #pragma once
 
 #include "search/best.h"
 
 #define LEAST_SIZE 0x1p-40f
 #define MOST_SIZE 0x1p40f
+#define LEAST_PEAK 0x1p-110f /* below it, a row's values lose digits as subnormals */
+#define MOST_PEAK 0x1p120f
 
 enum { ROUNDED_FLOAT_CODES = 128 };
 
@@ -56,7 +59,7 @@ PE_INLINE weight_layout weight_layout_of(pe_sieve sieve, const pe_rows *table) {
 typedef struct {
     row_params params;
     ivec code_sums[SCAN_VECTORS], code_squares[SCAN_VECTORS]; /* if it needs moments */
-    row_floats squares, errors;                               /* of float rows: |x|^2 and |e| */
+    row_floats squares, errors; /* of float rows over their scale: |x|^2, |e| */
 } row_summary;
 
 /* For LANES rows: the factors of the pe_rounded fields that highest_keys pairs them with. */
@@ -72,8 +75,15 @@ PE_NOINLINE void find_terms(const pe_search *job, const row_block *block, const 
     const pe_metric metric = job->metric;
     const float *added = block->bias;
     for (int v = 0, count = vectors_in(block); v < count; v++) {
-        const vec scale = rows->params.scales.vectors[v], bias = rows->params.biases.vectors[v];
-        const vec largest = vec_fma(vec_abs(scale), vec_splat(2 * middle - 1), vec_abs(bias));
+        vec scale = rows->params.scales.vectors[v], bias = rows->params.biases.vectors[v];
+        vec largest = vec_fma(vec_abs(scale), vec_splat(2 * middle - 1), vec_abs(bias));
+        if (metric == PE_COSINE) {
+            const vec peak = vec_min(vec_splat(MOST_PEAK), vec_max(vec_splat(LEAST_PEAK), largest));
+            const vec inverse = (vec)(0x7f000000 - ((ivec)peak & 0x7f800000)); /* a power of two */
+            scale *= inverse, bias *= inverse;
+            /* A NaN where the row is not brought near 1. */
+            largest = (vec)((ivec)(largest * inverse) | (peak != largest));
+        }
         const vec size = vec_max(vec_splat(LEAST_SIZE), largest * root);
         row_terms t = {scale, bias, vec_abs(scale) * (float)middle, size * margin, {0}};
         ivec is_proved = size < MOST_SIZE;
@@ -86,7 +96,10 @@ PE_NOINLINE void find_terms(const pe_search *job, const row_block *block, const 
             squares = t.spread * t.spread +
                       centre * (2 * scale * vec_from_int((uvec)sum) + centre * (float)dim);
         }
-        if (!has_codes) squares = rows->squares.vectors[v], t.error += rows->errors.vectors[v];
+        if (!has_codes) {
+            squares = rows->squares.vectors[v] * scale * scale;
+            t.error += rows->errors.vectors[v] * scale;
+        }
         const vec doubt = size * size * margin; /* in the squares */
         if (metric != PE_DOT) {
             const vec factor = metric == PE_L2 ? vec_splat(2) : 1 / vec_sqrt(squares);

@@ -4,8 +4,9 @@
 
 /* Reading rows */
 
+typedef double doubles __attribute__((vector_size(2 * VEC_BYTES)));
+
 PE_INLINE vec vec_from_f64(chunk raw) {
-    typedef double doubles __attribute__((vector_size(2 * VEC_BYTES)));
     doubles wide = {0};
     if (raw.whole)
         memcpy(&wide, raw.from, sizeof wide);
@@ -156,10 +157,30 @@ PE_INLINE float rescaled_cosine(pe_format format, const pe_rows *table, const ro
     return vec_total(sum) / __builtin_sqrtf(vec_total(squares));
 }
 
+/* For a dot product that overflowed in float32, which it may do on the way to a finite value. */
+PE_INLINE float wide_dot(pe_format format, const pe_rows *table, const row_block *block, int i,
+                         const vec *query) {
+    const row_reader reader = reader_of(format, false, table, block);
+    const uint8_t *row = row_at(block->rows[i]);
+    const quad params = params_of(&reader, row);
+    vec values[MAX_PARTS];
+    doubles sums = {0};
+    for (int64_t number = 0; number < reader.whole_chunks + !!reader.tail_bytes; number++) {
+        read_chunk(&reader, row, params, number, number == reader.whole_chunks, values);
+        PE_UNROLL for (int p = 0; p < parts_of(format); p++) sums +=
+            __builtin_convertvector(values[p], doubles) *
+            __builtin_convertvector(*query++, doubles);
+    }
+    double total = 0;
+    for (int lane = 0; lane < LANES; lane++) total += sums[lane];
+    return total;
+}
+
 typedef struct {
     void (*sum)(pe_metric, const pe_rows *, const row_block *, const vec *, vec *, vec *);
     void (*decode)(bool, const pe_rows *, const row_block *, vec *);
     float (*rescaled_cosine)(const pe_rows *, const row_block *, int, const vec *, float);
+    float (*wide_dot)(const pe_rows *, const row_block *, int, const vec *);
 } format_loops;
 
 #define DEFINE_LOOPS(format, ...)                                                                  \
@@ -179,8 +200,13 @@ typedef struct {
     static float cosine_##format(const pe_rows *table, const row_block *block, int i,              \
                                  const vec *query, float factor) {                                 \
         return rescaled_cosine(format, table, block, i, query, factor);                            \
+    }                                                                                              \
+    static float dot_##format(const pe_rows *table, const row_block *block, int i,                 \
+                              const vec *query) {                                                  \
+        return wide_dot(format, table, block, i, query);                                           \
     }
-#define LIST_LOOPS(format, ...) [format] = {sum_##format, decode_##format, cosine_##format},
+#define LIST_LOOPS(format, ...)                                                                    \
+    [format] = {sum_##format, decode_##format, cosine_##format, dot_##format},
 
 PE_EACH_FORMAT(DEFINE_LOOPS)
 static const format_loops loops[PE_NUM_FORMATS] = {PE_EACH_FORMAT(LIST_LOOPS)};
@@ -208,7 +234,7 @@ static void find_facts(const pe_search *job, const row_block *block, vec *square
 /* The query has unit length. */
 PE_INLINE vec cosines_of(const pe_rows *table, const row_block *block, int first,
                          const pe_query *query, vec products, vec lengths) {
-    const ivec is_extreme = (lengths < 0x1p-40f) | (lengths > 0x1p60f);
+    const ivec is_extreme = (lengths < 0x1p-60f) | (lengths > 0x1p60f);
     vec cosines = (vec)((ivec)(products / lengths) & (products != 0));
     row_set extremes = lane_bits(is_extreme & (products != 0)) & first_rows(block->count - first);
     for (; unlikely(extremes); extremes &= extremes - 1) {
@@ -218,6 +244,18 @@ PE_INLINE vec cosines_of(const pe_rows *table, const row_block *block, int first
             lengths[lane] < 1 ? 0x1p100f : 0x1p-80f);
     }
     return vec_max(vec_splat(-1), vec_min(vec_splat(1), cosines));
+}
+
+PE_INLINE vec dots_of(const pe_rows *table, const row_block *block, int first,
+                      const pe_query *query, vec dots) {
+    row_set lost = lane_bits(~(vec_abs(dots) < __builtin_inff()));
+    if (!unlikely(lost)) return dots;
+    for (lost &= first_rows(block->count - first); lost; lost &= lost - 1) {
+        const int lane = __builtin_ctzll(lost);
+        dots[lane] =
+            loops[table->format].wide_dot(table, block, first + lane, (const vec *)query->values);
+    }
+    return dots;
 }
 
 static void finish_scores(const pe_search *job, const row_block *block, const row_facts *facts,
@@ -231,6 +269,7 @@ static void finish_scores(const pe_search *job, const row_block *block, const ro
         if (has_params)
             score = vec_fma(score, facts->params.scales.vectors[v],
                             facts->params.biases.vectors[v] * query_sum);
+        if (job->metric == PE_DOT) score = dots_of(&job->table, block, v * LANES, query, score);
         if (is_cosine)
             score =
                 cosines_of(&job->table, block, v * LANES, query, score, facts->lengths.vectors[v]);

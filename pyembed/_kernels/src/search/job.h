@@ -13,6 +13,8 @@ enum {
     PE_MAX_STAGED_WIDTH = 4096, /* wider rows are scored a query at a time, with no sieve */
 };
 
+#define PE_NO_ROW INT64_MIN /* fills a short result, and names nothing among row numbers */
+
 typedef enum { PE_PREPARE_QUERIES, PE_SCAN_ROWS, PE_WRITE_BEST } pe_search_stage;
 
 typedef enum { PE_DOT, PE_COSINE, PE_L2 } pe_metric;
@@ -44,6 +46,11 @@ typedef struct {
 
 PE_INLINE int64_t bag_begin(const pe_row_bags *bags, int64_t query) {
     return bags->offsets ? bags->offsets[query] : query * bags->size;
+}
+
+/* 2^63 has the same bits as PE_NO_ROW, and is merely out of range. */
+PE_INLINE bool is_no_row(const pe_row_bags *bags, int64_t number) {
+    return number == PE_NO_ROW && bags->ids.type == PE_I64;
 }
 
 /* A key and a row, as one number that is larger for the better entry. A key is a score, negated if

@@ -102,17 +102,32 @@ static inline pe_outcome search_batch(pe_search *job, pe_kernel *kernel, pe_runn
     return outcome;
 }
 
+PE_INLINE int64_t batch_size(const pe_search *job) {
+    const int64_t fitting = max64(BATCH_COLUMNS / max64(job->table.dim, 1), LEAST_BATCH);
+    const int64_t num_batches = ceil_div(job->num_queries, min64(fitting, PE_MAX_BATCH));
+    return num_batches ? ceil_div(job->num_queries, num_batches) : 0;
+}
+
+PE_INLINE int64_t capacity_of(const pe_search *job) {
+    return job->k ? min64(job->k, min64(most_candidates(job), job->table.count)) : 0;
+}
+
+/* The result, and the entries that a batch holds on the way to it. */
+static inline double top_k_bytes(const pe_search *job) {
+    return (double)job->num_queries * job->k * (sizeof(float) + sizeof(int64_t)) +
+           1.5 * batch_size(job) * capacity_of(job) * sizeof(pe_entry);
+}
+
 /* With `checks_first`, a bad query is found before any score is written. A PE_BAD_INDEX is
    among the excluded rows if the job stops at PE_PREPARE_QUERIES, and else among the candidates. */
 static inline pe_outcome run_search(pe_search *job, pe_kernel *kernel, pe_runner *run,
                                     bool checks_first) {
-    const int64_t fitting = max64(BATCH_COLUMNS / max64(job->table.dim, 1), LEAST_BATCH);
-    const int64_t num_batches = ceil_div(job->num_queries, min64(fitting, PE_MAX_BATCH));
-    const int64_t size = num_batches ? ceil_div(job->num_queries, num_batches) : 0;
+    const int64_t size = batch_size(job);
     job->sieve = choose_sieve(job);
-    job->capacity = job->k ? min64(job->k, min64(most_candidates(job), job->table.count)) : 0;
+    job->capacity = capacity_of(job);
     job->waiting_room = job->k ? 1 + job->capacity / 4 : 0;
-    for (int only_checks = checks_first && num_batches > 1; only_checks >= 0; only_checks--) {
+    for (int only_checks = checks_first && size < job->num_queries; only_checks >= 0;
+         only_checks--) {
         for (int64_t first = 0; first < job->num_queries; first += size) {
             job->batch = (span){first, min64(first + size, job->num_queries)};
             const pe_outcome outcome = search_batch(job, kernel, run, only_checks);

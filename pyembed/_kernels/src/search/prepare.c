@@ -134,6 +134,7 @@ static pe_outcome exclude_rows(const pe_search *job, int64_t first, pe_best *bes
     memset(best->excluded, -1, best->num_slots * sizeof *best->excluded);
     for (int64_t at = first; at < first + best->num_slots / 2; at++) {
         const int64_t row = int_at(&job->excluded.ids, at);
+        if (is_no_row(&job->excluded, row)) continue;
         if (row < 0 || row >= job->table.count) return (pe_outcome){PE_BAD_INDEX, at};
         *slot_for(best, row) = row;
     }

@@ -30,11 +30,8 @@ typedef struct {
     pe_query *unsieved[PE_MAX_BATCH];
 
     const pe_search *job;
-    pe_ids input;
-    pe_feature row_numbers;
-    pe_segment segments[2];
-    id_walk walk;
     prefetch_plan prefetch;
+    bool has_gaps;       /* some of `numbers` are PE_NO_ROW */
     int rest, next_rest; /* blocks to go without the sieve: now, and after it next fails */
 } scanner;
 
@@ -152,16 +149,10 @@ static void start_scanner(scanner *s, const pe_search *job) {
     const double bytes_read = (double)num_candidates(job) * max64(table->row_bytes, LINE);
     s->job = job;
     s->rest = s->next_rest = 0;
-    s->row_numbers = (pe_feature){.rows = {.count = table->count, .stride = 1}, .padding = -1};
-    s->segments[0] = (pe_segment){.feature = &s->row_numbers};
-    s->segments[1] = (pe_segment){.position = job->candidates.ids.count};
-    s->input = (pe_ids){job->candidates.ids,
-                        s->segments,
-                        1,
-                        PE_STRICT,
-                        residence_of(job->tuning, table_bytes, bytes_read),
-                        job->tuning};
-    s->prefetch = plan_prefetch(&s->input, table, table->row_bytes, false);
+    s->has_gaps = false;
+    const pe_ids input = {.residence = residence_of(job->tuning, table_bytes, bytes_read),
+                          .tuning = job->tuning};
+    s->prefetch = plan_prefetch(&input, table, table->row_bytes, false);
 }
 
 PE_INLINE row_address address_in(const pe_rows *table, int64_t row) {
@@ -211,24 +202,66 @@ static void list_rows(scanner *s, const stretch *along, int64_t position, int co
     }
 }
 
-/* Fills `rows` for `count` candidates and those that will be prefetched. */
-static pe_outcome find_rows(scanner *s, const stretch *along, int64_t position, int count,
-                            const int64_t **numbers) {
+/* Takes a private copy of `count` candidates. False if one is out of range. */
+static bool read_candidates(scanner *s, int64_t position, int count) {
+    const pe_row_bags *candidates = &s->job->candidates;
     const pe_rows table = s->job->table;
+    uint64_t outside = 0;
+    read_ints(&candidates->ids, position, count, s->numbers);
+    for (int i = 0; i < count; i++) {
+        const uint64_t number = s->numbers[i];
+        outside |= number | ((uint64_t)(table.count - 1) - number);
+        s->rows[i] = address_in(&table, number);
+    }
+    s->has_gaps = outside >> 63;
+    for (int i = 0; unlikely(s->has_gaps) && i < count; i++) {
+        if ((uint64_t)s->numbers[i] < (uint64_t)table.count) continue;
+        if (!is_no_row(candidates, s->numbers[i])) return false;
+        s->rows[i] = address_in(&table, 0); /* loops read past a block, up to a whole vector */
+    }
+    return true;
+}
+
+/* Candidates are searched out of order, so the first bad one may not be the one that was met. */
+static pe_outcome first_bad_candidate(const pe_search *job) {
+    int64_t at = 0;
+    for (; at + 1 < job->candidates.ids.count; at++) {
+        const int64_t number = int_at(&job->candidates.ids, at);
+        if ((uint64_t)number >= (uint64_t)job->table.count && !is_no_row(&job->candidates, number))
+            break;
+    }
+    return (pe_outcome){PE_BAD_INDEX, at};
+}
+
+/* Fills `rows` and `numbers` for `count` candidates and those that will be prefetched. */
+static pe_outcome find_rows(scanner *s, const stretch *along, int64_t position, int count) {
     const int wanted = count + (along->is_streamed ? 0 : PE_MAX_DISTANCE);
     const int found = min64(wanted, along->positions.end - position);
-    if (s->job->candidates.kind == PE_NO_BAG) {
+    if (s->job->candidates.kind == PE_NO_BAG)
         list_rows(s, along, position, found);
-        *numbers = s->numbers;
-    } else {
-        const pe_outcome outcome = walk_rows(&s->walk, position, count, numbers);
-        if (outcome.status) return outcome;
-        const int64_t *checked = *numbers;
-        for (int i = 0; i < found; i++) s->rows[i] = address_in(&table, checked[i]);
-    }
+    else if (!read_candidates(s, position, found))
+        return first_bad_candidate(s->job);
     const row_address last = s->rows[found - 1];
     for (int i = found; i < wanted; i++) s->rows[i] = last;
     return PE_DONE;
+}
+
+/* Cuts a block short, so that all its numbers are PE_NO_ROW, which gives true, or none is. */
+static bool cut_at_gap(row_block *block) {
+    const bool is_gap = block->numbers[0] == PE_NO_ROW;
+    int count = 1;
+    while (count < block->count && (block->numbers[count] == PE_NO_ROW) == is_gap) count++;
+    block->count = count;
+    return is_gap;
+}
+
+/* No row has the worst score of all, as at the end of a short top_k. */
+static void score_gap(const pe_search *job, span queries, const row_block *block,
+                      int64_t position) {
+    row_floats worst;
+    for (int i = 0; i < block->count; i++) worst.of[i] = key_sign(job->metric) * -__builtin_inff();
+    for (int64_t q = queries.begin; q < queries.end; q++)
+        deliver(job, job->prepared + q, block, position, &worst);
 }
 
 /* With PE_OWN_BAGS, each candidate meets only the query whose bag it is in. */
@@ -237,12 +270,10 @@ static pe_outcome search_stretch(scanner *s, span queries, stretch along) {
     const span positions = along.positions;
     row_block block = {.is_streamed = along.is_streamed, .has_room = along.has_room};
     if (!along.is_streamed) block.prefetch = s->prefetch;
-    start_walk(&s->walk, &s->input, 0, positions);
-    s->walk.cold = false; /* it would take the numbers for addresses */
     for (int64_t start = positions.begin; start < positions.end; start += BLOCK_ROWS) {
         const int count = min64(BLOCK_ROWS, positions.end - start);
-        const int64_t *numbers;
-        const pe_outcome outcome = find_rows(s, &along, start, count, &numbers);
+        const int64_t *numbers = s->numbers;
+        const pe_outcome outcome = find_rows(s, &along, start, count);
         if (outcome.status) return outcome;
         if (start == positions.begin) {
             const int first = min64(count, max64(block.prefetch.soon, block.prefetch.later));
@@ -257,6 +288,10 @@ static pe_outcome search_stretch(scanner *s, span queries, stretch along) {
                 queries.end = queries.begin + 1;
                 const int64_t end = bag_begin(&job->candidates, job->batch.begin + queries.end);
                 block.count = min64(block.count, end - start - i);
+            }
+            if (unlikely(s->has_gaps) && cut_at_gap(&block)) {
+                if (!job->k) score_gap(job, queries, &block, start + i);
+                continue;
             }
             if (job->bias.data) read_bias(&job->bias, &block, &s->bias), block.bias = s->bias.of;
             search_block(s, queries, &block, start + i);
@@ -300,8 +335,26 @@ PE_INLINE int num_stretches(int64_t num_rows, bool is_streamed) {
     return is_streamed ? min64(most, max64(num_rows / STREAMED_STRETCH_ROWS, FEW_STRETCHES)) : most;
 }
 
-/* In a table whose scores rise from row to row, every row is the best so far. Taking stretches of
-   it out of order sets a high bar early. Candidates go in order, to report the first bad one. */
+/* Where scores rise from row to row, every row is the best so far. Taking stretches out of order,
+   the last one first, sets a high bar early. `task` says which share of them to take. */
+static pe_outcome search_scattered(scanner *s, span queries, span all, pe_task task) {
+    const pe_search *job = s->job;
+    const int64_t num_rows = all.end - all.begin;
+    const bool starts_slowly = job->candidates.kind != PE_NO_BAG || streams_rows(job, queries);
+    const int worthwhile = job->k ? num_stretches(num_rows, starts_slowly) : 0;
+    const int each = max64(worthwhile / task.count, 1), count = each * task.count;
+    const int64_t step = count > 1 ? scattering_step(count) : 1;
+    for (int turn = task.index * each; turn < (task.index + 1) * each; turn++) {
+        const pe_task place = {count - 1 - turn * step % count, count, 0};
+        const span blocks = share_of(ceil_div(num_rows, SCAN_ROWS), place);
+        const span positions = {all.begin + blocks.begin * SCAN_ROWS,
+                                min64(all.begin + blocks.end * SCAN_ROWS, all.end)};
+        const pe_outcome outcome = search_rows(s, queries, positions);
+        if (outcome.status) return outcome;
+    }
+    return PE_DONE;
+}
+
 static pe_outcome search_shared_rows(scanner *s, pe_task task) {
     const pe_search *job = s->job;
     const int64_t num_rows = num_candidates(job), num_queries = job->batch.end - job->batch.begin;
@@ -310,18 +363,28 @@ static pe_outcome search_shared_rows(scanner *s, pe_task task) {
     const int row_tasks = task.count / query_tasks, row_task = task.index / query_tasks;
     if (row_task >= row_tasks) return PE_DONE;
     const span queries = share_of(num_queries, (pe_task){task.index % query_tasks, query_tasks, 0});
-    const bool scatters = job->k && job->candidates.kind == PE_NO_BAG;
-    const int worthwhile = scatters ? num_stretches(num_rows, streams_rows(job, queries)) : 0;
-    const int each = max64(worthwhile / row_tasks, 1), count = each * row_tasks;
-    const int64_t step = scatters ? scattering_step(count) : 1;
-    for (int turn = row_task * each; turn < (row_task + 1) * each; turn++) {
-        const span blocks =
-            share_of(ceil_div(num_rows, SCAN_ROWS), (pe_task){turn * step % count, count, 0});
-        const span positions = {blocks.begin * SCAN_ROWS, min64(blocks.end * SCAN_ROWS, num_rows)};
-        const pe_outcome outcome = search_rows(s, queries, positions);
+    return search_scattered(s, queries, (span){0, num_rows}, (pe_task){row_task, row_tasks, 0});
+}
+
+/* Short bags go together, so that prefetching runs from one into the next. */
+static pe_outcome search_own_rows(scanner *s, pe_task task) {
+    const pe_search *job = s->job;
+    const int64_t first = bag_begin(&job->candidates, job->batch.begin);
+    const span share = share_of(bag_begin(&job->candidates, job->batch.end) - first, task);
+    const int64_t end = first + share.end;
+    int64_t done = first + share.begin;
+    for (int64_t at = done, q = 0; job->k && at < end;) {
+        q = owner_of(job, at, q);
+        const span bag = {at, min64(bag_begin(&job->candidates, job->batch.begin + q + 1), end)};
+        at = bag.end;
+        if (num_stretches(bag.end - bag.begin, true) < 2) continue;
+        pe_outcome outcome = search_rows(s, (span){0, 1}, (span){done, bag.begin});
+        if (!outcome.status)
+            outcome = search_scattered(s, (span){q, q + 1}, bag, (pe_task){0, 1, 0});
         if (outcome.status) return outcome;
+        done = bag.end;
     }
-    return PE_DONE;
+    return search_rows(s, (span){0, 1}, (span){done, end});
 }
 
 pe_outcome PE_VARIANT(search)(const void *untyped, pe_task task) {
@@ -330,8 +393,6 @@ pe_outcome PE_VARIANT(search)(const void *untyped, pe_task task) {
     if (job->stage == PE_WRITE_BEST) return PE_VARIANT(write_best)(job, task);
     scanner *s = task.scratch;
     start_scanner(s, job);
-    if (job->candidates.kind != PE_OWN_BAGS) return search_shared_rows(s, task);
-    const int64_t first = bag_begin(&job->candidates, job->batch.begin);
-    const span mine = share_of(bag_begin(&job->candidates, job->batch.end) - first, task);
-    return search_rows(s, (span){0, 1}, (span){first + mine.begin, first + mine.end});
+    return job->candidates.kind == PE_OWN_BAGS ? search_own_rows(s, task)
+                                               : search_shared_rows(s, task);
 }

@@ -187,13 +187,11 @@ static void round_row(const pe_rows *table, const row_block *block, int i, vec *
     PE_VARIANT(decode_block)(table, &row, false, values);
     for (int v = width; v % 4; v++) values[v] = (vec){0};
     /* As integers, NaN is the largest magnitude, and so reaches the scale. */
-    ivec largest = (ivec)vec_splat(0x1p-60f);
+    ivec largest = (ivec)vec_splat(LEAST_PEAK);
     vec squares[4] = {{0}}, errors[4] = {{0}};
     for (int v = 0; v < width; v += 4) {
-        PE_UNROLL for (int j = 0; j < 4; j++) {
-            largest = ivec_max(largest, (ivec)vec_abs(values[v + j]));
-            squares[j] = vec_fma(values[v + j], values[v + j], squares[j]);
-        }
+        PE_UNROLL for (int j = 0; j < 4; j++) largest =
+            ivec_max(largest, (ivec)vec_abs(values[v + j]));
     }
     const int32_t largest_bits = -ivec_least(-largest);
     const float scale = LOAD_AS(float, &largest_bits) * (1 / (middle - 1.125f));
@@ -201,7 +199,8 @@ static void round_row(const pe_rows *table, const row_block *block, int i, vec *
     for (int v = 0; v < width; v += 4) {
         vec nearest[4];
         PE_UNROLL for (int j = 0; j < 4; j++) {
-            const vec place = vec_fma(values[v + j], inverse, vec_splat(middle));
+            const vec steps = values[v + j] * inverse, place = steps + (float)middle;
+            squares[j] = vec_fma(steps, steps, squares[j]);
             nearest[j] = (place + ROUNDER) - ROUNDER;
             errors[j] = vec_fma(place - nearest[j], place - nearest[j], errors[j]);
         }
@@ -211,7 +210,7 @@ static void round_row(const pe_rows *table, const row_block *block, int i, vec *
     summary->params.scales.of[i] = scale;
     summary->params.biases.of[i] = -middle * scale;
     summary->squares.of[i] = vec_total((squares[0] + squares[1]) + (squares[2] + squares[3]));
-    summary->errors.of[i] = scale * __builtin_sqrtf(error);
+    summary->errors.of[i] = __builtin_sqrtf(error);
 }
 
 PE_NOINLINE void fill_panel(const pe_rows *table, const row_block *block, sieve_memory *memory,
