@@ -45,7 +45,7 @@ def embedding_bag_backward(
     weight: Any,
     offsets: ArrayLike | None = None,
     *,
-    mode: str = "mean",
+    mode: str | None = None,
     per_sample_weights: Any = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,

@@ -27,7 +27,7 @@ cdef class OneTableCall:
     cdef object num_rows
 
     def __init__(
-        self, input, weight, offsets=None, *, mode="mean", per_sample_weights=None,
+        self, input, weight, offsets=None, *, mode=None, per_sample_weights=None,
         include_last_offset=False, padding_idx=None, lengths=None, mask=None, row_weights=None,
         normalize=False,
     ):

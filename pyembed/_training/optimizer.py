@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from .._batched.batch import TableBatch
 from .._batched.features import Name
 from .._inputs.arrays import FLOAT32, Array
+from .._inputs.tensors import mark_written
 from .._kernels.update import BackwardFault, Pass, Workspace
 from .._store.live import LiveTable
 from .._store.turns import changing, unchanging
@@ -17,7 +18,7 @@ from .._table.table import as_rows
 from .batch_call import BatchCall
 from .ranks import Sharded
 from .settings import STATE_NAMES, Settings, as_amount, as_count
-from .tables import choose_names, find_owners, refuse_format
+from .tables import choose_names, find_owners, refuse_format, tensors_under
 
 _LINE = 64
 
@@ -98,6 +99,7 @@ class Optimizer:
             for name in self._owners.values()
         }
         self._live = {n: t for n in self._states if isinstance(t := self._tables[n], LiveTable)}
+        self._tensors = tensors_under(self._tables[name] for name in self._owners)
         self._workspace = Workspace()
         self._in_use = [self._workspace, *(table._lock for table in self._live.values())]
 
@@ -188,14 +190,18 @@ class Optimizer:
             return self._step_together([(lookup, *arguments)])
         with changing(self._in_use):
             calls = lookup._collect_gradients(self._settings.clip, *arguments)
-            lookup._everywhere(lambda: self._prepare(calls)).take_step()
-            self._steps += 1
+            self._take(lookup._everywhere(lambda: self._prepare(calls)))
 
     def _step_together(self, calls: Iterable[Sequence[Any]]) -> None:
         """One step from several calls: each a `TableBatch` on our tables and `step`'s arguments."""
         with changing(self._in_use):
-            self._prepare(calls).take_step()
-            self._steps += 1
+            self._take(self._prepare(calls))
+
+    def _take(self, prepared: Pass) -> None:
+        for tensor in self._tensors:
+            mark_written(tensor)
+        prepared.take_step()
+        self._steps += 1
 
     def _prepare(self, given: Iterable[Sequence[Any]]) -> Pass:
         calls = [BatchCall(*call) for call in given]

@@ -1,15 +1,19 @@
 """Chooses the tables that an optimiser changes, and refuses those that it cannot."""
 
-from collections.abc import Mapping, Set
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from .._batched.features import Name
 from .._inputs.arrays import Array, as_int
+from .._inputs.tensors import is_tensor
 from .._table.formats import FORMAT_OF_DTYPE
 from .._table.table import Table
 
+_Span = tuple[int, int, Name]  # from, up to, and whose
 _OR_LEAVE_IT = "or leave it out with tables="
 
 
@@ -55,15 +59,46 @@ def _bounds(memory: Array) -> tuple[int, int]:
     return min(first, last), max(first, last) + memory[:1].nbytes
 
 
-def _overlapping(tables: Mapping[Name, Table | Array]) -> list[tuple[Name, Name]]:
+def _clusters(spans: Iterable[_Span]) -> Iterator[list[Name]]:
+    """Spans in different clusters do not meet. One that meets no other is left out."""
+    cluster, reach = list[Name](), 0
+    for low, high, name in [*sorted(spans, key=lambda span: span[0]), (math.inf, 0, "")]:
+        if low >= reach:
+            if len(cluster) > 1:
+                yield cluster
+            cluster = []
+        cluster.append(name)
+        reach = max(reach, high)
+
+
+def _columns(memories: Mapping[Name, Array]) -> Iterator[_Span]:
+    """Where each table's rows lie within a stride that they all share."""
+    period = math.gcd(*(each.strides[0] for each in memories.values() if len(each) > 1)) or 1
+    for name, memory in memories.items():
+        start = memory.ctypes.data % period
+        yield start, (end := start + memory[:1].nbytes), name
+        if end > period:
+            yield 0, end - period, name
+
+
+def _neighbours(tables: Mapping[Name, Table | Array]) -> Iterator[dict[Name, Array]]:
+    """Groups that may share memory. Column slices of one matrix span the same addresses."""
     memories = {name: _memory_of(table) for name, table in tables.items()}
-    bounds = {name: _bounds(each) for name, each in memories.items()}
-    pairs, unfinished = list[tuple[Name, Name]](), list[Name]()
-    for name in sorted(tables, key=bounds.__getitem__):
-        unfinished = [other for other in unfinished if bounds[other][1] > bounds[name][0]]
-        pairs += [(o, name) for o in unfinished if np.shares_memory(memories[o], memories[name])]
-        unfinished.append(name)
-    return pairs
+    for near in _clusters((*_bounds(each), name) for name, each in memories.items() if each.size):
+        for names in _clusters(_columns({name: memories[name] for name in near})):
+            yield {name: memories[name] for name in names}
+
+
+def tensors_under(tables: Iterable[Table | Array]) -> list[Any]:
+    """The torch tensors whose memory these tables view."""
+    tensors = []
+    for table in tables:
+        base: Any = _memory_of(table)
+        while isinstance(base, np.ndarray):
+            base = base.base
+        if is_tensor(base):
+            tensors.append(base)
+    return tensors
 
 
 def choose_names(names: list[Name], read: Set[Name], tables: Any) -> list[Name]:
@@ -90,11 +125,17 @@ def find_owners(
     for name in names:
         _refuse_unless_trainable(name, table := tables[name])
         owners[name] = firsts.setdefault(_identity(table), name)
-    in_use = {name: table for name, table in tables.items() if name in owners or name in read}
-    for first, second in _overlapping(in_use):
-        if owners.get(first) != owners.get(second):
-            raise ValueError(
-                f"tables {first!r} and {second!r} share memory, so training one would change the "
-                "other; copy one, or give both features one table with feature_table_map"
-            )
+    distinct = {  # a table that goes by many names is compared once
+        (_identity(table), owners.get(name)): name
+        for name, table in reversed(list(tables.items()))
+        if name in owners or name in read
+    }
+    for group in _neighbours({name: tables[name] for name in reversed(distinct.values())}):
+        for first, second in itertools.combinations(group, 2):
+            is_trained = first in owners or second in owners
+            if is_trained and np.shares_memory(group[first], group[second]):
+                raise ValueError(
+                    f"tables {first!r} and {second!r} share memory, so training one would change "
+                    "the other; copy one, or give both features one table with feature_table_map"
+                )
     return owners

@@ -181,6 +181,8 @@ def test_keys_too_long_are_refused():
 
 def test_table_batches():
     tables = {"a": W, "b": pe.quantize(W, "int8")}
-    lookup = pe.TableBatch(tables, feature_table_map=["a", "b", "a"], pooling="mean")
+    lookup = pe.TableBatch(
+        tables, feature_table_map=["a", "b", "a"], pooling="mean", on_missing="prune"
+    )
     call = np.ones((1, 24)), [1, -1, 2, 1], [0, 2, 3, 4], [2, 3, 4, 5]
     assert batch_weights_gradient(lookup, *call).tolist() == [40, 0, 800, 80]

@@ -92,7 +92,9 @@ def test_against_the_oracle(isa, rng, method, fmt):
     options = {"eps": 1e-2, "betas": (0.8, 0.9), "weight_decay": 0.25}
     options |= {"weight_decay_mode": "l2"} if fmt == "bf16" else {}
     tables = [rng.standard_normal((30, dim)).astype(FLOAT_DTYPES[fmt]) for dim in dims]
-    lookup = pe.TableBatch(tables, feature_table_map=feature_tables, pooling=poolings)
+    lookup = pe.TableBatch(
+        tables, feature_table_map=feature_tables, pooling=poolings, on_missing="prune"
+    )
     optimizer = pe.Optimizer(lookup, method, 0.1, stochastic_rounding=False, **options)
     models = [Model(table, method, 0.1, **options) for table in tables]
     unit = {"fp32": 1e-5, "fp16": 2**-11, "bf16": 2**-8}[fmt] * 1.01
@@ -150,7 +152,9 @@ def test_ids_reach_the_rows_that_the_lookup_read():
         ({"padding_idx": 2}, [2, 1], [1, 4, 100, 1000]),
     ]:
         for call in (ids, [0, len(ids)]), ({0: [ids]},):
-            table, optimizer = start("sgd", batch={"pooling": "mean", **batch})
+            table, optimizer = start(
+                "sgd", batch={"pooling": "mean", "on_missing": "prune", **batch}
+            )
             optimizer.step(columns_of([6]), *call)
             assert table[:, 0].tolist() == rows
             assert (optimizer.lookup.bad_index_count, optimizer.lookup.missing_counts) == (

@@ -39,7 +39,9 @@ def test_step(seed, bends, isa, out):
     method, poolings = METHODS[seed % 4], list(rng.choice(["sum", "mean", "max"], 3))
     tables = [rng.standard_normal((9, rng.integers(1, 70)), "f4") for _ in range(2)]
     models = [Model(table, method, 0.5, eps=0.1) for table in tables]
-    lookup = pe.TableBatch(tables, feature_table_map=[0, 1, 0], pooling=poolings)
+    lookup = pe.TableBatch(
+        tables, feature_table_map=[0, 1, 0], pooling=poolings, on_missing="prune"
+    )
     optimizer, batch = pe.Optimizer(lookup, method, 0.5, eps=0.1), rng.integers(0, 4)
     ids, offsets = make_bags(rng, 10, rng.integers(0, 6, 3 * batch))
     given = {"grad_output": rng.standard_normal((batch, lookup.columns[-1].stop))}

@@ -1,8 +1,6 @@
 /* Runs the kernels of a backward pass in turn, once plan.h has laid it out. */
 #pragma once
 
-#include <float.h>
-
 #include "runtime/kernels.h"
 #include "update/plan.h"
 
@@ -190,9 +188,7 @@ static inline pe_outcome check_sums(const pe_backward *job, pe_runner on, int64_
         one.targets += *failed;
         one.num_targets = 1;
         one.rule.method = PE_CHECK;
-        one.limit = job->rule.method == PE_SGD ? FLT_MAX : 0x1p63f;
-        if (job->rule.method == PE_ROWWISE_ADAGRAD)
-            one.limit /= sqrtf(max64(one.targets->rows.dim, 1));
+        one.limit = gradient_limit(job->rule.method, one.targets->rows.dim);
         if (2 * largest * num_ids < one.limit) continue;
         const pe_outcome outcome = update_rows(&one, on);
         if (outcome.status) return outcome;

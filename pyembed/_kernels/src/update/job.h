@@ -9,6 +9,8 @@
    number of threads never changes a bit. plan.h and backward.h run them. */
 #pragma once
 
+#include <float.h>
+
 #include "lookup/job.h"
 
 enum {
@@ -80,6 +82,12 @@ typedef enum {
     PE_EMIT,
     PE_CHECK, /* only finds a row whose gradient is too large */
 } pe_method;
+
+/* The most that a value of a row's gradient may be, for its squares to stay finite. */
+PE_INLINE float gradient_limit(pe_method method, int64_t dim) {
+    if (method == PE_ROWWISE_ADAGRAD) return 0x1p63f / __builtin_sqrtf(max64(dim, 1));
+    return method == PE_SGD ? FLT_MAX : 0x1p63f;
+}
 
 typedef struct {
     pe_method method;

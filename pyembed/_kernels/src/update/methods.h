@@ -1,6 +1,8 @@
 /* The optimisers' arithmetic on one row, from one body for every method and format. */
 #pragma once
 
+#include <float.h>
+
 #include "simd/vec.h"
 #include "update/job.h"
 #include "update/rounding.h"
@@ -28,6 +30,15 @@ PE_INLINE int matrices_of(pe_method method) {
     return method == PE_ADAM ? 2 : method == PE_ADAGRAD ? 1 : 0;
 }
 
+PE_INLINE float largest_of(pe_format format) {
+    return format == PE_ROW_F16 ? 65504.0f : format == PE_ROW_BF16 ? 0x1.fep127f : FLT_MAX;
+}
+
+/* A NaN stays one. */
+PE_INLINE vec saturate(vec values, float limit) {
+    return vec_max(vec_splat(-limit), vec_min(vec_splat(limit), values));
+}
+
 PE_INLINE vec gradient_at(const scaled_gradient *gradient, columns c) {
     return load_columns(PE_ROW_F32, gradient->values, c) * gradient->factor;
 }
@@ -44,7 +55,8 @@ PE_INLINE vec update_mean(float *means, columns c, vec value, float forget) {
 PE_INLINE void update_columns(update_kind kind, const pe_rule *rule, row_update *row, columns c) {
     vec direction = gradient_at(&row->gradient, c);
     if (kind.method == PE_ADAGRAD) {
-        const vec sum = vec_fma(direction, direction, load_columns(PE_ROW_F32, row->state[0], c));
+        const vec old = load_columns(PE_ROW_F32, row->state[0], c);
+        const vec sum = vec_min(vec_splat(FLT_MAX), vec_fma(direction, direction, old));
         store_columns(PE_ROW_F32, row->state[0], c, sum);
         direction /= vec_sqrt(sum) + rule->eps;
     }
@@ -53,8 +65,10 @@ PE_INLINE void update_columns(update_kind kind, const pe_rule *rule, row_update 
         direction = update_mean(row->state[0], c, direction, rule->forget[0]) /
                     (vec_sqrt(square) + rule->eps);
     }
-    const vec kept = load_columns(kind.format, row->values, c) * rule->keep;
+    vec kept = load_columns(kind.format, row->values, c) * rule->keep;
+    if (!HAS_FMA) kept = saturate(kept, FLT_MAX); /* or two infinities could meet */
     vec values = vec_fma(direction, vec_splat(-row->gradient.rate), kept);
+    values = saturate(values, largest_of(kind.format));
     if (kind.stochastic)
         values = round_stochastically(kind.format, values, next_noise(&row->counters));
     store_columns(kind.format, row->values, c, values);
@@ -85,7 +99,8 @@ PE_INLINE scaled_gradient with_rate(update_kind kind, const pe_rule *rule, const
     scaled_gradient gradient = {source.gradient, source.factor, rule->rate};
     if (kind.method != PE_ROWWISE_ADAGRAD) return gradient;
     const int64_t dim = target->rows.dim;
-    const float sum = target->state[0][number] += sum_of_squares(&gradient, dim) * (1.0f / dim);
+    const float grown = target->state[0][number] + sum_of_squares(&gradient, dim) * (1.0f / dim);
+    const float sum = target->state[0][number] = grown > FLT_MAX ? FLT_MAX : grown;
     gradient.rate /= __builtin_sqrtf(sum) + rule->eps;
     return gradient;
 }
@@ -109,17 +124,19 @@ PE_INLINE void update_row(update_kind kind, const pe_rule *rule, const pe_target
     if (dim & (LANES - 1)) update_columns(kind, rule, &row, last_columns(dim));
 }
 
-PE_INLINE void add_scaled_columns(pe_format format, const uint8_t *row, float factor, float *sums,
-                                  columns c) {
+PE_INLINE void add_scaled_columns(pe_format format, const uint8_t *row, float factor, float limit,
+                                  float *sums, columns c) {
     const vec values = load_columns(format, row, c);
-    vec_store(sums + c.first, vec_fma(values, vec_splat(factor), vec_load(sums + c.first)));
+    vec_store(sums + c.first,
+              saturate(vec_fma(values, vec_splat(factor), vec_load(sums + c.first)), limit));
 }
 
-/* `sums` has room for whole vectors. */
+/* `sums` has room for whole vectors. They stay within `limit`, as the gradients were. */
 PE_INLINE void add_scaled_row(pe_format format, const pe_rows *table, int64_t number, float factor,
-                              float *sums) {
+                              float limit, float *sums) {
     const uint8_t *row = table->data + number * table->stride;
     for (int64_t c = 0; c < in_whole_vectors(table->dim); c += LANES)
-        add_scaled_columns(format, row, factor, sums, whole_columns(c));
-    if (table->dim % LANES) add_scaled_columns(format, row, factor, sums, last_columns(table->dim));
+        add_scaled_columns(format, row, factor, limit, sums, whole_columns(c));
+    if (table->dim % LANES)
+        add_scaled_columns(format, row, factor, limit, sums, last_columns(table->dim));
 }

@@ -25,7 +25,7 @@ PE_INLINE vec drop_bits(vec values, uvec noise, int bits) {
     return (vec)(((uvec)values + (noise >> (32 - bits))) & ~0u << bits);
 }
 
-/* To a float32 that fp16 or bf16 holds exactly, unless it is past their range. */
+/* To a float32 that fp16 or bf16 holds exactly, from a value within their range. */
 PE_INLINE vec round_stochastically(pe_format format, vec values, uvec noise) {
     if (format == PE_ROW_BF16) return drop_bits(values, noise, 16);
     /* Subnormal halves are spaced like the smallest normal ones, so they are rounded there. */

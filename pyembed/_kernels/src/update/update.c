@@ -73,7 +73,8 @@ PE_INLINE void update_window(update_kind kind, const window *shared) {
                 float *sum = w.sums + (i & 1) * padded_columns(dim);
                 sum_sources(&shared->summer, w.keys + w.firsts[i], num_keys, sum);
                 if (rule.l2 != 0)
-                    add_scaled_row(kind.format, &target.rows, w.rows[i], rule.l2, sum);
+                    add_scaled_row(kind.format, &target.rows, w.rows[i], rule.l2,
+                                   gradient_limit(kind.method, dim), sum);
                 source = (pe_source){sum, 1, 0};
             }
             next = with_rate(kind, &rule, &target, w.rows[i], source);
