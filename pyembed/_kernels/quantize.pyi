@@ -4,4 +4,6 @@ from numpy.typing import NDArray
 
 from .buffers import Rows
 
-def encode(matrix: NDArray[Any], target: Rows, least_squares: bool) -> None: ...
+def encode(
+    matrix: NDArray[Any], target: Rows, method: str, measures: bool = False
+) -> tuple[float, float] | None: ...

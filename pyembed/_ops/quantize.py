@@ -3,11 +3,9 @@
 from numpy.typing import ArrayLike
 
 from .._inputs.arrays import as_array, as_choice, is_float
-from .._table.encoding import quantize_rows
-from .._table.formats import row_format
+from .._table.encoding import quantize_fitted_fp8, quantize_rows
+from .._table.formats import METHODS, USUAL_BIAS, row_format
 from .._table.table import Table
-
-METHODS = ("minmax", "mse")
 
 
 def quantize(
@@ -15,9 +13,9 @@ def quantize(
     format: str,
     *,
     layout: str = "torch",
-    method: str = "minmax",
+    method: str = "auto",
     exponent_bits: int = 4,
-    exponent_bias: int = 7,
+    exponent_bias: int | None = None,
 ) -> Table:
     """Store a float matrix as a `Table`, row by row.
 
@@ -26,18 +24,23 @@ def quantize(
             decoded a few rows at a time, never whole.
         format: "fp32", "fp16", "bf16", "fp8", "int8", "int4" or "int2".
         layout: "torch" puts each row's scale and bias last, "tbe" first.
-        method: "minmax" gives the bytes that PyTorch and FBGEMM give. "mse" searches for the
-            scale and bias with the least error; it changes nothing for the float formats.
+        method: How an integer row gets its scale and bias. "minmax" gives the bytes that PyTorch
+            and FBGEMM give. "mse" searches for the least error. "auto" is "mse" at 2 bits, and
+            otherwise "minmax" but for the rows that it would ruin. The table remembers it.
         exponent_bits: For fp8.
-        exponent_bias: For fp8.
+        exponent_bias: For fp8. By default it is 7, unless the values are too small or too large
+            for that, and then it is chosen from them.
 
     Raises:
         ValueError: A row holds NaN, an infinity or values too large for the format.
     """
-    kind = row_format(format, layout, exponent_bits, exponent_bias)
+    bias = USUAL_BIAS if exponent_bias is None else exponent_bias
+    kind = row_format(format, layout, exponent_bits, bias)
     method = as_choice(method, "method", METHODS)
+    fits_bias = kind.name == "fp8" and exponent_bias is None
+    encode = quantize_fitted_fp8 if fits_bias else quantize_rows
     if isinstance(matrix, Table):
-        return quantize_rows(matrix, kind, method)
+        return encode(matrix, kind, method)
     values = as_array(matrix, "matrix")
     is_written_out = isinstance(matrix, list | tuple) and values.dtype.kind in "iu"
     if not is_float(values.dtype) and not is_written_out:
@@ -46,4 +49,4 @@ def quantize(
         )
     if values.ndim != 2 or not values.shape[1]:
         raise ValueError(f"matrix must have 2 dimensions and a column, not shape {values.shape}")
-    return quantize_rows(values, kind, method)
+    return encode(values, kind, method)

@@ -11,7 +11,7 @@ from .._inputs.errors import explain
 from .._kernels.buffers import Rows, contiguous
 from .._kernels.live import LiveRows, RowLock, update_rows
 from .._kernels.runtime import KernelFault
-from .._table.encoding import quantize_rows
+from .._table.encoding import encode_like
 from .._table.formats import FORMAT_OF_DTYPE
 from .._table.table import Table, as_table, row_numbers
 from .mapping import private_copy
@@ -54,6 +54,7 @@ class LiveTable(Table):
             raise TypeError("this LiveTable has its rows; make another")
         source = _as_source(table)
         self._format, self._dim, self._anchor = source._format, source._dim, None
+        self._method = source._method
         self._lock = RowLock()
         with source._unchanging():
             packed = source.packed
@@ -82,14 +83,7 @@ class LiveTable(Table):
                 )
             is_ours = np.may_share_memory(values.packed, self._room)
             return _snapshot(values) if is_ours or isinstance(values._rows, LiveRows) else values
-        matrix = as_array(values, "values")
-        if not is_float(matrix.dtype) and matrix.dtype.kind not in "iu":
-            raise TypeError(f"values must be a Table or hold floats, not {matrix.dtype}")
-        if matrix.shape == (0,):
-            matrix = matrix.reshape(0, self._dim)
-        if matrix.ndim not in (1, 2) or matrix.shape[-1] != self._dim:
-            raise ValueError(f"values has shape {matrix.shape}, but a row has {self._dim} columns")
-        return quantize_rows(np.atleast_2d(matrix), self._format, "minmax", name="values")
+        return encode_like(self, values)
 
     def update(self, rows: ArrayLike, values: Table | ArrayLike) -> None:
         """Replace rows. A row that is named twice gets the later value. An error changes nothing.
@@ -139,7 +133,7 @@ class LiveTable(Table):
 
 def _snapshot(table: Table) -> Table:
     with table._unchanging():
-        return Table._wrap(table.packed.copy(), table._format, table._dim)
+        return table._like(table.packed.copy())
 
 
 class _LiveSlice(Table):
@@ -149,7 +143,7 @@ class _LiveSlice(Table):
 
     def __init__(self, whole: LiveTable, rows: range) -> None:
         self._format, self._dim, self._anchor = whole._format, whole._dim, None
-        self._whole, self._range = whole, rows
+        self._whole, self._range, self._method = whole, rows, whole._method
         self._whole_rows: LiveRows | None = None
         self._live_rows()
 

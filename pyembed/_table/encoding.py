@@ -1,8 +1,12 @@
 """Encodes rows in a stored format, and says why one cannot be."""
 
+import math
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 
-from .._inputs.arrays import FLOAT32, UINT8, Array
+from .._inputs.arrays import FLOAT32, UINT8, Array, as_array, is_float
 from .._kernels.buffers import allocate, contiguous
 from .._kernels.quantize import encode
 from .._kernels.runtime import KernelFault
@@ -18,6 +22,8 @@ def _why_unstorable(row: Array, format: RowFormat) -> str:
         return f"it holds {values[column]} in column {column}"
     if format.params_bytes:
         limit = f"the float{4 * format.params_bytes} scale and bias of {format.name}"
+    elif format.name == "fp8":
+        limit = f"fp8 with exponent_bias={format.exponent_bias}"
     else:
         limit = format.name
     return f"its values, from {values.min():g} to {values.max():g}, are too large for {limit}"
@@ -31,12 +37,12 @@ def _is_read_in_place(matrix: Array) -> bool:
     )
 
 
-def quantize_rows(
-    matrix: Array | Table, format: RowFormat, method: str, first_row: int = 0, name: str = "matrix"
-) -> Table:
-    """`first_row` numbers the rows in errors, when `matrix` is a part of a larger one."""
+def _encode(
+    matrix: Array | Table, format: RowFormat, method: str, first_row: int, name: str, measures: bool
+) -> tuple[Table, list[float]]:
+    """With `measures`, the list spans the largest magnitudes of the rows that are not all 0."""
     count, dim = matrix.shape
-    packed = allocate((count, format.row_bytes(dim)), UINT8)
+    packed, peaks = allocate((count, format.row_bytes(dim)), UINT8), list[float]()
     in_place = not isinstance(matrix, Table) and _is_read_in_place(matrix)
     step = max(1, count if in_place else _VALUES_PER_STEP // dim)
     for start in range(0, count, step):
@@ -45,9 +51,69 @@ def quantize_rows(
         with np.errstate(over="ignore", invalid="ignore"):  # the kernel finds such rows
             floats = values if in_place else contiguous(values, FLOAT32)
         try:
-            encode(floats, format.describe(packed[start : start + step], dim), method == "mse")
+            target = format.describe(packed[start : start + step], dim)
+            peaks += encode(floats, target, method, measures) or ()
         except KernelFault as fault:
             row = first_row + start + fault.position
             cause = _why_unstorable(values[fault.position], format)
             raise ValueError(f"row {row} of {name} cannot be stored: {cause}") from None
-    return Table._wrap(packed, format, dim)
+    return Table._wrap(packed, format, dim, method=method), peaks
+
+
+def quantize_rows(
+    matrix: Array | Table, format: RowFormat, method: str, first_row: int = 0, name: str = "matrix"
+) -> Table:
+    """`first_row` numbers the rows in errors, when `matrix` is a part of a larger one."""
+    return _encode(matrix, format, method, first_row, name, False)[0]
+
+
+def _greatest_bias(format: RowFormat, value: float) -> int:
+    """With a greater exponent bias, `value` would round to more than fp8 holds."""
+    fraction, exponent = math.frexp(value)
+    rounds_up = fraction >= 1 - 2.0 ** (format.exponent_bits - 9)
+    return (1 << format.exponent_bits) - exponent - rounds_up
+
+
+def _with_bias_for(format: RowFormat, peaks: list[float]) -> RowFormat:
+    """The format's bias stays if it serves: the usual one is the peers', and is read fastest."""
+    if not peaks:
+        return format
+    most = _greatest_bias(format, max(peaks))
+    least = 4 - math.frexp(min(peaks))[1]  # the faintest row peaks two octaves above subnormals
+    if least <= format.exponent_bias <= most:
+        return format
+    bias, allowed = min((least + most) // 2, most), format.allowed_biases
+    return format._replace(exponent_bias=min(max(bias, allowed[0]), allowed[-1]))
+
+
+def fit_exponent_bias(format: RowFormat, blocks: Iterable[Array | Table]) -> RowFormat:
+    """`format` with the bias that suits the rows in `blocks`. They are read only for fp8."""
+    peaks, first_row = list[float](), 0
+    for block in blocks if format.name == "fp8" else ():
+        peaks += _encode(block, format, "auto", first_row, "matrix", True)[1]
+        first_row += len(block)
+    return _with_bias_for(format, peaks)
+
+
+def quantize_fitted_fp8(matrix: Array | Table, format: RowFormat, method: str) -> Table:
+    """With the bias that `fit_exponent_bias` gives, in one pass if that is the format's own."""
+    table, peaks = _encode(matrix, format, method, 0, "matrix", True)
+    fitted = _with_bias_for(format, peaks)
+    if not peaks or (
+        fitted == format and _greatest_bias(format, max(peaks)) >= format.exponent_bias
+    ):
+        return table
+    del table
+    return quantize_rows(matrix, fitted, method)
+
+
+def encode_like(table: Table, values: Any, name: str = "values") -> Table:
+    """Encodes one row, or a matrix of them, just as the rows of `table` were."""
+    matrix, dim = as_array(values, name), table._dim
+    if not is_float(matrix.dtype) and matrix.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be a Table or hold floats, not {matrix.dtype}")
+    if matrix.shape == (0,):
+        matrix = matrix.reshape(0, dim)
+    if matrix.ndim not in (1, 2) or matrix.shape[-1] != dim:
+        raise ValueError(f"{name} has shape {matrix.shape}, but a row has {dim} columns")
+    return quantize_rows(np.atleast_2d(matrix), table._format, table._method, name=name)

@@ -7,8 +7,10 @@ from .._kernels.buffers import Rows, format_sizes
 
 FORMATS = ("fp32", "fp16", "bf16", "fp8", "int8", "int4", "int2")
 LAYOUTS = ("torch", "tbe")
+METHODS = ("auto", "minmax", "mse")
 FORMAT_OF_DTYPE = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_DEFAULT_EXPONENT = (4, 7)
+USUAL_BIAS = 7
+_DEFAULT_EXPONENT = (4, USUAL_BIAS)
 
 
 class RowFormat(NamedTuple):
@@ -29,6 +31,11 @@ class RowFormat(NamedTuple):
     def params_bytes(self) -> int:
         """The size of a row's scale and bias together."""
         return format_sizes(self._kernel_format)[1]
+
+    @property
+    def allowed_biases(self) -> range:
+        """With these, every fp8 code is a normal float32 with room to spare."""
+        return range(max(0, 2**self.exponent_bits - 126), 120)
 
     def row_bytes(self, dim: int) -> int:
         return (dim * self.bits + 7) // 8 + self.params_bytes
@@ -58,8 +65,7 @@ def row_format(format: Any, layout: Any, exponent_bits: Any, exponent_bias: Any)
         raise ValueError(f"exponent_bits and exponent_bias apply to 'fp8', not to {name!r}")
     if not 1 <= bits <= 7:
         raise ValueError(f"exponent_bits must be from 1 to 7, not {bits}")
-    # Within these limits every code is a normal float32 with room to spare.
-    lowest = max(0, 2**bits - 126)
-    if not lowest <= bias <= 119:
-        raise ValueError(f"exponent_bias must be from {lowest} to 119, not {bias}")
-    return RowFormat(name, as_choice(layout, "layout", LAYOUTS), bits, bias)
+    kind = RowFormat(name, as_choice(layout, "layout", LAYOUTS), bits, bias)
+    if bias not in (allowed := kind.allowed_biases):
+        raise ValueError(f"exponent_bias must be from {allowed[0]} to {allowed[-1]}, not {bias}")
+    return kind

@@ -6,25 +6,27 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._inputs.arrays import FLOAT32, UINT8, Array, DType, as_array, as_int, as_integers
+from .._inputs.arrays import FLOAT32, UINT8, Array, DType, as_array, as_choice, as_int, as_integers
 from .._inputs.errors import Indices, explain
 from .._inputs.tensors import Anchor, is_tensor
 from .._kernels import bag
 from .._kernels.buffers import Rows, allocate
 from .._kernels.runtime import KernelFault
-from .formats import FORMAT_OF_DTYPE, RowFormat, row_format
+from .formats import FORMAT_OF_DTYPE, METHODS, RowFormat, row_format
 
 _ROWS_PER_STEP = 1 << 16
+_LEAST_ALIGNMENT = 4  # to which anyone pads rows
 _Kind = TypeVar("_Kind", bound="Table")
 
 
 class Table:
     """An embedding table in a stored format. `quantize`, `load` and `from_packed` make one."""
 
-    __slots__ = ("__weakref__", "_anchor", "_dim", "_format", "_rows")
+    __slots__ = ("__weakref__", "_anchor", "_dim", "_format", "_method", "_rows")
     _anchor: Anchor | None  # if the rows are a tensor's
     _dim: int
     _format: RowFormat
+    _method: str
     _rows: Rows
 
     def __init__(self) -> None:
@@ -32,13 +34,22 @@ class Table:
 
     @classmethod
     def _wrap(
-        cls: type[_Kind], packed: Array, format: RowFormat, dim: int, anchor: Anchor | None = None
+        cls: type[_Kind],
+        packed: Array,
+        format: RowFormat,
+        dim: int,
+        anchor: Anchor | None = None,
+        method: str = "auto",
     ) -> _Kind:
         table = object.__new__(cls)
         # A view of our own, so that reshaping the caller's array does not reach it.
         table._rows = format.describe(packed.view(), dim)
-        table._format, table._dim, table._anchor = format, dim, anchor
+        table._format, table._dim, table._anchor, table._method = format, dim, anchor, method
         return table
+
+    def _like(self, packed: Array, anchor: Anchor | None = None) -> "Table":
+        """Other rows of our kind."""
+        return Table._wrap(packed, self._format, self._dim, anchor, self._method)
 
     def _live_rows(self) -> Rows:
         if self._anchor is not None:
@@ -56,13 +67,15 @@ class Table:
         *,
         dim: int | None = None,
         layout: str = "torch",
+        method: str = "auto",
         exponent_bits: int = 4,
         exponent_bias: int = 7,
     ) -> "Table":
         """Wrap a uint8 matrix of stored rows, without a copy.
 
         `layout` is "torch" (scale and bias last) or "tbe" (first). `dim` defaults to all that a
-        row can hold, so give it for padded "tbe" rows and when the last byte is partly used.
+        row can hold. Give it when the last byte is partly used, and for "tbe" rows, which may end
+        in padding. `method` is how rows that are written later will be encoded.
         """
         kind = row_format(format, layout, exponent_bits, exponent_bias)
         packed = as_array(rows, "rows")
@@ -73,9 +86,14 @@ class Table:
         if packed.ndim != 2:
             raise ValueError(f"rows must have 2 dimensions, not shape {packed.shape}")
         stored = packed.shape[1]
+        if dim is None and kind.layout == "tbe" and stored % _LEAST_ALIGNMENT == 0:
+            raise ValueError(
+                f'dim is required: in the "tbe" layout, rows of {stored} bytes may end in padding'
+            )
         width = max(kind.widest_dim(stored), 1) if dim is None else as_int(dim, "dim")
         kind.check_row_bytes(stored, width, may_be_padded=dim is not None)
-        return Table._wrap(packed, kind, width, Anchor(rows, "rows") if is_tensor(rows) else None)
+        anchor = Anchor(rows, "rows") if is_tensor(rows) else None
+        return Table._wrap(packed, kind, width, anchor, as_choice(method, "method", METHODS))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -89,6 +107,11 @@ class Table:
     @property
     def layout(self) -> str:
         return self._format.layout
+
+    @property
+    def method(self) -> str:
+        """How `quantize` encoded the rows, and how an update encodes new ones."""
+        return self._method
 
     @property
     def exponent_bits(self) -> int:
@@ -121,12 +144,11 @@ class Table:
         ids = as_integers(indices, "indices", IndexError)
         if ids.ndim != 1:
             raise ValueError(f"indices must have 1 dimension, not shape {ids.shape}")
-        packed = read_rows(ids, "indices", self._live_rows(), UINT8, None)
-        return Table._wrap(packed, self._format, self._dim)
+        return self._like(read_rows(ids, "indices", self._live_rows(), UINT8, None))
 
     def __getitem__(self, rows: slice) -> "Table":
         """A view of a slice of the rows."""
-        return Table._wrap(self.packed[self._as_slice(rows)], self._format, self._dim, self._anchor)
+        return self._like(self.packed[self._as_slice(rows)], self._anchor)
 
     @staticmethod
     def _as_slice(rows: Any) -> slice:
@@ -142,20 +164,31 @@ class Table:
     def __len__(self) -> int:
         return len(self._rows.array)
 
-    def __array__(self, *args: Any, **options: Any) -> Array:
-        raise TypeError("a Table is not an array; use its dequantize() or packed")
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a Table's values are decoded into a copy; `packed` is a view")
+        return np.asarray(self.dequantize(), dtype)
 
     def __repr__(self) -> str:
         name = "Table" if type(self).__name__.startswith("_") else type(self).__name__
         return f"{name}(shape={self.shape}, format={self.format!r}, layout={self.layout!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table._restore, (self.packed, self._dim, *self._format)
+        return Table._restore, (self.packed, self._dim, *self._format, self._method)
 
     @classmethod
-    def _restore(cls, packed: Array, dim: int, *format: Any) -> "Table":
+    def _restore(
+        cls,
+        packed: Array,
+        dim: int,
+        name: str,
+        layout: str,
+        bits: int,
+        bias: int,
+        method: str = "auto",
+    ) -> "Table":
         # Stored pickles name this method and give these arguments.
-        return Table._wrap(packed, row_format(*format), dim)
+        return Table._wrap(packed, row_format(name, layout, bits, bias), dim, method=method)
 
 
 def as_table(table: Any, name: str) -> Table:

@@ -13,7 +13,6 @@ from .._files.replacing import saving_to
 from .._files.saving import BYTES_PER_STEP, UNSUMMED, Streamed
 from .._inputs.arrays import Array
 from .._interchange import Matrix
-from .._ops.quantize import METHODS
 from .._table.encoding import quantize_rows
 from .._table.formats import RowFormat
 from .._table.table import Table
@@ -48,7 +47,9 @@ def _squared_error(table: Table, values: Array) -> float:
 def _errors_by_method(values: Array, format: RowFormat, rows_so_far: int) -> Array:
     """Estimates the squared errors under minmax and mse, from fewer rows as the table goes on."""
     sample = values[:: max(1, rows_so_far // _SAMPLED_ROWS)]
-    errors = [_squared_error(quantize_rows(sample, format, each), sample) for each in METHODS]
+    errors = [
+        _squared_error(quantize_rows(sample, format, each), sample) for each in ("minmax", "mse")
+    ]
     return np.multiply(errors, len(values) / len(sample))
 
 

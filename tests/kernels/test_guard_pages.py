@@ -115,8 +115,8 @@ def test_quantisers(isa, rng, fmt, layout):
         matrix = rng.standard_normal((2, dim)).astype(["f4", "f2", BF16][dim % 3])
         expected = reference.encode(matrix, fmt, layout)
         for source, target in guarded(matrix, dirty(expected.shape, "u1")):
-            assert encode(source, kind.describe(target, dim), True) is None
-            assert encode(source, kind.describe(target, dim), False) is None
+            assert encode(source, kind.describe(target, dim), "mse") is None
+            assert encode(source, kind.describe(target, dim), "minmax") is None
             assert_array_equal(target, expected)
 
 

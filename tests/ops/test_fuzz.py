@@ -3,6 +3,8 @@
 FUZZ_EXAMPLES sets the number of cases for each test.
 """
 
+import functools
+
 import numpy as np
 import pytest
 import reference
@@ -111,7 +113,8 @@ def test_quantize_and_from_packed(seed, bends, isa, out):
     rng = np.random.default_rng(seed)
     fmt, layout = KINDS[rng.integers(len(KINDS))]
     matrix = rng.standard_normal((3, rng.integers(1, 40)), "f4")
-    table, a = attempt(pe.quantize, {"matrix": matrix, "format": fmt, "layout": layout}, bends, isa)
+    as_peers = functools.partial(pe.quantize, method="minmax", exponent_bias=7)
+    table, a = attempt(as_peers, {"matrix": matrix, "format": fmt, "layout": layout}, bends, isa)
     if table is not None:
         assert_array_equal(
             table.packed, reference.encode(np.array(a["matrix"], order="C"), fmt, layout)

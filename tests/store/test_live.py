@@ -67,7 +67,8 @@ def assert_whole_sums(scores):
 @pytest.mark.parametrize(("fmt", "layout"), KINDS)
 def test_any_series_of_changes_gives_the_oracles_bytes(isa, rng, fmt, layout):
     dim = int(rng.integers(1, 70))
-    source = make_table(rng, fmt, dim, layout, rows=20)
+    packed = make_table(rng, fmt, dim, layout, rows=20).packed
+    source = pe.Table.from_packed(packed, fmt, dim=dim, layout=layout, method="minmax")
     original, expected, live = source.packed.copy(), source.packed.copy(), pe.LiveTable(source)
     for _ in range(12):
         values = rng.standard_normal((rng.integers(0, 40), dim), "f4")

@@ -14,7 +14,7 @@ import pyembed as pe
 def test_minmax_gives_the_defined_bytes(isa, rng, fmt, layout):
     for dim in [*range(1, 67), 127, 384, 4099]:
         matrix = awkward_rows(rng, dim, 1.5 if fmt == "fp8" else 3)
-        table = pe.quantize(matrix, fmt, layout=layout)
+        table = pe.quantize(matrix, fmt, layout=layout, method="minmax", exponent_bias=7)
         np.testing.assert_array_equal(table.packed, reference.encode(matrix, fmt, layout))
         assert (table.shape, table.format, table.layout) == (matrix.shape, fmt, layout)
 
@@ -30,7 +30,7 @@ def test_minmax_gives_the_defined_bytes(isa, rng, fmt, layout):
     ],
 )
 def test_known_bytes(isa, fmt, layout, stored):
-    table = pe.quantize([[-1, 0, 0.5, 2]], fmt, layout=layout)
+    table = pe.quantize([[-1, 0, 0.5, 2]], fmt, layout=layout, method="minmax")
     assert table.packed.tobytes() == bytes.fromhex(stored)
 
 
@@ -109,7 +109,7 @@ def test_values_that_are_not_finite_name_their_row(isa, fmt, layout, bad):
         ("int8", "torch", [-3e38, 3e38]),
         ("fp16", "torch", [7e4]),
         ("bf16", "torch", [3.4e38]),
-        ("fp8", "torch", [-500]),
+        ("fp8", "torch", [-7e4]),
         ("fp32", "torch", [1e300]),
     ],
 )

@@ -10,6 +10,13 @@ typedef struct {
     vec origin, multiplier, scale, bias;
 } row_grids;
 
+PE_INLINE void take_grids(ivec lanes, const row_grids *from, row_grids *to) {
+    to->origin = vec_select(lanes, from->origin, to->origin);
+    to->multiplier = vec_select(lanes, from->multiplier, to->multiplier);
+    to->scale = vec_select(lanes, from->scale, to->scale);
+    to->bias = vec_select(lanes, from->bias, to->bias);
+}
+
 PE_INLINE float top_code(pe_format format) { return (float)((1 << bits_of(format)) - 1); }
 
 PE_INLINE vec round_to_half(vec value) {

@@ -37,7 +37,7 @@ typedef struct {
 
 typedef struct {
     panel *rows;
-    vec mean, unit; /* unit: 1 over the min-max scale */
+    vec mean, unit; /* unit: it brings errors near 1 */
     float top;
 } search;
 
@@ -92,6 +92,9 @@ static vec squared_error(const search *s, const row_grids *grids) {
     return total;
 }
 
+/* Covers the rounding in two such errors, so that comparing them makes no row worse. */
+PE_INLINE float margin_of(const panel *rows) { return 1 + 0x1p-22f * (rows->source->dim + 4); }
+
 static vec mean_of(panel *rows, vec low) {
     vec total = {0};
     for (int64_t first = 0; first < rows->source->dim; first += PANEL_COLUMNS) {
@@ -121,11 +124,6 @@ static void improve_grids(pe_format format, panel *rows, vec low, vec high, row_
         best.scale = scale;
     }
     const row_grids found = {best.bias, 1 / best.scale, best.scale, best.bias};
-    /* The margin covers the rounding in the two sums, so that no row gets worse. */
-    const float margin = 1 + 0x1p-22f * (rows->source->dim + 4);
-    const ivec wins = squared_error(&s, &found) * margin < squared_error(&s, grids);
-    grids->origin = vec_select(wins, found.origin, grids->origin);
-    grids->multiplier = vec_select(wins, found.multiplier, grids->multiplier);
-    grids->scale = vec_select(wins, found.scale, grids->scale);
-    grids->bias = vec_select(wins, found.bias, grids->bias);
+    take_grids(squared_error(&s, &found) * margin_of(rows) < squared_error(&s, grids), &found,
+               grids);
 }

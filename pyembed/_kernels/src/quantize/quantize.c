@@ -1,7 +1,7 @@
-/* Encodes float rows in every stored format, byte for byte as PyTorch and FBGEMM do. */
+/* Encodes float rows in every stored format. */
 
 #include "quantize/job.h"
-#include "quantize/least_squares.h"
+#include "quantize/rescue.h"
 #include "quantize/row_ranges.h"
 
 enum { TARGET_DISTANCE = 2048 }; /* bytes to prefetch ahead */
@@ -90,12 +90,12 @@ static int64_t choose_grids(const pe_quantize *job, span group, row_ranges *rang
     if (ivec_least(~finite))
         for (int r = 0; r < group.end - group.begin; r++)
             if (!finite[r]) return group.begin + r;
-    if (job->least_squares) {
+    if (job->fit != PE_AS_PEERS) {
         scratch->source = &job->source;
         scratch->first_row = group.begin;
         scratch->num_rows = group.end - group.begin;
         scratch->loaded = -1;
-        improve_grids(job->target.format, scratch, low, high, grids);
+        rescue_grids(job->target.format, scratch, low, high, job->fit == PE_LEAST_SQUARES, grids);
     }
     return -1;
 }
@@ -187,23 +187,43 @@ PE_INLINE int64_t encode_scaled_rows(pe_format from, const pe_quantize *job, spa
     return -1;
 }
 
+/* The least magnitude that rounds to more than the format holds. */
+PE_INLINE float overflow_of(const pe_rows *target) {
+    if (target->format == PE_ROW_F16) return 65520.0f;
+    if (target->format == PE_ROW_BF16) return 0x1.ffp127f;
+    if (target->format == PE_ROW_F32) return __builtin_inff();
+    const minifloat kind = fp8_of(target);
+    const vec top = power_of_two((1 << target->exponent_bits) - 1 - kind.bias);
+    return top[0] * (2 - 0.5f / (1 << kind.mantissa_bits));
+}
+
+static void widen_peaks(pe_peaks *shared, pe_peaks mine) {
+    uint32_t seen = __atomic_load_n(&shared->least, __ATOMIC_RELAXED);
+    while (mine.least < seen &&
+           !__atomic_compare_exchange_n(&shared->least, &seen, mine.least, true, __ATOMIC_RELAXED,
+                                        __ATOMIC_RELAXED)) {
+    }
+    seen = __atomic_load_n(&shared->greatest, __ATOMIC_RELAXED);
+    while (mine.greatest > seen &&
+           !__atomic_compare_exchange_n(&shared->greatest, &seen, mine.greatest, true,
+                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+}
+
 PE_INLINE int64_t encode_float_rows(pe_format from, const pe_quantize *job, span group) {
     const pe_rows source = job->source, target = job->target;
-    /* The least magnitudes that round to infinity. */
-    const float limit = target.format == PE_ROW_F16    ? 65520.0f
-                        : target.format == PE_ROW_BF16 ? 0x1.ffp127f
-                                                       : __builtin_inff();
+    const float limit = job->peaks ? __builtin_inff() : overflow_of(&target);
+    pe_peaks peaks = {UINT32_MAX, 0};
     for (int64_t r = group.begin; r < group.end; r++) {
         const uint8_t *row = source.data + r * source.stride;
         uint8_t *out = target.data + r * target.stride;
-        ivec bad = {0};
+        ivec largest = {0}; /* as an integer, NaN is above all */
         for (int64_t c = 0; c < source.dim; c += LANES) {
             const int64_t left = source.dim - c;
             const vec x = load_values(from, row, c, left);
-            bad |= ~(vec_abs(x) < limit);
+            largest = ivec_max(largest, (ivec)vec_abs(x));
             if (bits_of(target.format) == 8) {
                 const uvec code = minifloat_encode(fp8_of(&target), vec_abs(x));
-                bad |= (ivec)code > 0x7f;
                 store_at_most(out + c, bytes_from_u8((code & 0x7f) | ((uvec)x >> 24 & 0x80)), LANES,
                               left);
             } else if (target.format == PE_ROW_F32) {
@@ -213,8 +233,11 @@ PE_INLINE int64_t encode_float_rows(pe_format from, const pe_quantize *job, span
                 store_at_most(out + 2 * c, encode_floats(type, x), 2 * LANES, 2 * left);
             }
         }
-        if (ivec_least(bad)) return r;
+        const uint32_t peak = -ivec_least(-largest);
+        if (peak >= LOAD_AS(uint32_t, &limit)) return r;
+        if (peak) peaks = (pe_peaks){min64(peaks.least, peak), max64(peaks.greatest, peak)};
     }
+    if (job->peaks) widen_peaks(job->peaks, peaks);
     return -1;
 }
 
