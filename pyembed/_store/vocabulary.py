@@ -154,7 +154,8 @@ class Vocabulary:
         return len(self._index)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.keys().tolist())
+        keys: list[Any] = self.keys().tolist()
+        return iter(keys)
 
     def __contains__(self, key: object) -> bool:
         index = self._index
