@@ -81,3 +81,5 @@ def test_weights_need_a_mode(weights):
     assert pe.embedding_bag([[0, 1]], W, mode="sum", **weights)[0, 0] == 5.5
     assert pe.embedding_bag([[0, 1]], W, mode="mean", **weights)[0, 0] == 2.75
     assert pe.embedding_bag([[0, 1]], W[:, :1], normalize=True, **weights)[0, 0] == 1
+    with pytest.raises(ValueError, match="with weights, mode must be given"):
+        pe.embedding_bag_backward(W[:1], [[0, 1]], W, **weights)

@@ -29,12 +29,14 @@ def test_quantised_bytes_and_values(isa, rng, fmt, dtype):
         matrix = (
             awkward_rows(rng, dim).astype(dtype) + 0
         )  # without -0, whose place decides its sign
-        table, theirs = pe.quantize(matrix, fmt), torch_op(fmt, "prepack")(from_numpy(matrix))
+        table = pe.quantize(matrix, fmt, method="minmax")
+        theirs = torch_op(fmt, "prepack")(from_numpy(matrix))
         assert_array_equal(table.packed, theirs)
         assert_array_equal(table.dequantize(), torch_op(fmt, "unpack")(theirs))
         codes, params = quantize_embs(from_numpy(matrix.astype("f4")), SparseType(fmt))
         assert_array_equal(
-            pe.quantize(matrix, fmt, layout="tbe").packed, np.hstack([params, codes])
+            pe.quantize(matrix, fmt, layout="tbe", method="minmax").packed,
+            np.hstack([params, codes]),
         )
 
 
@@ -120,6 +122,7 @@ def test_table_batch(isa, rng, pooling, output, variation):
         pooling=pooling,
         dtype=theirs.dtype,
         index_remapping=remappings,
+        on_missing="prune",
     )
     assert_close(lookup(ids, offsets, weights), theirs)
 
