@@ -38,7 +38,9 @@ PE_INLINE quad load_params(pe_format format, const uint8_t *from) {
     return quad_from_f16(pair);
 }
 
-PE_INLINE float missing_factor(pe_format format) { return format == PE_ROW_E4M3 ? E4M3_FACTOR : 1; }
+PE_INLINE float missing_factor(pe_format format, minifloat fp8) {
+    return format == PE_ROW_E4M3 ? E4M3_FACTOR * power_of_two(7 - fp8.bias)[0] : 1;
+}
 
 /* The values, but for missing_factor, which a sum can apply once for a whole row. */
 PE_INLINE vec decode_floats(pe_format format, minifloat fp8, chunk raw) {
@@ -51,7 +53,7 @@ PE_INLINE vec decode_floats(pe_format format, minifloat fp8, chunk raw) {
 /* A chunk's exact values, part by part. */
 PE_INLINE void decode_parts(pe_format format, minifloat fp8, chunk raw, quad params, vec *values) {
     if (!is_scaled(format)) {
-        values[0] = decode_floats(format, fp8, raw) * missing_factor(format);
+        values[0] = decode_floats(format, fp8, raw) * missing_factor(format, fp8);
         return;
     }
     const int parts = parts_of(format), bits = bits_of(format);

@@ -40,7 +40,8 @@ PE_INLINE void add_row(specialty s, const loop_inputs *in, int64_t i, vec *sums,
         params *= weight;
         *params_sum += params;
     }
-    const vec factor = vec_splat(is_scaled(format) ? params[0] : weight * missing_factor(format));
+    const vec factor = vec_splat(
+        is_scaled(format) ? params[0] : weight * missing_factor(format, fp8_of(&in->table)));
     PE_UNROLL for (int step = 0; step < loads_of(s); step++) {
         const int c = outside_in(step, loads_of(s));
         const uint8_t *from = c && c == s.chunks - 1 ? row + in->t.last_at : first + c * size;
