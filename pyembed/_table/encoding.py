@@ -37,19 +37,24 @@ def _is_read_in_place(matrix: Array) -> bool:
     )
 
 
+def _narrowed(values: Array) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):  # the kernel finds such rows
+        return contiguous(values, FLOAT32)
+
+
 def _encode(
     matrix: Array | Table, format: RowFormat, method: str, first_row: int, name: str, measures: bool
 ) -> tuple[Table, list[float]]:
     """With `measures`, the list spans the largest magnitudes of the rows that are not all 0."""
     count, dim = matrix.shape
-    packed, peaks = allocate((count, format.row_bytes(dim)), UINT8), list[float]()
+    packed = allocate((count, format.row_bytes(dim)), UINT8)
+    peaks: list[float] = []
     in_place = not isinstance(matrix, Table) and _is_read_in_place(matrix)
     step = max(1, count if in_place else _VALUES_PER_STEP // dim)
     for start in range(0, count, step):
         part = matrix[start : min(start + step, count)]
         values = part.dequantize() if isinstance(part, Table) else part
-        with np.errstate(over="ignore", invalid="ignore"):  # the kernel finds such rows
-            floats = values if in_place else contiguous(values, FLOAT32)
+        floats = values if in_place else _narrowed(values)
         try:
             target = format.describe(packed[start : start + step], dim)
             peaks += encode(floats, target, method, measures) or ()
@@ -75,7 +80,7 @@ def _greatest_bias(format: RowFormat, value: float) -> int:
 
 
 def _with_bias_for(format: RowFormat, peaks: list[float]) -> RowFormat:
-    """The format's bias stays if it serves: the usual one is the peers', and is read fastest."""
+    """The format's bias stays if it serves: other libraries assume the usual one."""
     if not peaks:
         return format
     most = _greatest_bias(format, max(peaks))

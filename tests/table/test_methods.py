@@ -136,3 +136,18 @@ def test_numpy_reads_a_tables_values(rng):
         table.__array__(copy=False)
     with pytest.raises(TypeError, match="must hold integers"):
         pe.embedding(table, table)
+
+
+@pytest.mark.parametrize("bias", [0, 6, 7, 8, 40, 119])
+def test_every_op_reads_fp8_of_any_bias(isa, bias):
+    codes = np.arange(256, dtype=np.uint8).reshape(8, 32)
+    usual = pe.Table.from_packed(codes, "fp8").dequantize()
+    table, values = (
+        pe.Table.from_packed(codes, "fp8", exponent_bias=bias),
+        usual * 2.0 ** (7 - bias),
+    )
+    np.testing.assert_array_equal(table, values)
+    np.testing.assert_array_equal(pe.score(np.eye(32), table), values.T)
+    for mode, pool in [("sum", np.sum), ("max", np.max)]:
+        pooled = pe.embedding_bag([[0, 1, 6]], table, mode=mode)
+        np.testing.assert_array_equal(pooled[0], pool(values[[0, 1, 6]], 0))

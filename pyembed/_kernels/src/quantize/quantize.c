@@ -90,7 +90,9 @@ static int64_t choose_grids(const pe_quantize *job, span group, row_ranges *rang
     if (ivec_least(~finite))
         for (int r = 0; r < group.end - group.begin; r++)
             if (!finite[r]) return group.begin + r;
-    if (job->fit != PE_AS_PEERS) {
+    if (job->fit == PE_LEAST_SQUARES ||
+        (job->fit == PE_RESCUED_RANGE &&
+         may_need_rescue(job->target.format, job->source.dim, low, high))) {
         scratch->source = &job->source;
         scratch->first_row = group.begin;
         scratch->num_rows = group.end - group.begin;
@@ -235,7 +237,8 @@ PE_INLINE int64_t encode_float_rows(pe_format from, const pe_quantize *job, span
         }
         const uint32_t peak = -ivec_least(-largest);
         if (peak >= LOAD_AS(uint32_t, &limit)) return r;
-        if (peak) peaks = (pe_peaks){min64(peaks.least, peak), max64(peaks.greatest, peak)};
+        if (job->peaks && peak)
+            peaks = (pe_peaks){min64(peaks.least, peak), max64(peaks.greatest, peak)};
     }
     if (job->peaks) widen_peaks(job->peaks, peaks);
     return -1;
