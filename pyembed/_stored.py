@@ -8,6 +8,7 @@ To move or rename something that pickles name, add a row to `NAMES`. To change w
 
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import PathFinder
@@ -24,11 +25,28 @@ def _public(module: str, names: str) -> dict[str, str]:
     return {f"pyembed.{module}:{name}": f"pyembed:{name}" for name in names.split()}
 
 
-def _table_in_file(path: str, name: str, fingerprint: str) -> Any:
-    """A table that `load` had mapped was pickled as a reference to its file."""
-    from ._files.table_file import map_again
+@functools.lru_cache(maxsize=64)  # a pickle may name thousands of tables in one file
+def _catalog_of(path: str, *version: int) -> Any:
+    from ._files.table_file import open_tables
 
-    return map_again(path, name, fingerprint)
+    with open_tables(path) as file:
+        return file
+
+
+def _table_in_file(path: str, name: str, fingerprint: str) -> Any:
+    """A table that `load` had mapped was pickled as a reference to its file. It is now read."""
+    import hashlib
+
+    status = os.stat(path)
+    catalog = _catalog_of(path, status.st_ino, status.st_size, status.st_ctime_ns)
+    if entry := catalog.tables.get(stored := catalog.contents.names.get(name, name)):
+        with open(path, "rb") as file:
+            data, _ = catalog.read(file, stored)
+        fields = *entry.format, entry.rows, entry.dim, entry.stored_row_bytes
+        text = " ".join([*map(str, fields), hashlib.sha256(data).hexdigest()])
+        if hashlib.sha256(text.encode()).hexdigest() == fingerprint:
+            return entry.table_of(data)
+    raise ValueError(f"{path} has been replaced or damaged since table {name!r} was loaded from it")
 
 
 def _batch(state: State) -> State:
@@ -36,7 +54,9 @@ def _batch(state: State) -> State:
 
 
 def _sharded_batch(state: State) -> State:
-    return {"_stored_as": None, **state}
+    pruning = {feature.table: "prune" for feature in state["_features"]}
+    added = {"_stored_as": None, "_remainder": None, "_vocabularies": {}, "_on_missing": pruning}
+    return added | state
 
 
 # From "module:name" as a pickle has it to where that is now.
@@ -97,7 +117,7 @@ def _answer_for_old_names(name: str) -> None:
 
 
 def _upgrade_states(kind: Any, upgrade: Callable[[Any], Any]) -> None:
-    restore = getattr(kind, "__setstate__", lambda self, state: vars(self).update(state))
+    restore = getattr(kind, "__setstate__", lambda self, state: self.__dict__.update(state))
     kind.__setstate__ = lambda self, state: restore(self, upgrade(state))
 
 

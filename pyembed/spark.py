@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -17,26 +17,29 @@ from pyspark.sql.pandas.functions import arrow_udf
 
 from ._batched.batch import TableBatch
 from ._files.paths import AnyPath, as_path
-from ._files.picking import Model
+from ._files.picking import Model, refuse_to_guess
 from ._files.table_file import open_tables
 from ._inputs.arrays import Array, as_choice, as_int, as_reals
+from ._inputs.nulls import NO_ROW
 from ._ops.lookup import MODES, embedding_bag
 from ._ops.search import METRICS, top_k
 from ._runtime.threads import set_num_threads
+from ._store.vocabulary import Vocabulary
+from ._table.table import Table
 
 __all__ = ["with_embedding", "with_top_k"]
 
 
 @functools.lru_cache(maxsize=16)
-def _open_once(path: str, inode: int, changed: int) -> Model:
-    """The extra arguments tell a replaced file apart: workers outlive jobs."""
+def _open_once(path: str, verify: bool, inode: int, changed: int) -> Model:
+    """The last arguments tell a replaced file apart: workers outlive jobs."""
     with open_tables(path) as file:
-        return Model(file)
+        return Model(file, verify)
 
 
-def _open(path: str) -> Model:
+def _open(path: str, verify: bool = True) -> Model:
     status = os.stat(path)
-    return _open_once(path, status.st_ino, status.st_ctime_ns)
+    return _open_once(path, verify, status.st_ino, status.st_ctime_ns)
 
 
 def _spellings(path: str) -> list[str]:
@@ -55,14 +58,19 @@ def _copies_on_executor(paths: list[str]) -> Iterator[Model]:
     return map(_open, filter(os.path.exists, paths + sent))
 
 
-def _version_on_an_executor(df: DataFrame, paths: list[str]) -> str | None:
-    def pyembed_version(rows: pa.Array) -> pa.Array:  # Spark reads these annotations
-        file = next(_copies_on_executor(paths), None)
-        return pa.array([file and file.version] * len(rows), pa.string())
+# Raises if the arguments do not suit the file. It may return the type of the keys in the result.
+_Check = Callable[[Model], str | None]
 
-    read = arrow_udf(pyembed_version, types.StringType())  # type: ignore[call-overload]
-    ((version,),) = df.sparkSession.range(0, 1, 1, 1).select(read("id")).collect()
-    return version  # type: ignore[no-any-return]
+
+def _check_on_an_executor(df: DataFrame, paths: list[str], check: _Check) -> list[str | None]:
+    def pyembed_check(rows: pa.Array) -> pa.Array:  # Spark reads these annotations
+        model = next(_copies_on_executor(paths), None)
+        found = [model.version, check(model)] if model else [None, None]
+        return pa.array([found] * len(rows), pa.list_(pa.string()))
+
+    run = arrow_udf(pyembed_check, types.ArrayType(types.StringType()))  # type: ignore[call-overload]
+    ((found,),) = df.sparkSession.range(0, 1, 1, 1).select(run("id")).collect()
+    return found  # type: ignore[no-any-return]
 
 
 class _PinnedFile(NamedTuple):
@@ -70,6 +78,7 @@ class _PinnedFile(NamedTuple):
 
     paths: list[str]
     version: str | None  # None if the file is yet to come
+    key_type: str | None
 
     def open(self) -> Model:
         other = None
@@ -88,12 +97,13 @@ class _PinnedFile(NamedTuple):
         )
 
 
-def _pin(df: DataFrame, path: AnyPath, check: Callable[[Model], object]) -> _PinnedFile:
-    """The driver need not have the file. If it has, `check` may fail early."""
+def _pin(df: DataFrame, path: AnyPath, check: _Check) -> _PinnedFile:
+    """The driver need not have the file, and reads none of its rows."""
     paths = _spellings(as_path(path))
-    if model := next(map(_open, filter(os.path.exists, paths)), None):
-        check(model)
-    return _PinnedFile(paths, model.version if model else _version_on_an_executor(df, paths))
+    for found in filter(os.path.exists, paths):
+        model = _open(found, verify=False)
+        return _PinnedFile(paths, model.version, check(model))
+    return _PinnedFile(paths, *_check_on_an_executor(df, paths, check))
 
 
 def _use_the_tasks_cores() -> None:
@@ -101,30 +111,53 @@ def _use_the_tasks_cores() -> None:
         set_num_threads(max(1, int(task.cpus())))
 
 
-class _Pooling(NamedTuple):
+def _key_type(keys: Vocabulary) -> str:
+    return "string" if len(keys) and isinstance(keys.keys(0), str) else "bigint"
+
+
+class _Choice(NamedTuple):
+    """Which table a call means, and what its columns of ids hold."""
+
     table: str | None
+    vocabulary: str | bool | None
+    id_types: set[str]  # of "string" and "bigint"
+
+    def find_in(self, model: Model) -> tuple[Table, Vocabulary | None]:
+        table, has_strings = model.table(self.table, "table="), "string" in self.id_types
+        if has_strings and (self.vocabulary is False or not model.has_vocabulary):
+            raise TypeError(f"without a vocabulary in {model.path}, ids must be lists of integers")
+        if self.vocabulary is False or (self.vocabulary is None and not has_strings):
+            if self.vocabulary is None and self.id_types:
+                refuse_to_guess(model.catalog)
+            return table, None
+        name = None if self.vocabulary is True else self.vocabulary
+        keys = model.vocabulary(name, "vocabulary=", table)
+        if len(keys) and self.id_types - {_key_type(keys)}:
+            given = "integers" if _key_type(keys) == "string" else "strings"
+            raise TypeError(f"a column holds {given}, but the vocabulary is {keys!r}")
+        return table, keys
+
+
+class _Pooling(NamedTuple):
+    choice: _Choice
     mode: str
-    has_keys: bool
-    vocabulary: str | None
     on_missing: str | int
-    has_strings: bool
 
     def lookup_in(self, model: Model) -> Callable[[Any, Any], Any]:
-        table = model.table(self.table, "table=")
-        if not self.has_keys:
+        table, keys = self.choice.find_in(model)
+        if keys is None:
+            if self.on_missing != "raise":
+                raise ValueError("on_missing applies to keys; name a vocabulary with vocabulary=")
             return lambda ids, weights: embedding_bag(
                 ids, table, mode=self.mode, per_sample_weights=weights
             )
-        if self.has_strings and not model.has_vocabulary:
-            raise TypeError(f"column must hold lists of integers: {model.path} has no vocabulary")
-        keys = model.vocabulary(self.vocabulary, "vocabulary=", table)
-        if len(keys) and isinstance(keys.keys(0), str) != self.has_strings:
-            given = "strings" if self.has_strings else "integers"
-            raise TypeError(f"column holds {given}, but the vocabulary is {keys!r}")
         batch = TableBatch(
             [table], pooling=self.mode, index_remapping=[keys], on_missing=self.on_missing
         )
         return lambda ids, weights: batch({0: ids}, None, None if weights is None else {0: weights})
+
+    def check(self, model: Model) -> None:
+        self.lookup_in(model)
 
     def run(self, file: _PinnedFile, ids: Any, weights: Any = None) -> Any:
         _use_the_tasks_cores()
@@ -134,19 +167,38 @@ class _Pooling(NamedTuple):
 
 
 class _Search(NamedTuple):
-    table: str | None
+    choice: _Choice
     k: int
     metric: str
     bias: Array | None
     bag_names: list[str]  # of the columns that follow the queries
 
-    def check(self, model: Model) -> None:
-        table = model.table(self.table, "table=")
+    def check(self, model: Model) -> str | None:
+        table, keys = self.choice.find_in(model)
         top_k(np.empty((0, table.shape[1])), table, self.k, bias=self.bias)
+        return None if keys is None else _key_type(keys)
+
+    def _best(
+        self, vectors: Array, table: Table, keys: Vocabulary | None, bags: dict[str, Any]
+    ) -> tuple[Array, Array, Array]:
+        """Which places of the result are filled, and their rows or keys, and their scores."""
+        bias = self.bias
+        if keys is not None:  # a row that has no key is no item
+            table, bias = table[: len(keys)], None if bias is None else bias[: len(keys)]
+            bags = {
+                n: keys.rows(bag, NO_ROW if n == "exclude" else None) for n, bag in bags.items()
+            }
+        k = min(self.k, max(len(table), 1))
+        scores, rows = top_k(vectors, table, k, metric=self.metric, bias=bias, **bags)
+        is_found = rows != NO_ROW
+        found = rows[is_found] if keys is None else keys.keys(rows[is_found])
+        return is_found, found, scores[is_found]
 
     def run(self, file: _PinnedFile, queries: Any, *bags: Any) -> Any:
         _use_the_tasks_cores()
-        table = file.open().table(self.table, "table=")
+        table, keys = self.choice.find_in(file.open())
+        if (keys is None) != (file.key_type is None):
+            raise ValueError("to give keys, with_top_k needs the file to exist when it is called")
         is_given = queries.is_valid()
         given = queries.filter(is_given)
         if lengths := set(given.value_lengths().unique().to_pylist()) - {table.shape[1]}:
@@ -156,17 +208,18 @@ class _Search(NamedTuple):
             )
         vectors = as_reals(given.flatten(), "a query").reshape(len(given), table.shape[1])
         named = {name: bag.filter(is_given) for name, bag in zip(self.bag_names, bags, strict=True)}
-        k = min(self.k, max(len(table), 1))
-        scores, rows = top_k(vectors, table, k, metric=self.metric, bias=self.bias, **named)
-        is_found = rows >= 0
+        is_found, found, scores = self._best(vectors, table, keys, named)
         counts = np.zeros(len(queries) + 1, np.int64)
         counts[1:][is_given.to_numpy(zero_copy_only=False)] = is_found.sum(1)
-        best = pa.StructArray.from_arrays([rows[is_found], scores[is_found]], ["row", "score"])
+        # Spark has no unsigned integers, and a key is its 64 bits.
+        ids = pa.array(found, pa.string()) if file.key_type == "string" else found.astype(np.int64)
+        best = pa.StructArray.from_arrays(
+            [ids, scores], ["key" if file.key_type else "row", "score"]
+        )
         offsets = pa.array(counts.cumsum(), pa.int32())
         return pa.ListArray.from_arrays(offsets, best, mask=queries.is_null())
 
 
-_INTEGERS = "integers", (types.IntegralType,)
 _IDS = "integers or strings", (types.IntegralType, types.StringType)
 _REALS = "floats or integers", (types.IntegralType, types.FloatType, types.DoubleType)
 
@@ -181,16 +234,39 @@ def _list_column(
     return column
 
 
+def _id_types(df: DataFrame, columns: Iterable[Column]) -> set[str]:
+    lists: list[Any] = [df.select(column).schema[0].dataType for column in columns]
+    return {"string" if isinstance(k.elementType, types.StringType) else "bigint" for k in lists}
+
+
+def _refuse_to_replace(df: DataFrame, output: str) -> None:
+    if not isinstance(output, str):
+        raise TypeError(f"output must be a string, not {type(output).__name__}")
+    fold = str if df.sparkSession.conf.get("spark.sql.caseSensitive") == "true" else str.lower
+    if fold(output) in map(fold, df.columns):
+        raise ValueError(
+            f"df has a column {output!r} already; give output= another name, or drop that column"
+        )
+
+
+def _with_column(
+    df: DataFrame, output: str, function: Any, items: types.DataType, columns: Iterable[Column]
+) -> DataFrame:
+    # Spark would else copy the call into later filters, and push those below earlier joins.
+    run = arrow_udf(function, types.ArrayType(items)).asNondeterministic()  # type: ignore[call-overload]
+    return df.withColumn(output, run(*columns))
+
+
 def with_embedding(
     df: DataFrame,
     column: str,
     path: AnyPath,
     *,
     table: str | None = None,
-    mode: str = "mean",
+    mode: str | None = None,
     weights: str | None = None,
     output: str = "embedding",
-    vocabulary: str | None = None,
+    vocabulary: str | bool | None = None,
     on_missing: str | int = "raise",
 ) -> DataFrame:
     """Add a column of pooled vectors, as `array<float>`. Null and empty lists give zeros.
@@ -203,32 +279,30 @@ def with_embedding(
         path: A table file at this path or `file:` URI on every executor, or sent under its name
             by `SparkContext.addFile` or `SparkSession.addArtifact`.
         table: Which table to use, if the file has several.
-        mode: "sum", "mean" or "max".
+        mode: "sum", "mean" or "max". The default is "mean", but weights need a mode.
         weights: A column that holds a weight for each id.
-        output: The name of the new column.
-        vocabulary: The file's vocabulary that takes raw ids to rows. Strings always need one, and
-            it need not be named if the file leaves no doubt.
+        output: The name of the new column, which `df` must not have.
+        vocabulary: The name of the file's vocabulary that takes keys to rows; True if the file
+            leaves no doubt which; or False for row numbers. Strings imply True. Integers imply
+            False, unless the file has integer keys: then it must be given.
         on_missing: For a key that the vocabulary lacks: as for `TableBatch`.
     """
-    mode = as_choice(mode, "mode", MODES)
+    _refuse_to_replace(df, output)
+    if mode is None and weights is not None:
+        raise ValueError("with weights, mode must be given: 'sum' or 'mean'")
+    mode = as_choice("mean" if mode is None else mode, "mode", MODES)
     columns = [_list_column(df, column, "column", *_IDS)]
     if weights is not None:
         if mode == "max":
             raise ValueError("weights works with mode 'sum' or 'mean', not 'max'")
         columns.append(_list_column(df, weights, "weights", *_REALS))
-    items = df.select(columns[0]).schema[0].dataType.elementType  # type: ignore[attr-defined]
-    has_strings = isinstance(items, types.StringType)
-    has_keys = has_strings or vocabulary is not None
-    if not has_keys and on_missing != "raise":
-        raise ValueError("on_missing applies to keys; name the file's vocabulary with vocabulary=")
-    pooling = _Pooling(table, mode, has_keys, vocabulary, on_missing, has_strings)
-    file = _pin(df, path, pooling.lookup_in)
+    pooling = _Pooling(_Choice(table, vocabulary, _id_types(df, columns[:1])), mode, on_missing)
+    file = _pin(df, path, pooling.check)
 
     def pyembed_pool(*columns: pa.Array) -> pa.Array:  # Spark reads these annotations
         return pooling.run(file, *columns)
 
-    pool = arrow_udf(pyembed_pool, types.ArrayType(types.FloatType()))  # type: ignore[call-overload]
-    return df.withColumn(output, pool(*columns))
+    return _with_column(df, output, pyembed_pool, types.FloatType(), columns)
 
 
 def with_top_k(
@@ -243,10 +317,12 @@ def with_top_k(
     exclude: str | None = None,
     bias: ArrayLike | None = None,
     output: str = "top_k",
+    vocabulary: str | bool | None = None,
 ) -> DataFrame:
     """Add each query's `k` best rows, as `array<struct<row: bigint, score: float>>`.
 
-    They are those of `pyembed.top_k`, without its padding. A null query gives null.
+    They are those of `pyembed.top_k`, without its padding. A null query gives null. With a
+    vocabulary, the first field is `key`, and `rows` and `exclude` hold keys.
 
     Args:
         df: The rows to search for.
@@ -255,26 +331,30 @@ def with_top_k(
         k: How many rows to find.
         table: Which table to search, if the file has several.
         metric: "dot", "cosine" or "l2".
-        rows: A column that holds each query's candidates, as row numbers. Null is none.
-        exclude: A column that holds the row numbers to leave out.
+        rows: A column that holds each query's candidates. Null is none.
+        exclude: A column that holds those to leave out. Unknown keys are passed over.
         bias: A value for each row of the table, added to its score. It travels with the tasks.
-        output: The name of the new column.
+        output: The name of the new column, which `df` must not have.
+        vocabulary: As for `with_embedding`.
     """
+    _refuse_to_replace(df, output)
     queries = _list_column(df, column, "column", *_REALS)
     bags = {
-        argument: _list_column(df, name, argument, *_INTEGERS)
+        argument: _list_column(df, name, argument, *_IDS)
         for argument, name in [("rows", rows), ("exclude", exclude)]
         if name is not None
     }
     if (count := as_int(k, "k")) < 1:
         raise ValueError(f"k must be at least 1, not {k}")
     biases = None if bias is None else as_reals(bias, "bias").astype(np.float32)
-    search = _Search(table, count, as_choice(metric, "metric", METRICS), biases, list(bags))
+    choice = _Choice(table, vocabulary, _id_types(df, bags.values()))
+    search = _Search(choice, count, as_choice(metric, "metric", METRICS), biases, list(bags))
     file = _pin(df, path, search.check)
 
     def pyembed_top_k(*columns: pa.Array) -> pa.Array:  # Spark reads these annotations
         return search.run(file, *columns)
 
-    entry = types.StructType().add("row", types.LongType()).add("score", types.FloatType())
-    find = arrow_udf(pyembed_top_k, types.ArrayType(entry))  # type: ignore[call-overload]
-    return df.withColumn(output, find(queries, *bags.values()))
+    first = types.StringType() if file.key_type == "string" else types.LongType()
+    entry = types.StructType().add("key" if file.key_type else "row", first)
+    entry.add("score", types.FloatType())
+    return _with_column(df, output, pyembed_top_k, entry, [queries, *bags.values()])

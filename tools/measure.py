@@ -47,25 +47,25 @@ def main() -> None:
 
 @main.command()
 def files() -> None:
-    """Opening a 4 GB file, and 2,048 bags of 40 from it, mapped and on huge pages."""
+    """Opening a 4 GB file, and 2,048 bags of 40 from it, read and mapped."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "tables.safetensors")
         pe.save(path, {"t": big_table(59_000_000, 128)})
         report(
             {
-                "open mapped": lambda _: pe.load(path),
-                "read into huge pages": lambda _: pe.load(path, huge_pages=True),
+                "read": lambda _: pe.load(path),
+                "map and check": lambda _: pe.load(path, mmap=True),
+                "map": lambda _: pe.load(path, mmap=True, verify=False),
             },
             tuple,
             3,
         )
-        mapped, huge = pe.load(path)["t"], pe.load(path, huge_pages=True)["t"]
-        mapped.packed[::50, 0].sum()  # faults every page in
+        mapped, read = pe.load(path, mmap=True)["t"], pe.load(path)["t"]
         calls = {
             "look up, mapped": lambda i: pe.embedding_bag(i, mapped),
-            "look up, huge pages": lambda i: pe.embedding_bag(i, huge),
+            "look up, read": lambda i: pe.embedding_bag(i, read),
         }
-        report(calls, lambda: rng.integers(0, len(huge), (2048, 40)))
+        report(calls, lambda: rng.integers(0, len(read), (2048, 40)))
 
 
 @main.command()
@@ -119,7 +119,7 @@ def live() -> None:
     draw = functools.partial(rng.choice, len(table), len(values), replace=False)
     with tempfile.TemporaryDirectory() as folder:
         pe.save(f"{folder}/table", {"t": table})
-        mapped = pe.LiveTable(pe.load(f"{folder}/table")["t"])
+        mapped = pe.LiveTable(pe.load(f"{folder}/table", mmap=True)["t"])
         for turn in range(1, 7):
             report({f"update {turn} over a file": lambda i: mapped.update(i, values)}, draw, 1)
     changing = pe.LiveTable(table)
@@ -240,7 +240,7 @@ def one_rank(folder: str, rank: int, ranks: int) -> None:
     from pyembed.distributed import ShardedTableBatch
 
     dist.init_process_group("gloo", f"file://{folder}/store{ranks}", rank=rank, world_size=ranks)
-    sizes = [len(table) for table in pe.load(f"{folder}/tables").values()]
+    sizes = [len(table) for table in pe.load(f"{folder}/tables", mmap=True, verify=False).values()]
     before = _resident_bytes()
     lookup = ShardedTableBatch.load(f"{folder}/tables")
     resident, batch, calls = _resident_bytes() - before, 512, 100

@@ -1,10 +1,10 @@
 """The figures of docs/files.md and docs/importing.md. The word files need gensim."""
 
 import contextlib
+import functools
 import gzip
 import io
 import os
-import pickle
 import resource
 import tempfile
 import time
@@ -33,11 +33,6 @@ def quantize(source: str) -> None:
         cli.main(["quantize", source, "out", "--format", "int8"], standalone_mode=False)
 
 
-def unpickle(pickles: list[bytes]) -> object:
-    os.utime("tables")  # so that nothing is remembered of it, as in a new process
-    return list(map(pickle.loads, pickles))
-
-
 @click.group()
 @click.pass_context
 def main(context: click.Context) -> None:
@@ -54,9 +49,7 @@ def tables() -> None:
         save_file(matrices, "source")
         times = {"save": seconds(pe.save, "tables", matrices), "load": seconds(pe.load, "tables")}
         loaded = pe.load("tables")
-        times["pickle"] = seconds(pickle.dumps, loaded)
-        times["unpickle"] = seconds(unpickle, [pickle.dumps(loaded)])
-        times["unpickle singly"] = seconds(unpickle, list(map(pickle.dumps, loaded.values())))
+        times["map"] = seconds(lambda path: pe.load(path, mmap=True), "tables")
         times["TableBatch"] = seconds(lambda t: pe.TableBatch(t, feature_table_map=[*t]), loaded)
         times["quantize"] = seconds(quantize, "source", runs=1)
         print(count, {name: f"{1000 * each:.0f} ms" for name, each in times.items()})
@@ -66,7 +59,8 @@ def tables() -> None:
 def vocabulary() -> None:
     """Opens 10 million keys."""
     pe.save("keys", {"ids": pe.Vocabulary(np.arange(10_000_000) << 20)})
-    print(f"{1000 * seconds(pe.load, 'keys'):.2f} ms")
+    for options in {}, {"mmap": True}, {"mmap": True, "verify": False}:
+        print(options, f"{1000 * seconds(functools.partial(pe.load, **options), 'keys'):.2f} ms")
 
 
 @main.command()

@@ -1,7 +1,7 @@
 """The safetensors container: the length of a JSON header, the header, and the tensors' bytes.
 
-The safetensors library checks what we read. It cannot view a tensor in place, and it writes
-metadata in a different order in each process, so finding and writing the bytes is done here.
+The safetensors library cannot view a tensor in place, writes metadata in a different order in each
+process, and maps a file to read its header, which kills the process if the file shrinks meanwhile.
 """
 
 import json
@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from .._inputs.arrays import DType
 from .paths import escaped
@@ -22,6 +21,7 @@ from .signatures import FileKind, kind_of
 CACHE_LINE = 64
 _LONGEST_HEADER = 100_000_000  # that safetensors reads
 _LENGTH_BYTES = 8
+_MOST_DIMENSIONS = 64
 _DTYPE_NAMES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -36,11 +36,15 @@ _FP8_NAMES = {
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
+_UNREAD_DTYPES = "C64", "F4", "F6_E2M3", "F6_E3M2", "F8_E8M0"  # a checkpoint may have them too
 
 
 def dtype_name(code: str) -> str:
     """NumPy's name for a safetensors dtype, where it has one."""
     return _DTYPE_NAMES.get(code) or _FP8_NAMES.get(code, code)
+
+
+_UNREAD_DTYPES = "C64", "F4", "F6_E2M3", "F6_E3M2", "F8_E8M0"  # a checkpoint may have them too
 
 
 def dtype_named(name: str) -> DType:
@@ -49,6 +53,10 @@ def dtype_named(name: str) -> DType:
 
         return np.dtype(getattr(ml_dtypes, name))  # type: ignore[no-any-return]
     return np.dtype(name)
+
+
+def _size_of(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * dtype_named(dtype_name(dtype)).itemsize
 
 
 class Span(NamedTuple):
@@ -72,43 +80,56 @@ def open_regular(path: str) -> BinaryIO:
     return open(path, "rb")
 
 
-def _refusal(path: str, file: BinaryIO, error: SafetensorError) -> ValueError:
+def _refusal(path: str, file: BinaryIO, error: Exception) -> ValueError:
     kind = kind_of(file)
     if kind in (FileKind.SAFETENSORS, FileKind.UNKNOWN):
-        return ValueError(f"{path} is truncated, damaged or not safetensors: {escaped(error)}")
+        cause = f"{error} is missing" if isinstance(error, KeyError) else escaped(error)
+        return ValueError(f"{path} is truncated, damaged or not safetensors: {cause}")
     return ValueError(
         f"{path} is {kind.value}, not safetensors; `pyembed quantize` makes table files"
     )
 
 
+def _read_span(name: str, fields: Any, data: int) -> Span:
+    is_known = (dtype := fields["dtype"]) in _DTYPE_NAMES or dtype in _FP8_NAMES
+    if not is_known and dtype not in _UNREAD_DTYPES:
+        raise ValueError(f"{name!r} has the unknown dtype {dtype!r}")
+    shape, (start, stop) = tuple(fields["shape"]), fields["data_offsets"]
+    if any(type(number) is not int or number < 0 for number in (*shape, start, stop)):
+        raise ValueError(f"{name!r} has no proper shape or offsets")
+    if len(shape) > _MOST_DIMENSIONS or (is_known and stop - start != _size_of(dtype, shape)):
+        raise ValueError(f"the offsets of {name!r} do not fit its shape")
+    return Span(dtype, shape, data + start, data + stop)
+
+
 def _read_header(file: BinaryIO) -> Header:
-    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-    tensors, data = json.loads(file.read(length)), _LENGTH_BYTES + length
+    size, length = (
+        os.fstat(file.fileno()).st_size,
+        int.from_bytes(file.read(_LENGTH_BYTES), "little"),
+    )
+    if length > min(_LONGEST_HEADER, size - _LENGTH_BYTES):
+        raise ValueError("its header would end after the file does")
+    tensors, end = json.loads(file.read(length).decode()), _LENGTH_BYTES + length
     metadata = tensors.pop("__metadata__", None) or {}
-    spans = {
-        name: Span(each["dtype"], tuple(each["shape"]), *(data + at for at in each["data_offsets"]))
-        for name, each in tensors.items()
-    }
+    "".join([*tensors, *metadata, *metadata.values()]).encode()  # all must be proper text
+    spans = {name: _read_span(name, fields, end) for name, fields in tensors.items()}
+    for start, stop, name in sorted((*span[2:], name) for name, span in spans.items()):
+        if start != end or stop < start:
+            raise ValueError(f"{name!r} does not start where the tensor before it ends")
+        end = stop
+    if end != size:
+        raise ValueError(f"its header describes {end:,} bytes, but it has {size:,}")
     return Header(metadata, spans)
 
 
 @contextmanager
 def open_container(path: str) -> Iterator[tuple[BinaryIO, Header]]:
-    while True:
-        with open_regular(path) as file:
-            try:
-                safe_open(path, "numpy")
-            except SafetensorError as error:
-                raise _refusal(path, file, error) from None
-            # The library opens files by name, and a save may have replaced ours meanwhile.
-            if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                continue
-            try:
-                header = _read_header(file)
-            except (ValueError, TypeError, KeyError, RecursionError) as error:
-                raise ValueError(f"{path} has an unreadable header: {escaped(error)}") from None
-            yield file, header
-            return
+    with open_regular(path) as file:
+        try:
+            header = _read_header(file)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise _refusal(path, file, error) from None
+        yield file, header
 
 
 def compact(value: Any) -> str:
@@ -121,10 +142,7 @@ def lay_out(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> dict[str, Spa
     The format allows no gaps, so sizes with the most factors of two go first: then each tensor
     starts on a multiple of its item, and rows of whole cache lines start on one.
     """
-    sizes = {
-        name: math.prod(shape) * dtype_named(dtype_name(dtype)).itemsize
-        for name, (dtype, shape) in tensors.items()
-    }
+    sizes = {name: _size_of(*tensor) for name, tensor in tensors.items()}
     spans, end = {}, 0
     for name in sorted(sizes, key=lambda name: (-math.gcd(sizes[name], CACHE_LINE), name)):
         spans[name] = Span(*tensors[name], end, end := end + sizes[name])

@@ -1,26 +1,29 @@
 """What a file says about its contents. docs/file-format.md is the specification."""
 
-import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .._inputs.arrays import as_int
-from .._table.formats import RowFormat, row_format
+from .._inputs.arrays import Array, as_choice, as_int
+from .._table.formats import METHODS, RowFormat, row_format
+from .._table.table import Table
+from .checksums import SHA256, XXH3, Scheme
 from .container import DTYPE_CODES, Header, Span, compact
 
 RESERVED = "pyembed."
 VERSION_KEY = "pyembed.version"
-CHECKSUM_KEY, _METADATA_CHECKSUM_KEY = "pyembed.sha256", "pyembed.metadata_sha256"
-_DESCRIPTION_KEYS = {"1": "pyembed.tables", "2": "pyembed.contents"}  # by version
-_NEWEST = 2
+# By version: the key of the description, and the kind of checksum.
+_VERSIONS = {
+    "1": ("pyembed.tables", SHA256),
+    "2": ("pyembed.contents", SHA256),
+    "3": ("pyembed.contents", XXH3),
+}
+_NEWEST = "3"
+UNSUMMED = XXH3.of_text("")  # as long as a checksum, so that a header's length is known beforehand
 
 
-def checksum(parts: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()
+def checksum_key(scheme: Scheme, of: str = "") -> str:
+    return f"{RESERVED}{of}{scheme.name}"
 
 
 class Entry(NamedTuple):
@@ -30,7 +33,8 @@ class Entry(NamedTuple):
     rows: int
     dim: int
     stored_row_bytes: int
-    sha256: str
+    checksum: str = UNSUMMED
+    method: str = "auto"
 
     @property
     def nbytes(self) -> int:
@@ -40,12 +44,9 @@ class Entry(NamedTuple):
     def tensor(self) -> tuple[str, tuple[int, ...]]:
         return "U8", (self.rows, self.stored_row_bytes)
 
-    @property
-    def fingerprint(self) -> str:
-        """Stored pickles hold this."""
-        format = self.format
-        fields = format.name, format.layout, format.exponent_bits, format.exponent_bias, *self[1:]
-        return checksum([" ".join(map(str, fields)).encode()])
+    def table_of(self, data: Array) -> Table:
+        packed = data.reshape(-1, self.stored_row_bytes)
+        return Table._wrap(packed, self.format, self.dim, method=self.method)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -55,7 +56,8 @@ class Entry(NamedTuple):
             "dim": self.dim,
             "exponent_bits": self.format.exponent_bits,
             "exponent_bias": self.format.exponent_bias,
-            "sha256": self.sha256,
+            "method": self.method,
+            XXH3.name: self.checksum,
         }
 
 
@@ -64,14 +66,14 @@ class ArrayEntry(NamedTuple):
 
     dtype: str
     shape: tuple[int, ...]
-    sha256: str
+    checksum: str = UNSUMMED
 
     @property
     def tensor(self) -> tuple[str, tuple[int, ...]]:
         return self.dtype, self.shape
 
     def describe(self) -> dict[str, Any]:
-        return self._asdict()
+        return {"dtype": self.dtype, "shape": self.shape, XXH3.name: self.checksum}
 
 
 class ObjectEntry(NamedTuple):
@@ -87,32 +89,28 @@ class Contents(NamedTuple):
     objects: dict[str, ObjectEntry]
 
 
-def _checksum_of_metadata(metadata: Mapping[str, str]) -> str:
-    return checksum([compact(dict(sorted(metadata.items()))).encode()])
+def _checksum_of_metadata(metadata: Mapping[str, str], scheme: Scheme) -> str:
+    return scheme.of_text(compact(dict(sorted(metadata.items()))))
 
 
 def describe(contents: Contents, metadata: Mapping[str, str]) -> dict[str, str]:
-    """The container's metadata, in the lowest version that can hold the contents."""
+    """The container's metadata."""
     tables, arrays = (
         {name: entry.describe() for name, entry in contents.tensors.items() if type(entry) is kind}
         for kind in (Entry, ArrayEntry)
     )
-    if not arrays and not contents.objects and list(contents.names) == list(tables):
-        version, description = "1", compact(tables)
-    else:
-        objects = {name: entry._asdict() for name, entry in contents.objects.items()}
-        parts = {"names": contents.names, "tables": tables, "arrays": arrays, "objects": objects}
-        version, description = "2", compact(parts)
+    objects = {name: entry._asdict() for name, entry in contents.objects.items()}
+    parts = {"names": contents.names, "tables": tables, "arrays": arrays, "objects": objects}
     return {
-        VERSION_KEY: version,
-        CHECKSUM_KEY: checksum([description.encode()]),  # early: see table_file._identity
-        _DESCRIPTION_KEYS[version]: description,
-        **({_METADATA_CHECKSUM_KEY: _checksum_of_metadata(metadata)} if metadata else {}),
+        VERSION_KEY: _NEWEST,
+        _VERSIONS[_NEWEST][0]: (description := compact(parts)),
+        checksum_key(XXH3): XXH3.of_text(description),
+        checksum_key(XXH3, "metadata_"): _checksum_of_metadata(metadata, XXH3),
         **dict(sorted(metadata.items())),
     }
 
 
-def _read_table(fields: Any, span: Span) -> Entry:
+def _read_table(fields: Any, span: Span, checksum: str) -> Entry:
     kind = row_format(
         *(fields[key] for key in ("format", "layout", "exponent_bits", "exponent_bias"))
     )
@@ -122,11 +120,12 @@ def _read_table(fields: Any, span: Span) -> Entry:
             f"its tensor is {span.dtype} of shape {span.shape}, not U8 with {rows} rows"
         )
     kind.check_row_bytes(span.shape[1], dim, may_be_padded=True)
-    return Entry(kind, rows, dim, span.shape[1], str(fields["sha256"]))
+    method = as_choice(fields.get("method", "auto"), "method", METHODS)
+    return Entry(kind, rows, dim, span.shape[1], checksum, method)
 
 
-def _read_array(fields: Any, span: Span) -> ArrayEntry:
-    entry = ArrayEntry(fields["dtype"], tuple(fields["shape"]), str(fields["sha256"]))
+def _read_array(fields: Any, span: Span, checksum: str) -> ArrayEntry:
+    entry = ArrayEntry(fields["dtype"], tuple(fields["shape"]), checksum)
     if entry.tensor != span[:2] or span.dtype not in DTYPE_CODES.values():
         raise ValueError(f"its tensor is {span.dtype} of shape {span.shape}, not {entry.tensor}")
     return entry._replace(shape=span.shape)
@@ -136,8 +135,8 @@ def _version_of(metadata: Mapping[str, str]) -> str:
     version = metadata.get(VERSION_KEY)
     if version is None:
         raise ValueError("is not a pyembed table file; `pyembed quantize` makes one from it")
-    if version not in _DESCRIPTION_KEYS:
-        is_newer = version.isdecimal() and float(version) > _NEWEST
+    if version not in _VERSIONS:
+        is_newer = version.isdecimal() and float(version) > int(_NEWEST)
         raise ValueError(
             f"has format version {version!r}, but this pyembed reads versions 1 to {_NEWEST}"
             + ("; the file is newer, so upgrade pyembed" if is_newer else "")
@@ -145,10 +144,14 @@ def _version_of(metadata: Mapping[str, str]) -> str:
     return version
 
 
+def scheme_of(header: Header) -> Scheme:
+    return _VERSIONS[_version_of(header.metadata)][1]
+
+
 def read_contents(header: Header) -> Contents:
     """An error's text follows the file's name."""
     version = _version_of(header.metadata)
-    key = _DESCRIPTION_KEYS[version]
+    key, scheme = _VERSIONS[version]
     try:
         parts = dict(json.loads(header.metadata[key]))
         if version == "1":
@@ -169,11 +172,11 @@ def read_contents(header: Header) -> Contents:
     for name, fields in (tables | arrays).items():
         what, read = ("table", _read_table) if name in tables else ("array", _read_array)
         try:
-            tensors[name] = read(fields, header.spans[name])
+            tensors[name] = read(fields, header.spans[name], str(fields[scheme.name]))
         except (KeyError, TypeError, ValueError) as error:
             cause = f"the field {error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"is inconsistent: in {what} {name!r}, {cause}") from None
-    if header.metadata.get(CHECKSUM_KEY) != checksum([header.metadata[key].encode()]):
+    if header.metadata.get(checksum_key(scheme)) != scheme.of_text(header.metadata[key]):
         raise ValueError("is damaged: the description of its contents fails its checksum")
     return Contents(names, tensors, objects)
 
@@ -181,6 +184,8 @@ def read_contents(header: Header) -> Contents:
 def users_metadata(header: Header) -> dict[str, str]:
     """An error's text follows the file's name."""
     metadata = {key: text for key, text in header.metadata.items() if not key.startswith(RESERVED)}
-    if header.metadata.get(_METADATA_CHECKSUM_KEY) not in (None, _checksum_of_metadata(metadata)):
+    scheme = scheme_of(header)
+    stored = header.metadata.get(checksum_key(scheme, "metadata_"))
+    if stored != _checksum_of_metadata(metadata, scheme) and (stored or metadata or scheme is XXH3):
         raise ValueError("is damaged: its metadata fails its checksum")
     return metadata

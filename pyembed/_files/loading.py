@@ -1,15 +1,19 @@
 """`load` and `read_metadata`."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._inputs.arrays import as_flag
+from .._inputs.arrays import UINT8, Array, as_flag
+from .._kernels.buffers import ResultTooLarge, allocate
 from .._store.live import LiveTable
+from .._store.mapping import advise_huge_pages
+from .._store.unverified import Doubt, doubted, inherit
 from .._table.table import Table
 from .format import Contents, ObjectEntry
 from .kinds import KINDS, Kind
-from .origins import made_from, trace_of
 from .paths import AnyPath, escaped
+from .sharing import map_for_sharing
 from .table_file import TableFile, open_tables
 
 
@@ -36,12 +40,17 @@ def _kind_named(name: str) -> Kind | None:
     return next((kind for kind in KINDS if kind.name == name), None)
 
 
-def _written_to(contents: Contents) -> set[str]:
-    found: set[str] = set()
+def _with_parts(contents: Contents, names: Iterable[str]) -> set[str]:
+    found = set(names)
     for name, entry in reversed(contents.objects.items()):
-        if name in found or ((kind := _kind_named(entry.kind)) and kind.writes):
+        if name in found:
             found.update(_parts_of(entry.state))
     return found
+
+
+def _written_to(contents: Contents) -> set[str]:
+    kinds = {name: _kind_named(entry.kind) for name, entry in contents.objects.items()}
+    return _with_parts(contents, (name for name, kind in kinds.items() if kind and kind.writes))
 
 
 def _restore(path: str, name: str, entry: ObjectEntry, loaded: dict[str, Any]) -> Any:
@@ -57,46 +66,105 @@ def _restore(path: str, name: str, entry: ObjectEntry, loaded: dict[str, Any]) -
         raise ValueError(f"{path} is inconsistent or damaged: in {name!r}, {cause}") from None
 
 
-def load_stored(file: TableFile, in_memory: bool = False, live: bool = False) -> dict[str, Any]:
-    """Everything, by the name under which it is stored."""
-    private = _written_to(file.contents)
-    loaded = {
-        name: file.table_or_array(name, in_memory or name in private)
-        for name in file.contents.tensors
-    }
-    if live:
-        loaded |= {
-            name: LiveTable(each) for name, each in loaded.items() if isinstance(each, Table)
-        }
-    for name, entry in file.contents.objects.items():
-        loaded[name] = restored = _restore(file.path, name, entry, loaded)
-        parts = map(loaded.get, _parts_of(entry.state))
-        made_from[restored] = list(filter(None, map(trace_of, parts)))
+def _refuse_too_large(file: TableFile, read: set[str]) -> None:
+    """Each tensor may fit in memory, and all of them not."""
+    try:
+        allocate((size := sum(map(file.size_of, read)),), UINT8)
+    except ResultTooLarge:
+        raise ResultTooLarge(
+            f"{file.path} needs {size:,} bytes, more than this machine can hold; "
+            "load it with mmap=True"
+        ) from None
+
+
+def _doubt(file: TableFile, stored: str, mapped: Array | None) -> Doubt:
+    """About bytes that are mapped and not checked yet, or else known to be damaged."""
+
+    @functools.cache
+    def damage() -> str | None:
+        if mapped is not None and file.is_intact_in(mapped, stored):
+            return None
+        return f"{stored!r} came from {file.path}, which is damaged: it fails its checksum"
+
+    return damage
+
+
+def _bytes_of(
+    file: TableFile, tensors: list[str], mmap: bool, verify: bool, huge_pages: bool | None
+) -> dict[str, Array]:
+    read = _written_to(file.contents).intersection(tensors) if mmap else set(tensors)
+    _refuse_too_large(file, read)
+    if mmap:
+        mapped = map_for_sharing(file.file, file.path)
+        if huge_pages is not None:
+            advise_huge_pages(mapped, huge_pages)
+    found, damaged = {}, []
+    for name in tensors:
+        if name in read:  # checking as it is read costs next to nothing, so it is always done
+            found[name], digests = file.read(file.file, name, huge_pages=huge_pages)
+            damaged += [] if file.agrees_with(name, digests) else [name]
+        elif verify:
+            found[name] = file.bytes_in(mapped, name)
+            damaged += [] if file.is_intact_in(mapped, name) else [name]
+        else:
+            found[name] = doubted(file.bytes_in(mapped, name), {_doubt(file, name, file.mapped)})
+    if verify:
+        file.refuse_damage(damaged)
+    return found | {name: doubted(found[name], {_doubt(file, name, None)}) for name in damaged}
+
+
+def load_stored(
+    file: TableFile,
+    only: Iterable[str] | None = None,
+    *,
+    mmap: bool = True,
+    verify: bool = True,
+    huge_pages: bool | None = None,
+    live: bool = False,
+) -> dict[str, Any]:
+    """Everything, or `only` these and their parts, by the names under which they are stored."""
+    if verify:
+        file.metadata()
+    contents = file.contents
+    wanted = {*contents.tensors, *contents.objects} if only is None else _with_parts(contents, only)
+    tensors = [name for name in contents.tensors if name in wanted]
+    loaded: dict[str, Any] = _bytes_of(file, tensors, mmap, verify, huge_pages)
+    for name in loaded:  # in place, so that only one table at a time is held twice
+        loaded[name] = each = file.view(name, loaded[name])
+        if live and isinstance(each, Table):
+            loaded[name] = LiveTable(each)
+            inherit(loaded[name], [each])
+    for name, entry in contents.objects.items():
+        if name in wanted:
+            loaded[name] = _restore(file.path, name, entry, loaded)
+            inherit(loaded[name], (loaded[at] for at in _parts_of(entry.state) if at in loaded))
     return loaded
 
 
-def check_intact(file: TableFile) -> None:
-    file.metadata()
-    if damaged := [name for name in file.contents.tensors if not file.is_intact(name)]:
-        raise ValueError(f"{file.path} is damaged: the checksum is wrong for {damaged}")
-
-
 def load(
-    path: AnyPath, *, huge_pages: bool = False, verify: bool = False, live: bool = False
+    path: AnyPath,
+    *,
+    mmap: bool = False,
+    verify: bool = True,
+    huge_pages: bool | None = None,
+    live: bool = False,
 ) -> dict[str, Any]:
-    """Open what `save` or `pyembed quantize` wrote, under the same names.
+    """Read and check what `save` or `pyembed quantize` wrote, and return it under the same names.
 
-    The file is mapped: it opens at once, and processes share its pages. `huge_pages=True` reads
-    it into private memory instead, where lookups in large tables are faster. `verify=True` first
-    reads every byte, and raises ValueError if a checksum is wrong. `live=True` makes each table a
-    `LiveTable`, inside a `TableBatch` too; the file never changes.
+    Args:
+        path: The file. Nothing that happens to it later reaches what was read.
+        mmap: Map the file instead, so that processes share its pages. Tables and arrays are then
+            read-only, and the file must only be replaced by renaming, as `save` does.
+        verify: Raise ValueError if a checksum is wrong. Without it a damaged file opens, and a
+            mapped one opens at once; `save` still refuses the damaged parts.
+        huge_pages: Whether to ask Linux for huge pages, or to forbid them. By default, large
+            tables that are read into memory get them as NumPy's arrays do.
+        live: Make each table a `LiveTable`, inside a `TableBatch` too. The file never changes.
     """
-    in_memory, verify = as_flag(huge_pages, "huge_pages"), as_flag(verify, "verify")
-    live = as_flag(live, "live")
+    mmap, verify, live = as_flag(mmap, "mmap"), as_flag(verify, "verify"), as_flag(live, "live")
+    huge_pages = None if huge_pages is None else as_flag(huge_pages, "huge_pages")
     with open_tables(path) as file:
-        if verify:
-            check_intact(file)
-        loaded = load_stored(file, in_memory, live)
+        loaded = load_stored(file, mmap=mmap, verify=verify, huge_pages=huge_pages, live=live)
         return {name: loaded[stored] for name, stored in file.contents.names.items()}
 
 

@@ -4,18 +4,38 @@ from typing import Any, TypeVar
 
 from .._store.vocabulary import Vocabulary
 from .._table.table import Table
+from .format import Contents, ObjectEntry
 from .loading import load_stored
-from .table_file import TableFile
+from .table_file import Catalog, TableFile
 
 _Kind = TypeVar("_Kind")
+
+
+def _has_integer_keys(entry: ObjectEntry, contents: Contents) -> bool:
+    if entry.kind == "vocabulary" and "keys" in entry.state:
+        return contents.tensors[entry.state["keys"]["stored"]].tensor[1] != (0,)
+    if entry.kind == "batch":  # its vocabularies are objects, and answer for themselves
+        remappings = (each for _, each in entry.state["index_remapping"]["items"] if each)
+        return any(isinstance(r, list) or r["stored"] in contents.tensors for r in remappings)
+    return False
+
+
+def refuse_to_guess(catalog: Catalog) -> None:
+    """For integers that the user has called neither keys nor row numbers."""
+    contents = catalog.contents
+    if found := [n for n, entry in contents.objects.items() if _has_integer_keys(entry, contents)]:
+        raise ValueError(
+            f"{catalog.path} has integer keys in {found}, so an integer could be a key or a row "
+            "number; give vocabulary= the name of a vocabulary, or False for row numbers"
+        )
 
 
 class Model:
     """`argument` is how the user gives a name, such as `table=` or `--table `."""
 
-    def __init__(self, file: TableFile) -> None:
-        self.path, self.version = file.path, file.sha256
-        self._stored = load_stored(file)
+    def __init__(self, file: TableFile, verify: bool = True) -> None:
+        self.catalog, self.path, self.version = file, file.path, file.checksum
+        self._stored = load_stored(file, verify=verify)
         self._named = {name: self._stored[at] for name, at in file.contents.names.items()}
 
     def _all(self, kind: type[_Kind]) -> dict[str, _Kind]:

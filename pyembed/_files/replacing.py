@@ -9,6 +9,24 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
 _DESCRIPTORS = "/proc/self/fd"
+_UNSUPPORTED = (
+    errno.EINVAL,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.EPERM,
+    errno.EACCES,
+)
+
+
+@contextmanager
+def _if_supported() -> Iterator[None]:
+    """Network and FUSE file systems lack calls that a save can do without."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
 
 
 @contextmanager
@@ -59,8 +77,11 @@ def _inherit(draft: str, target: str) -> None:
         for owner, group in (-1, old.st_gid), (old.st_uid, -1):
             with suppress(OSError):
                 os.chown(draft, owner, group)
-        with suppress(PermissionError):  # as on file systems that have no modes
+        with _if_supported():
             shutil.copystat(target, draft)
+        with _if_supported():  # which copystat leaves out if it cannot set the times
+            os.chmod(draft, stat.S_IMODE(old.st_mode))
+        with _if_supported():
             os.utime(draft)
 
 
@@ -92,12 +113,14 @@ def replacing(path: str) -> Iterator[BinaryIO]:
         yield file
         with saving_to(path):
             file.flush()
-            os.fsync(descriptor)
+            with _if_supported():
+                os.fsync(descriptor)
             if unnamed is not None:  # only with a dir_fd does Python follow the link
                 os.link(f"{_DESCRIPTORS}/{unnamed}", draft, dst_dir_fd=folder_descriptor)
             _inherit(draft, target)
             os.replace(draft, target)
-            os.fsync(folder_descriptor)
+            with _if_supported():
+                os.fsync(folder_descriptor)
 
 
 @contextmanager

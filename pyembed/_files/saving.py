@@ -1,31 +1,30 @@
 """`save`: takes objects apart into tensors and states, and writes them."""
 
-import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from .._inputs.arrays import UINT8, Array, as_array
+from .._store.unverified import Doubt, doubts_of
 from .._table.formats import FORMAT_OF_DTYPE
 from .._table.table import Table, as_table
 from .._training.optimizer import Optimizer
+from .checksums import RunningChecksum
 from .container import DTYPE_CODES, encode_header, lay_out
-from .format import RESERVED, ArrayEntry, Contents, Entry, ObjectEntry, describe
+from .format import RESERVED, UNSUMMED, ArrayEntry, Contents, Entry, ObjectEntry, describe
 from .kinds import KINDS
-from .origins import DamageCheck, Trace, made_from, trace_of
 from .paths import AnyPath, as_path
 from .replacing import replacing, saving_to
 
 BYTES_PER_STEP = 1 << 21  # so that they are still in the cache when they are written
-UNSUMMED = "0" * 64  # as long as a checksum, so that the header's length is known beforehand
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Streamed(NamedTuple):
-    """A tensor to save, whose bytes come a piece at a time. Its checksum is `UNSUMMED`."""
+    """A tensor to save, whose bytes come a piece at a time."""
 
     entry: Entry | ArrayEntry
     pieces: Iterable[Any]
@@ -46,7 +45,7 @@ def _as_streamed(value: Any, argument: str, is_part: bool) -> Streamed:
         is_vector_or_integers = array.ndim == 1 or (array.ndim and array.dtype.kind in "iu")
         is_table = array.ndim == 2 and array.dtype.name in FORMAT_OF_DTYPE
         if array.dtype.name in DTYPE_CODES and not is_table and (is_part or is_vector_or_integers):
-            entry = ArrayEntry(DTYPE_CODES[array.dtype.name], array.shape, UNSUMMED)
+            entry = ArrayEntry(DTYPE_CODES[array.dtype.name], array.shape)
             return Streamed(entry, _pieces_of(array), array)
         if not is_table:
             raise (ValueError if array.dtype.name in FORMAT_OF_DTYPE else TypeError)(
@@ -56,7 +55,9 @@ def _as_streamed(value: Any, argument: str, is_part: bool) -> Streamed:
             )
     table = as_table(value, argument)
     packed = table.packed
-    described = Entry(table._format, len(packed), table.shape[1], packed.shape[1], UNSUMMED)
+    described = Entry(
+        table._format, len(packed), table.shape[1], packed.shape[1], UNSUMMED, table.method
+    )
     return Streamed(described, _pieces_of(packed), packed)
 
 
@@ -74,7 +75,7 @@ class _Parts:
         self._holding = holding  # keeps live tables from changing
         self.tensors: dict[str, Streamed] = {}
         self.objects: dict[str, ObjectEntry] = {}
-        self.made_from: list[Trace] = []
+        self.doubts: set[Doubt] = set()
         self._taken = set(named)
         self._found: dict[object, str] = {}
         self._alive: list[object] = []  # or an identity could pass to another object
@@ -90,9 +91,12 @@ class _Parts:
         is_object = any(isinstance(value, kind.type) for kind in KINDS)
         if isinstance(value, Table | Optimizer):
             self._holding.enter_context(value._unchanging())
+        if is_object or isinstance(value, Table):
+            self.doubts |= doubts_of(value)
         if not is_object and not isinstance(value, Streamed):
             self._alive.append(value := _as_streamed(value, f"tables[{name!r}]", is_part))
-            if (array := value.array).size:  # a TableBatch holds its own view of a matrix
+            self.doubts |= doubts_of(array := value.array)
+            if array.size:  # a TableBatch holds its own view of a matrix
                 identity = value.entry, array.ctypes.data, array.strides, array.dtype
         if identity not in self._found:
             self._found[identity] = name = self._unused(name) if is_part else name
@@ -109,7 +113,6 @@ class _Parts:
         if (value := self._whole.pop(name, None)) is not None:
             kind = next(kind for kind in KINDS if isinstance(value, kind.type))
             state = kind.state_of(value)
-            self.made_from += made_from.get(value, [])
             encoded = {key: self._encode(item, f"{name}/{key}") for key, item in state.items()}
             self.objects[name] = ObjectEntry(kind.name, encoded)
 
@@ -136,27 +139,36 @@ class _Parts:
         return {"stored": stored}
 
 
+def write_contents(
+    file: BinaryIO,
+    contents: Contents,
+    pieces_of: Callable[[str], Iterable[Any]],
+    metadata: Mapping[str, str],
+) -> None:
+    """Fills the empty `file`, reading each byte once. `pieces_of` takes a tensor's stored name."""
+    entries = {name: entry._replace(checksum=UNSUMMED) for name, entry in contents.tensors.items()}
+    contents = contents._replace(tensors=entries)
+    spans = lay_out({name: entry.tensor for name, entry in entries.items()})
+    file.seek(len(encode_header(describe(contents, metadata), spans)))
+    for name in spans:
+        checksum = RunningChecksum()
+        for piece in pieces_of(name):
+            checksum.update(piece)
+            file.write(piece)
+        entries[name] = entries[name]._replace(checksum=checksum.finish())
+    file.seek(0)
+    file.write(encode_header(describe(contents, metadata), spans))
+
+
 def write(file: BinaryIO, path: str, named: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
-    """Fills the empty `file`, reading each byte once. `path` is for errors."""
+    """Fills the empty `file`. `path` is for errors."""
     with ExitStack() as holding, saving_to(path):
         parts = _Parts(named, holding)
+        if damage := sorted(filter(None, (doubt() for doubt in parts.doubts))):
+            raise ValueError(f"cannot save {path}: {damage[0]}")
         entries = {name: streamed.entry for name, streamed in parts.tensors.items()}
         contents = Contents(parts.names, entries, parts.objects)
-        spans = lay_out({name: entry.tensor for name, entry in entries.items()})
-        file.seek(len(encode_header(describe(contents, metadata), spans)))
-        for name in spans:
-            digest = hashlib.sha256()
-            for piece in parts.tensors[name].pieces:
-                digest.update(piece)
-                file.write(piece)
-            entries[name] = entries[name]._replace(sha256=digest.hexdigest())
-        file.seek(0)
-        file.write(encode_header(describe(contents, metadata), spans))
-    damage = DamageCheck(path)
-    for name, streamed in parts.tensors.items():
-        damage.check(trace_of(streamed.array), entries[name].sha256)
-    for trace in parts.made_from:
-        damage.check(trace)
+        write_contents(file, contents, lambda name: parts.tensors[name].pieces, metadata)
 
 
 def check_names(names: Iterable[Any]) -> None:
@@ -166,7 +178,7 @@ def check_names(names: Iterable[Any]) -> None:
             raise ValueError(f"safetensors cannot store the name {name!r} in tables")
 
 
-def _check_metadata(metadata: Any) -> None:
+def check_metadata(metadata: Any) -> None:
     if not isinstance(metadata, Mapping):
         raise TypeError(f"metadata must be a mapping of strings, not {type(metadata).__name__}")
     for key, text in metadata.items():
@@ -191,7 +203,7 @@ def save(
         metadata: Strings for `read_metadata` to give back.
 
     Raises:
-        ValueError: Among other causes, something came from a file and fails its checksum.
+        ValueError: Among other causes, `load(verify=False)` took something from a damaged file.
     """
     where = as_path(path)
     if not isinstance(tables, Mapping):
@@ -200,6 +212,6 @@ def save(
         )
     named, metadata = dict(tables), {} if metadata is None else metadata
     check_names(named)
-    _check_metadata(metadata)
+    check_metadata(metadata)
     with replacing(where) as file:
         write(file, where, named, metadata)

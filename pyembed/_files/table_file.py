@@ -1,186 +1,148 @@
-"""Opens a table file, and maps or reads its tables and arrays."""
+"""Opens a table file, and reads, maps and checks its tables and arrays."""
 
+import functools
 import os
-import weakref
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO
+
+import numpy as np
 
 from .._inputs.arrays import UINT8, Array
 from .._kernels.buffers import allocate
-from .._store.mapping import labelled, map_file
+from .._store.mapping import advise_huge_pages, map_file
 from .._table.table import Table
-from .container import Header, dtype_name, dtype_named, open_container, open_regular
-from .format import CHECKSUM_KEY, ArrayEntry, Entry, checksum, read_contents, users_metadata
+from .container import Header, dtype_name, dtype_named, open_container
+from .format import Entry, checksum_key, read_contents, scheme_of, users_metadata
 from .paths import AnyPath, as_path
 
-__all__ = ["AnyPath", "Origin", "TableFile", "map_again", "open_tables", "reopen_tables"]
-
-_IDENTIFYING_BYTES = 512
+_BYTES_PER_READ = 1 << 18  # so that they are still in the cache when they are hashed
 
 
-class Origin(NamedTuple):
-    """The label on bytes that came from a file, so that `save` can tell if they are damaged."""
-
-    path: str
-    name: str
-    sha256: str
-
-
-class _Catalog:
-    """A file's header, checked."""
+class Catalog:
+    """A file's header, checked. Methods take the names under which things are stored."""
 
     def __init__(self, path: str, header: Header) -> None:
-        self.header = header
+        self.path, self.header = path, header
         try:
-            self.contents = read_contents(header)
+            self.contents, self.scheme = read_contents(header), scheme_of(header)
         except ValueError as error:
             raise ValueError(f"{path} {error}") from None
 
+    @functools.cached_property
+    def tables(self) -> dict[str, Entry]:
+        return {n: entry for n, entry in self.contents.tensors.items() if isinstance(entry, Entry)}
 
-# Unpickling opens a file once for each table, and must not read a long header each time.
-_catalogs: "weakref.WeakValueDictionary[object, _Catalog]" = weakref.WeakValueDictionary()
-_recent_catalogs: deque[_Catalog] = deque(maxlen=4)  # for tables that are dropped one by one
-
-
-def _identity(file: BinaryIO) -> object:
-    """Times are coarse and inodes are used again, but a header starts with its own checksum."""
-    status = os.fstat(file.fileno())
-    start = os.pread(file.fileno(), _IDENTIFYING_BYTES, 0)
-    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns, start
-
-
-class _MappedTable(Table):
-    """Pickles as a reference to its file."""
-
-    __slots__ = ("_catalog", "_reference")
-    _catalog: _Catalog  # to keep it among _catalogs
-    _reference: tuple[str, str]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        entry = self._catalog.contents.tensors[self._reference[1]]
-        assert isinstance(entry, Entry)
-        return map_again, (*self._reference, entry.fingerprint)
-
-    def __copy__(self) -> Table:
-        return self  # it cannot change, and its file may be gone
-
-    def __deepcopy__(self, memo: object) -> Table:
-        return self
-
-
-class TableFile:
-    """An open file. Its methods take the names that `load` gives, and those of stored parts."""
-
-    def __init__(self, path: str, file: BinaryIO, catalog: _Catalog) -> None:
-        self.path, self.contents = path, catalog.contents
-        self._file, self._catalog, self._data = file, catalog, map_file(file)
-        self._absolute_path = os.path.abspath(path)
-        self._entries: dict[str, Entry] | None = None
-
-    @property
+    @functools.cached_property
     def entries(self) -> dict[str, Entry]:
-        """The tables that have names of their own."""
-        if self._entries is None:
-            tensors = {n: self.contents.tensors.get(at) for n, at in self.contents.names.items()}
-            self._entries = {n: entry for n, entry in tensors.items() if isinstance(entry, Entry)}
-        return self._entries
+        """The tables that have names of their own, by those."""
+        return {n: self.tables[at] for n, at in self.contents.names.items() if at in self.tables}
 
     @property
-    def sha256(self) -> str:
-        """Of the description, which holds every other checksum."""
-        return self._catalog.header.metadata[CHECKSUM_KEY]
+    def checksum(self) -> str:
+        """Of the description, which holds that of every tensor."""
+        return self.header.metadata[checksum_key(self.scheme)]
 
     def metadata(self) -> dict[str, str]:
         try:
-            return users_metadata(self._catalog.header)
+            return users_metadata(self.header)
         except ValueError as error:
             raise ValueError(f"{self.path} {error}") from None
 
-    def _stored_name(self, name: str) -> str:
-        return self.contents.names.get(name, name)
+    def size_of(self, stored: str) -> int:
+        span = self.header.spans[stored]
+        return span.stop - span.start
 
-    def _mapped_bytes(self, stored: str) -> Array:
-        span = self._catalog.header.spans[stored]
-        if span.stop > len(self._data):
+    def bytes_in(self, mapped: Array, stored: str) -> Array:
+        span = self.header.spans[stored]
+        if span.stop > len(mapped):
             raise ValueError(f"{self.path} was truncated while it was being opened")
-        return self._data[span.start : span.stop]
+        return mapped[span.start : span.stop]
 
-    def _copied_bytes(self, stored: str, skipped: int, count: int) -> Array:
-        data = allocate((count,), UINT8)
-        self._file.seek(self._catalog.header.spans[stored].start + skipped)
-        if self._file.readinto(data) != count:  # type: ignore[attr-defined]
-            raise ValueError(f"{self.path} was truncated while {stored!r} was being read")
-        return data
+    def is_intact_in(self, mapped: Array, stored: str) -> bool:
+        checksum = self.scheme.of_bytes(self.bytes_in(mapped, stored))
+        return checksum == self.contents.tensors[stored].checksum
 
-    def _tensor(self, stored: str, in_memory: bool) -> Array:
-        data, entry = self._mapped_bytes(stored), self.contents.tensors[stored]
-        if in_memory:
-            data = self._copied_bytes(stored, 0, len(data))
-        data = labelled(data, Origin(self._absolute_path, stored, entry.sha256))
-        dtype, shape = entry.tensor
+    def agrees_with(self, stored: str, digests: dict[int, bytes]) -> bool:
+        return self.scheme.join(digests) == self.contents.tensors[stored].checksum
+
+    def refuse_damage(self, damaged: Iterable[str]) -> None:
+        if names := list(damaged):
+            raise ValueError(f"{self.path} is damaged: the checksum is wrong for {names}")
+
+    def view(self, stored: str, data: Array) -> Table | Array:
+        """What these bytes are. Those of a table may be only some of its rows."""
+        entry = self.contents.tensors[stored]
         try:
-            return data.view(dtype_named(dtype_name(dtype))).reshape(shape)
+            if isinstance(entry, Entry):
+                return entry.table_of(data)
+            return data.view(dtype_named(dtype_name(entry.dtype))).reshape(entry.shape)
         except ValueError as error:
             raise ValueError(f"{self.path} is inconsistent: in {stored!r}, {error}") from None
 
-    def _table_entry(self, stored: str) -> Entry:
-        entry = self.contents.tensors[stored]
-        assert isinstance(entry, Entry)
-        return entry
+    def _fill(self, file: BinaryIO, stored: str, start: int, data: Array) -> Array:
+        """With the tensor's bytes from `start` on."""
+        rest, offset = data.data, self.header.spans[stored].start + start
+        while rest:
+            if not (count := os.preadv(file.fileno(), [rest], offset)):
+                raise ValueError(f"{self.path} was truncated while {stored!r} was being read")
+            rest, offset = rest[count:], offset + count
+        return data
 
-    def map(self, name: str) -> Table:
-        entry = self._table_entry(stored := self._stored_name(name))
-        table = _MappedTable._wrap(self._tensor(stored, False), entry.format, entry.dim)
-        table._catalog, table._reference = self._catalog, (self._absolute_path, stored)
-        return table
+    def read(
+        self, file: BinaryIO, stored: str, part: range | None = None, huge_pages: bool | None = None
+    ) -> tuple[Array, dict[int, bytes]]:
+        """A tensor's bytes, or a part of them, and the digest of each block that they touch.
 
-    def read(self, name: str, rows: range | None = None) -> Table:
-        """Copies the table, or these of its rows, into memory."""
-        entry = self._table_entry(stored := self._stored_name(name))
-        if rows is None:
-            packed = self._tensor(stored, True)
-        else:
-            width = entry.stored_row_bytes
-            packed = self._copied_bytes(stored, rows.start * width, len(rows) * width)
-            packed = packed.reshape(len(rows), width)
-        return Table._wrap(packed, entry.format, entry.dim)
+        What is hashed is what is returned, whatever happens to the file meanwhile.
+        """
+        wanted = range(self.size_of(stored)) if part is None else part
+        data = allocate((len(wanted),), UINT8)
+        if huge_pages is not None:
+            advise_huge_pages(data, huge_pages)
 
-    def table_or_array(self, stored: str, in_memory: bool) -> Table | Array:
-        if isinstance(self.contents.tensors[stored], ArrayEntry):
-            return self._tensor(stored, in_memory)
-        return self.read(stored) if in_memory else self.map(stored)
+        def pieces_of(block: range) -> Iterator[Array]:
+            begin, end = max(block.start, wanted.start), min(block.stop, wanted.stop)
+            for first, last in (block.start, begin), (begin, end), (end, block.stop):
+                for at in range(first, last, _BYTES_PER_READ):
+                    size = min(_BYTES_PER_READ, last - at)
+                    room = data[at - wanted.start :] if at in wanted else np.empty(size, UINT8)
+                    yield self._fill(file, stored, at, room[:size])
+
+        blocks = self.scheme.blocks(self.size_of(stored), wanted)
+        return data, self.scheme.digests(blocks, pieces_of)
+
+    def stream(self, file: BinaryIO, stored: str) -> Iterator[Array]:
+        """A tensor's bytes, a piece at a time. It raises after the last if they are damaged."""
+        digests = {}
+        for block in self.scheme.blocks(self.size_of(stored)):
+            hasher = self.scheme.hasher()
+            for at in block[::_BYTES_PER_READ]:
+                room = np.empty(min(_BYTES_PER_READ, block.stop - at), UINT8)
+                hasher.update(piece := self._fill(file, stored, at, room))
+                yield piece
+            digests[block.start] = hasher.digest()
+        self.refuse_damage([] if self.agrees_with(stored, digests) else [stored])
+
+
+class TableFile(Catalog):
+    """A catalogue, and its file, which is open."""
+
+    def __init__(self, path: str, file: BinaryIO, header: Header) -> None:
+        super().__init__(path, header)
+        self.file = file
+
+    @functools.cached_property
+    def mapped(self) -> Array:
+        """For checks alone, so nobody writes to it."""
+        return map_file(self.file)
 
     def is_intact(self, name: str) -> bool:
-        stored = self._stored_name(name)
-        return checksum([self._mapped_bytes(stored)]) == self.contents.tensors[stored].sha256
+        return self.is_intact_in(self.mapped, self.contents.names.get(name, name))
 
 
 @contextmanager
 def open_tables(path: AnyPath) -> Iterator[TableFile]:
     where = as_path(path)
     with open_container(where) as (file, header):
-        _catalogs[_identity(file)] = catalog = _Catalog(where, header)
-        _recent_catalogs.append(catalog)
-        yield TableFile(where, file, catalog)
-
-
-@contextmanager
-def reopen_tables(path: str) -> Iterator[TableFile]:
-    """Takes constant time if the file has been opened lately, or if its tables are in use."""
-    with open_regular(path) as handle:
-        if catalog := _catalogs.get(_identity(handle)):
-            yield TableFile(path, handle, catalog)
-            return
-    with open_tables(path) as file:
-        yield file
-
-
-def map_again(path: str, name: str, fingerprint: str) -> Table:
-    """Stored pickles name this function and give these arguments."""
-    with reopen_tables(path) as file:
-        entry = file.contents.tensors.get(file.contents.names.get(name, name))
-        if not isinstance(entry, Entry) or entry.fingerprint != fingerprint:
-            raise ValueError(f"{path} has been replaced since table {name!r} was loaded from it")
-        return file.map(name)
+        yield TableFile(where, file, header)

@@ -1,17 +1,19 @@
-"""Maps files, once each or for copying on write, as arrays that remember where they came from."""
+"""Maps files, and finds the file behind an array that is mapped."""
 
 import ctypes
+import errno
 import mmap
 import os
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, BinaryIO
+from contextlib import ExitStack, contextmanager, suppress
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from .._inputs.arrays import Array
+from .._inputs.arrays import UINT8, Array
+from .unverified import bases_of, doubted, doubts_of
 
 # Python's own mmap keeps a descriptor open for each mapping, and a process may have only 256.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -24,18 +26,39 @@ _MAP_FIXED = 0x10
 # Without MAP_NORESERVE, Linux counts pages that are never written against its memory.
 _PRIVATE = mmap.MAP_PRIVATE | (0x4000 if sys.platform == "linux" else 0)
 _WORTH_HUGE_PAGES = 4 << 20
-
-# A mapping keeps its inode from being used again, so a key cannot come to mean another file.
-_mapped: "weakref.WeakValueDictionary[tuple[int, int, int], Array]" = weakref.WeakValueDictionary()
+_COMPARED_AT_ONCE = 1 << 20
 
 
-class _Memory:
-    """The base of an array, and so of all its views."""
+class Source(NamedTuple):
+    """A mapped file. The mapping keeps its inode from passing to another."""
 
-    file: tuple[str, tuple[int, int, int]] | None = None  # the path and key of one that it maps
+    path: str
+    identity: tuple[int, int, int]
 
-    def __init__(self, interface: dict[str, Any], owner: object = None, label: object = None):
-        self.__array_interface__, self.owner, self.label = interface, owner, label
+    def open(self) -> BinaryIO | None:
+        """None if the path now leads elsewhere, perhaps to a pipe."""
+        with suppress(OSError):
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+            if _identity(descriptor) == self.identity:
+                return open(descriptor, "rb")
+            os.close(descriptor)
+        return None
+
+
+class Pages:
+    """A mapping, which is the base of an array, and so of all its views."""
+
+    def __init__(self, address: int, size: int, source: Source | None) -> None:
+        self.address, self.source = address, source
+        data = address, source is not None  # a file's are read-only to NumPy
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
+        # Not at exit, when other threads may still be reading.
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+
+def _identity(descriptor: int) -> tuple[int, int, int]:
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino, status.st_size
 
 
 def _mmap(address: int | None, size: int, access: int, flags: int, file: int, start: int) -> int:
@@ -47,86 +70,91 @@ def _mmap(address: int | None, size: int, access: int, flags: int, file: int, st
     return mapped
 
 
-def _owning(address: int, size: int, is_read_only: bool) -> _Memory:
-    data = address, is_read_only
-    memory = _Memory({"version": 3, "typestr": "|u1", "shape": (size,), "data": data})
-    # Not at exit, when other threads may still be reading.
-    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-    return memory
+def map_file(file: BinaryIO, path: str | None = None, *, survives_writes: bool = False) -> Array:
+    """All the bytes of a file that is not empty, as a read-only array. They outlive `file`.
 
-
-def _key_of(descriptor: int) -> tuple[int, int, int]:
-    status = os.fstat(descriptor)
-    return status.st_dev, status.st_ino, status.st_size
-
-
-def _memories_under(array: Array) -> Iterator[_Memory]:
-    base: object = array
-    while isinstance(base, np.ndarray | _Memory):
-        if isinstance(base, _Memory):
-            yield base
-        base = base.owner if isinstance(base, _Memory) else base.base
-
-
-def map_file(file: BinaryIO) -> Array:
-    """All the bytes of a file that is not empty, read-only. They outlive `file`."""
-    key = _key_of(file.fileno())
-    if (data := _mapped.get(key)) is None:
-        try:
-            address = _mmap(None, key[2], mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, file.name) from None
-        _mapped[key] = data = np.asarray(_owning(address, key[2], True))
-    next(_memories_under(data)).file = os.path.abspath(file.name), key
+    torch writes to memory whatever NumPy's flag says. Under `survives_writes`, such a write goes
+    to a private copy of the page.
+    """
+    source = Source(os.path.abspath(path or file.name), _identity(file.fileno()))
+    size, access = source.identity[2], _READ_WRITE if survives_writes else mmap.PROT_READ
+    try:
+        return np.asarray(
+            Pages(_mmap(None, size, access, _PRIVATE, file.fileno(), 0), size, source)
+        )
+    except OSError as error:
+        if error.errno != errno.ENODEV:
+            raise OSError(error.errno, error.strerror, source.path) from None
+    file.seek(0)  # this file system maps nothing
+    data = np.fromfile(file, UINT8)
+    data.flags.writeable = False
     return data
 
 
-def _map_over(room: Array, rows: Array) -> Array | None:
-    """Puts the file's pages under `rows` at the start of `room`, to be copied when written.
+def advise_huge_pages(array: Array, wanted: bool) -> None:
+    if sys.platform == "linux" and array.nbytes >= _WORTH_HUGE_PAGES:
+        skipped = array.ctypes.data % mmap.PAGESIZE
+        advice = mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE
+        _libc.madvise(array.ctypes.data - skipped, skipped + array.nbytes, advice)
 
-    Returns the part of `room` from the rows on, or None if they are in no file that is still there.
+
+def pages_of(array: Array) -> Pages | None:
+    return next((base for base in bases_of(array) if isinstance(base, Pages)), None)
+
+
+def _has_no_private_page(data: Array) -> bool:
+    """Linux can tell without reading them. False may also mean that the system does not say."""
+    first, last = (
+        at // mmap.PAGESIZE for at in (data.ctypes.data, data.ctypes.data + len(data) - 1)
+    )
+    with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        entries = os.pread(pagemap.fileno(), 8 * (last + 1 - first), 8 * first)
+        kinds = np.frombuffer(entries, np.uint64) >> np.uint64(61)  # present, swapped, a file's
+        return len(kinds) == last + 1 - first and not ((kinds > 0) & (kinds % 2 == 0)).any()
+    return False
+
+
+def _is_unwritten(data: Array, descriptor: int, offset: int) -> bool:
+    return _has_no_private_page(data) or all(
+        os.pread(descriptor, len(part), offset + at) == part.tobytes()
+        for at in range(0, len(data), _COMPARED_AT_ONCE)
+        for part in [data[at : at + _COMPARED_AT_ONCE]]
+    )
+
+
+@contextmanager
+def file_behind(array: Array) -> Iterator[tuple[int, int] | None]:
+    """Gives a descriptor and the offset at which its file has the array's bytes, or else None.
+
+    The array must be a contiguous, read-only view of a mapped file that is still at its path, and
+    nobody may have changed its bytes through torch.
     """
-    for memory in _memories_under(rows):
-        if memory.file and rows.size and rows.flags.c_contiguous:
-            path, key = memory.file
-            start = rows.ctypes.data - memory.__array_interface__["data"][0]
-            skipped = start % mmap.PAGESIZE
-            with suppress(FileNotFoundError, PermissionError):
-                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # it may be a pipe by now
-                try:
-                    if _key_of(descriptor) == key:
-                        size, flags = skipped + rows.nbytes, _PRIVATE | _MAP_FIXED
-                        _mmap(
-                            room.ctypes.data, size, _READ_WRITE, flags, descriptor, start - skipped
-                        )
-                        return room[skipped:]
-                finally:
-                    os.close(descriptor)
-    return None
+    found, pages = None, pages_of(array)
+    with ExitStack() as cleanup:
+        if pages and pages.source and array.size and array.flags.c_contiguous:
+            offset, data = array.ctypes.data - pages.address, array.reshape(-1).view(UINT8)
+            file = pages.source.open()
+            if file and _is_unwritten(data, cleanup.enter_context(file).fileno(), offset):
+                found = file.fileno(), offset
+        yield found
 
 
 def private_copy(rows: Array, capacity: int) -> Array:
-    """A byte matrix of `capacity` rows that starts with these, and keeps their label.
+    """A byte matrix of `capacity` rows that starts with these.
 
     Only pages that are written take memory, and rows that a file holds are not written.
     """
     size = capacity * rows.shape[1]
     mapped = size + mmap.PAGESIZE
     address = _mmap(None, mapped, _READ_WRITE, _PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-    room = np.asarray(_owning(address, mapped, False))
-    if (copy := _map_over(room, rows)) is None:
-        if sys.platform == "linux" and rows.nbytes >= _WORTH_HUGE_PAGES:
-            _libc.madvise(address, mapped, mmap.MADV_HUGEPAGE)
-        (copy := room)[: rows.nbytes].reshape(rows.shape)[...] = rows
-    return labelled(copy[:size], label_of(rows)[0]).reshape(capacity, rows.shape[1])
-
-
-def labelled(data: Array, label: object) -> Array:
-    """A view of `data`, from which and from whose views `label_of` gives `label` back."""
-    return np.asarray(_Memory(data.__array_interface__, data, label))
-
-
-def label_of(array: Array) -> tuple[object, Any]:
-    """The label and the array that was labelled, or None twice."""
-    memory = next(_memories_under(array), None)
-    return (memory.label, memory.owner) if memory else (None, None)
+    room = np.asarray(Pages(address, mapped, None))
+    with file_behind(rows) as found:
+        if found:
+            descriptor, skipped = found[0], found[1] % mmap.PAGESIZE
+            flags, start = _PRIVATE | _MAP_FIXED, found[1] - skipped
+            _mmap(address, skipped + rows.nbytes, _READ_WRITE, flags, descriptor, start)
+            room = room[skipped:]
+        else:
+            advise_huge_pages(room, rows.nbytes >= _WORTH_HUGE_PAGES)
+            room[: rows.nbytes].reshape(rows.shape)[...] = rows
+    return doubted(room[:size], doubts_of(rows)).reshape(capacity, rows.shape[1])

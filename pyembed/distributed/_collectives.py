@@ -8,12 +8,22 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from .._batched.faults import MissingId
 from .._inputs.arrays import UINT8, Array
 
 _Message = TypeVar("_Message")
 _ERRORS = {
     kind.__name__: kind
-    for kind in (IndexError, TypeError, ValueError, FileNotFoundError, OSError, MemoryError)
+    for kind in (
+        MissingId,
+        KeyError,
+        IndexError,
+        TypeError,
+        ValueError,
+        FileNotFoundError,
+        OSError,
+        MemoryError,
+    )
 }
 
 

@@ -53,7 +53,10 @@ def _read_bags(given: dict[str, Any], queries: Array, num_rows: int) -> dict[str
     # A table of no columns has all the rows, so one process's checks apply.
     no_columns = np.empty((num_rows, 0), FLOAT32)
     search.top_k(queries[..., :0], no_columns, 1, **{"rows": [], **given})
-    read = {name: read_bags(bags, name=name, may_be_flat=True) for name, bags in given.items()}
+    read = {
+        name: read_bags(bags, name=name, may_be_flat=True, any_order=True)
+        for name, bags in given.items()
+    }
     return {name: bags if bags.count < 0 else bags.flat() for name, bags in read.items()}
 
 

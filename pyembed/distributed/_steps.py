@@ -1,23 +1,16 @@
 """Sends the gradient of a sharded lookup's result to the ranks that hold its rows."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .._inputs.arrays import FLOAT32, Array
 from .._ops.lookup import embedding, embedding_bag
 from .._training.batch_call import read_gradient, refuse_not_finite
-
-if TYPE_CHECKING:
-    from ._sharded import ShardedTableBatch, _Bags, _Request
+from ._routing import Bags, Request, Router
 
 
-def earliness(count: int) -> Array:
-    """Positive floats, each below the one before. They travel in place of the ids' weights."""
-    return (0x7F7FFFFF - np.arange(count, dtype=np.uint32)).view(FLOAT32)
-
-
-def _local_winners(lookup: "ShardedTableBatch", bags: "_Bags") -> Array:
+def _local_winners(lookup: Router, bags: Bags) -> Array:
     """For the columns under max: this rank's largest values, and the earliness of the first id
     that has each, or 0 if it has no id in that bag."""
     owned, columns = lookup._owned[lookup._rank], lookup._answer_columns[lookup._rank]
@@ -40,9 +33,7 @@ def _local_winners(lookup: "ShardedTableBatch", bags: "_Bags") -> Array:
     return found
 
 
-def _keep_for_winners(
-    lookup: "ShardedTableBatch", received: list["_Bags"], parts: list[Array]
-) -> None:
+def _keep_for_winners(lookup: Router, received: list[Bags], parts: list[Array]) -> None:
     """A column under max goes to one owner: the one with the first of the bag's largest values."""
     answers = lookup._exchange(
         [[_local_winners(lookup, bags)] for bags in received], [2 * part.nbytes for part in parts]
@@ -62,14 +53,13 @@ def _keep_for_winners(
 
 
 def collect_gradients(
-    lookup: "ShardedTableBatch", clip: float, grad_output: Any, *arguments: Any
-) -> list[tuple[Array, "_Bags"]]:
+    lookup: Router, clip: float, grad_output: Any, *arguments: Any
+) -> list[tuple[Array, Bags]]:
     """Returns the gradient and the bags that each rank's batch has for this rank's rows."""
-    indices, offsets, weights, lengths = arguments
     has_max, gradients = "max" in lookup._poolings, []
 
-    def divide() -> "_Request":
-        request = lookup._divide(indices, offsets, weights, lengths, None, for_gradients=True)
+    def divide() -> Request:
+        request = lookup._divide(lookup._read(*arguments), None, for_gradients=True)
         gradients.append(read_gradient(grad_output, request.result.shape))
         refuse_not_finite(gradients[0], "grad_output")
         return request

@@ -1,15 +1,13 @@
 """Each test starts this file once for each rank."""
 
-import datetime
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch.distributed as dist
 from helpers import ROOT, W, make_bags, make_table, run, snippets
+from ranks import join_group, start_ranks
 
 import pyembed as pe
 from pyembed._files.format import Entry
@@ -31,14 +29,7 @@ def start(scenario, ranks, folder):
     }
     pe.save(folder / PATH, tables)
     pe.save(folder / "other.safetensors", {"w": W})
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
-
-    def one(rank):
-        arguments = __file__, scenario.__name__, str(rank), str(ranks)
-        return run(sys.executable, *arguments, cwd=folder, timeout=120, **environment).stdout
-
-    with ThreadPoolExecutor(ranks) as threads:
-        return list(threads.map(one, range(ranks)))
+    start_ranks(__file__, ranks, folder, scenario.__name__)
 
 
 def matches_one_process(rank, ranks):
@@ -46,6 +37,8 @@ def matches_one_process(rank, ranks):
     table_map = ["tag", "item", "user", "item", "tiny", "empty"]
     for pooling in "sum", "mean", "max", ["max", "mean", "sum", "max", "mean", "max"]:
         options = {"pooling": pooling, "feature_table_map": table_map}
+        if isinstance(pooling, list):
+            options["on_missing"] = {"item": "prune", "tag": 3}
         sharded, alone = ShardedTableBatch.load(PATH, **options), pe.TableBatch(tables, **options)
         assert sharded.columns == alone.columns
         assert sharded.nbytes < 1.2 * sum(table.nbytes for table in tables.values()) / ranks
@@ -99,7 +92,7 @@ def search_matches_one_process(rank, ranks):
             ours = top_k(queries, table[mine], k, bias=biases[0], **options)
             alone = pe.top_k(queries, table, k, bias=biases[1], **options)
             assert [part.dtype for part in ours] == [np.float32, np.int64]
-            assert np.array_equal(ours, alone)
+            assert all(map(np.array_equal, ours, alone))
     good = {"queries": np.ones(8), "shard": W, "k": 2}
     for arguments, error, message in [
         ({"rows": [0, 4 * ranks]}, IndexError, rf"rows\[1\] .* table of {4 * ranks} rows"),
@@ -113,6 +106,8 @@ def search_matches_one_process(rank, ranks):
     with pytest.raises(ValueError, match="must have the same width"):
         top_k(np.ones(8 - rank), W[:, rank:], 2)
     assert top_k(**good)[1].tolist() == [3, 7]
+    short = top_k(**good, rows=[pe.NO_ROW, 5, 3], exclude={3, pe.NO_ROW})[1]
+    assert short.tolist() == [5, pe.NO_ROW]
 
 
 def a_dead_rank_is_an_error(rank, ranks):
@@ -145,7 +140,7 @@ def works_in_a_subgroup(rank, ranks):
     ],
 )
 def test_on_gloo(scenario, ranks, tmp_path):
-    assert all(output.endswith("done\n") for output in start(scenario, ranks, tmp_path))
+    start(scenario, ranks, tmp_path)
 
 
 def test_placement_covers_every_row_once_and_balances_bytes(rng):
@@ -177,9 +172,5 @@ def test_the_example(purchases):
 
 
 if __name__ == "__main__":
-    rank, ranks = map(int, sys.argv[2:])
-    store = Path("store").absolute().as_uri()
-    dist.init_process_group("gloo", store, datetime.timedelta(seconds=30), ranks, rank)
-    globals()[sys.argv[1]](rank, ranks)
-    print("done", flush=True)
-    os._exit(0)  # abruptly, as a dead rank would
+    with join_group(*sys.argv[2:]) as place:
+        globals()[sys.argv[1]](*place)

@@ -1,16 +1,12 @@
 """The test starts this file once for each rank."""
 
-import datetime
-import os
 import pickle
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-import torch.distributed as dist
-from helpers import make_bags, run, snippets
+from helpers import make_bags, snippets
+from ranks import join_group, start_ranks
 from training_reference import METHODS
 
 import pyembed as pe
@@ -45,7 +41,7 @@ def matches_one_process(rank):
     for method, pooling in zip(METHODS, poolings, strict=True):
         options = {"pooling": pooling, "feature_table_map": FEATURES}
         settings = {"eps": 0.1, "tables": TRAINED, "weight_decay": 0.1, "max_gradient": 1.5}
-        tables = pe.load(PATH, huge_pages=True)
+        tables = pe.load(PATH)
         alone = pe.Optimizer(pe.TableBatch(tables, **options), method, 0.1, **settings)
         sharded = pe.Optimizer(ShardedTableBatch.load(PATH, **options), method, 0.1, **settings)
         for step in range(4):
@@ -53,8 +49,8 @@ def matches_one_process(rank):
             step_on(sharded, [rank], step, "max" not in pooling)
             sharded = pickle.loads(pickle.dumps(sharded))
         sharded.lookup.save(f"{method}.safetensors", metadata={"steps": "4"})
-        trained = pe.load(f"{method}.safetensors", verify=True)
-        assert set(trained) == set(FEATURES)
+        trained = pe.load(f"{method}.safetensors")
+        assert set(trained) == set(SHAPES)
         for name, table in trained.items():
             assert (table.format, table.shape) == (tables[name].format, SHAPES[name])
             np.testing.assert_allclose(table.dequantize(), tables[name].dequantize(), atol=1e-5)
@@ -85,21 +81,12 @@ def test_three_ranks_on_gloo(tmp_path, rng):
     # Few values, so that owners tie under max.
     tables = {name: rng.integers(0, 3, shape).astype("f4") for name, shape in SHAPES.items()}
     pe.save(tmp_path / PATH, tables | {"frozen": pe.quantize(tables["frozen"], "int8")})
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
-
-    def one(rank):
-        return run(sys.executable, __file__, str(rank), cwd=tmp_path, timeout=180, **environment)
-
-    with ThreadPoolExecutor(RANKS) as threads:
-        assert all(done.stdout.endswith("done\n") for done in threads.map(one, range(RANKS)))
+    start_ranks(__file__, RANKS, tmp_path)
 
 
 if __name__ == "__main__":
-    rank, store = int(sys.argv[1]), Path("store").absolute().as_uri()
-    dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), RANKS, rank)
-    matches_one_process(rank)
-    an_error_on_one_rank_changes_nothing_anywhere(rank)
-    (code,) = (text for text in snippets("docs/training.md") if "pyembed.distributed" in text)
-    exec(code, {})
-    print("done", flush=True)
-    os._exit(0)
+    with join_group(*sys.argv[1:]) as (rank, _):
+        matches_one_process(rank)
+        an_error_on_one_rank_changes_nothing_anywhere(rank)
+        (code,) = (text for text in snippets("docs/training.md") if "pyembed.distributed" in text)
+        exec(code, {})

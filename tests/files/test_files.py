@@ -11,12 +11,13 @@ import reference
 from helpers import W, make_table, run_python
 from numpy.testing import assert_array_equal
 from reference import BF16, KINDS
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 import pyembed as pe
 
 DATA = Path(__file__).parents[1] / "data"
+NOTHING = '{"names":{},"tables":{},"arrays":{},"objects":{}}'
 
 
 @pytest.fixture
@@ -28,20 +29,22 @@ def path(tmp_path):
 
 def describe(table):
     exponent = table.exponent_bits, table.exponent_bias
-    return table.shape, table.format, table.layout, exponent, table.packed.tobytes()
+    return table.shape, table.format, table.layout, exponent, table.method, table.packed.tobytes()
 
 
-@pytest.mark.parametrize("huge_pages", [False, True])
-def test_round_trip(rng, path, huge_pages):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_round_trip(rng, path, mmap):
     tables = {f"{f} {layout}": make_table(rng, f, 13, layout) for f, layout in KINDS[::-1]}
     padded = np.pad(tables["int4 tbe"].packed, [(0, 0), (0, 5)])
     tables |= {
         'ü "名"\n\0': pe.quantize(W / 8, "fp8", exponent_bits=5, exponent_bias=15),
+        "mse": pe.quantize(W, "int4", method="mse"),
+        "minmax": pe.quantize(W, "int2", method="minmax"),
         "": pe.quantize(W[:0], "int2"),
         "padded and strided": pe.Table.from_packed(padded[::-2], "int4", dim=13, layout="tbe"),
     }
     pe.save(path, tables)
-    loaded = pe.load(str(path), huge_pages=huge_pages)
+    loaded = pe.load(str(path), mmap=mmap)
     assert list(loaded) == list(tables)
     for name, stored in load_file(path).items():
         assert describe(loaded[name]) == describe(tables[name])
@@ -52,7 +55,7 @@ def test_round_trip(rng, path, huge_pages):
 @pytest.mark.parametrize("dtype", ["f4", "f2", BF16], ids=str)
 def test_float_matrices_are_saved_as_they_are_and_aligned(path, dtype):
     pe.save(path, {"naïve": W.astype(dtype)[:, 2:]})
-    table = pe.load(path)["naïve"]
+    table = pe.load(path, mmap=True)["naïve"]
     assert_array_equal(table.dequantize(), W[:, 2:])
     assert table.packed.ctypes.data % 64 == 0
 
@@ -72,22 +75,6 @@ def test_version_1_files_and_pickles_still_open():
         assert_array_equal(table.packed, reference.encode(matrix, fmt, layout))
     lookup = pickle.loads((DATA / "version-1.pickle").read_bytes())
     assert lookup([99, 0], [0, 1, 2])[0].tolist() == [100] * 8 + [1000] * 8
-
-
-def test_mapped_tables_pickle_as_references(path, tmp_path, monkeypatch):
-    pe.save(path, {"w": np.ones((10_000, 8), "f4")})
-    monkeypatch.chdir(tmp_path)
-    table = pe.load(path.name)["w"]
-    monkeypatch.chdir("/")
-    stored = pickle.dumps(pe.TableBatch([table]))
-    assert len(stored) < 1000
-    assert pickle.loads(stored)([1, 2], [0, 2])[0, 0] == 2
-    assert not table.packed.flags.writeable
-
-    pe.save(path, {"w": np.zeros((10_000, 8), "f4")})
-    assert table.dequantize().all()
-    with pytest.raises(ValueError, match="has been replaced"):
-        pickle.loads(stored)
 
 
 def test_a_file_may_be_saved_over_itself_and_through_a_link(path, tmp_path):
@@ -134,9 +121,10 @@ def test_every_truncation_is_refused(path):
 @pytest.mark.parametrize(
     ("metadata", "fields", "message"),
     [
-        ({"pyembed.version": "3"}, {}, "upgrade pyembed"),
-        ({"pyembed.tables": "{"}, {}, "unreadable"),
-        ({"pyembed.tables": "{}"}, {}, r"lists \[\] but holds \['w'\]"),
+        ({"pyembed.version": "4"}, {}, "upgrade pyembed"),
+        ({"pyembed.contents": "{"}, {}, "unreadable"),
+        ({"pyembed.contents": NOTHING}, {}, r"lists \[\] but holds \['w'\]"),
+        ({}, {"method": "best"}, "method must be one of"),
         ({}, {"dim": 100}, "table 'w', rows are 8 bytes long"),
         ({}, {"rows": 5}, "5 rows"),
         ({}, {"format": "int3"}, "format must be one of"),
@@ -146,12 +134,35 @@ def test_every_truncation_is_refused(path):
 def test_inconsistent_and_newer_files(path, metadata, fields, message):
     with safe_open(path, "numpy") as file:
         stored = file.metadata()
-    table = json.loads(stored["pyembed.tables"])["w"] | fields
-    save_file(
-        load_file(path), path, stored | {"pyembed.tables": json.dumps({"w": table})} | metadata
-    )
+    contents = json.loads(stored["pyembed.contents"])
+    contents["tables"]["w"] |= fields
+    save_file(load_file(path), path, stored | {"pyembed.contents": json.dumps(contents)} | metadata)
     with pytest.raises(ValueError, match=message):
         pe.load(path)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        [],
+        {"w": None},
+        {"__metadata__": {"a": 1}},
+        {"__metadata__": {"a": "\udc80"}},
+        {"w": {"dtype": "U8", "shape": [4], "data_offsets": [0, 8]}},
+        {"w": {"dtype": "U8", "shape": [-2, -4], "data_offsets": [0, 8]}},
+        {"w": {"dtype": "U8", "shape": [8.0], "data_offsets": [0, 8]}},
+        {"w": {"dtype": "U8", "shape": [4], "data_offsets": [4, 8]}},
+        {"w": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}},
+        {name: {"dtype": "U8", "shape": [8], "data_offsets": [0, 8]} for name in "ab"},
+    ],
+)
+def test_a_header_that_does_not_describe_the_file(path, header):
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + bytes(8))
+    with pytest.raises(ValueError, match=r"tables\.safetensors is "):
+        pe.load(path)
+    with pytest.raises(SafetensorError):
+        safe_open(path, "numpy")
 
 
 def test_a_checkpoint_is_not_a_table_file(path):

@@ -1,9 +1,9 @@
 """Work grows in step with the number of tables, and descriptors do not grow at all."""
 
-import os
 import pickle
 import resource
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -45,32 +45,29 @@ def work_for(count):
     tables = matrices(count)
     write({"source": tables})
     work = {"save": calls_in(lambda: pe.save("t", tables))}
-    work["load"] = calls_in(lambda: pe.load("t", verify=True))
-    changed = pe.load("t", huge_pages=True)
-    for table in changed.values():
-        table.packed[0, 0] = 1
-    work["save changed"] = calls_in(lambda: pe.save("changed", changed))
+    work["load"] = calls_in(lambda: pe.load("t"))
+    for number in range(6):
+        pe.save(f"part {number}", tables)
+    parts = [pe.load(f"part {n}", mmap=True, verify=False, live=True) for n in range(6)]
+    live = {f"{name} {n}": part[name] for name in tables for n, part in enumerate(parts)}
+    work["save live tables from six files"] = calls_in(lambda: pe.save("changed", live))
     work["TableBatch"] = calls_in(lambda: pe.TableBatch(tables, feature_table_map=list(tables)))
-    together = pickle.dumps(pe.TableBatch(pe.load("t")))
-    apart = list(map(pickle.dumps, pe.load("t").values()))
-    os.utime("t")  # so that nothing is remembered of it
-    work["unpickle one by one"] = calls_in(lambda: [len(pickle.loads(each)) for each in apart])
-    work["unpickle"] = calls_in(lambda: pickle.loads(together))
+    mapped = pe.load("t", mmap=True)
+    work["send to a worker"] = calls_in(lambda: pickle.loads(ForkingPickler.dumps(mapped)))
     work["quantize"] = calls_in(lambda: run("quantize source out --format fp16"))
     work["inspect"] = calls_in(lambda: run("inspect out --verify"))
     return work
 
 
 def test_work_is_linear():
-    few, many = work_for(60), work_for(600)
+    few, many = work_for(30), work_for(300)
     assert [name for name in few if many[name] > 11 * few[name]] == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ten_thousand_tables_share_one_mapping(tmp_path):
     pe.save("t", matrices(10_000))
-    tables = pe.load("t")
-    lookup = pickle.loads(pickle.dumps(pe.TableBatch(tables)))
+    lookup = pickle.loads(ForkingPickler.dumps(pe.TableBatch(pe.load("t", mmap=True))))
     assert lookup([1] * 10_000, lengths=[1] * 10_000)[0, ::4].tolist() == list(range(10_000))
 
     def mappings():
@@ -78,7 +75,7 @@ def test_ten_thousand_tables_share_one_mapping(tmp_path):
             return maps.read().count(f"{tmp_path}/t\n")
 
     assert mappings() == 1
-    del tables, lookup
+    del lookup
     assert mappings() == 0
 
 
@@ -91,4 +88,5 @@ def test_more_files_than_descriptors():
     pe.save("one", {"w": tables["emb_7"]})
     with open("one", "rb") as file:
         write(dict.fromkeys(tables, file.read()))
-    assert {table.dequantize()[0, 0] for table in [pe.load(name)["w"] for name in tables]} == {7}
+    mapped = [pe.load(name, mmap=True)["w"] for name in tables]
+    assert {table.dequantize()[0, 0] for table in mapped} == {7}

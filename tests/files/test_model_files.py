@@ -1,4 +1,4 @@
-"""Files of format version 2: vocabularies, batches, arrays and metadata beside tables."""
+"""Files with vocabularies, batches, arrays and metadata beside tables."""
 
 import hashlib
 import json
@@ -63,7 +63,7 @@ def assert_is_the_model(loaded):
     pooled = loaded["model"](REQUEST)
     assert (pooled.dtype, pooled[0, ::8].tolist()) == (np.float16, ANSWER)
     assert (loaded["model"].bad_index_count, loaded["model"].missing_counts["tags"]) == (1, 1)
-    assert loaded["words"].rows([*WORDS, "new"]).tolist() == [0, 1, 2, 3, -1]
+    assert loaded["words"].rows([*WORDS, "new"], default=-1).tolist() == [0, 1, 2, 3, -1]
     assert loaded["words"].keys().tolist() == WORDS
     assert loaded["bias"].tolist() == [0.5, -1, 2]
     assert loaded["user"] is loaded["alias"]
@@ -81,18 +81,18 @@ def header_of(path):
         return file.metadata()
 
 
-@pytest.mark.parametrize("huge_pages", [False, True])
-def test_a_model_comes_back_whole_from_wherever_it_is_moved(path, huge_pages):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_model_comes_back_whole_from_wherever_it_is_moved(path, mmap):
     assert_is_the_model(make_model())
     moved = path.rename(path.with_name("moved"))
-    assert_is_the_model(pe.load(moved, huge_pages=huge_pages, verify=True))
-    assert_is_the_model(pickle.loads(pickle.dumps(pe.load(moved, huge_pages=huge_pages))))
+    assert_is_the_model(pe.load(moved, mmap=mmap))
+    assert_is_the_model(pickle.loads(pickle.dumps(pe.load(moved, mmap=mmap))))
     assert pe.read_metadata(moved) == METADATA
 
 
 def test_version_2_files_still_open():
     """This file was written once and must never be written again."""
-    assert_is_the_model(pe.load(FIXTURE, verify=True))
+    assert_is_the_model(pe.load(FIXTURE))
     assert pe.read_metadata(FIXTURE) == METADATA
     assert header_of(FIXTURE)["pyembed.version"] == "2"
 
@@ -117,29 +117,29 @@ def test_what_appears_twice_is_stored_once_and_stays_shared(path):
     words, matrix = pe.Vocabulary(["a"]), W.copy()
     lookup = pe.TableBatch([matrix], index_remapping=[words])
     pe.save(path, {"m": lookup, "m/tables/0": W[:1], "matrix": matrix, "words": words, "n": lookup})
-    loaded = pe.load(path, huge_pages=True)
+    loaded = pe.load(path)
     assert loaded["m"] is loaded["n"]
     loaded["words"].extend(["b"])
     loaded["matrix"].packed.view("f4")[1] = 7
     assert loaded["m"]({0: ["b"]})[0, 0] == 7
 
 
-@pytest.mark.parametrize("huge_pages", [False, True])
-def test_a_model_loaded_live_can_be_updated_and_saved(path, huge_pages):
-    before, loaded = path.read_bytes(), pe.load(path, live=True, huge_pages=huge_pages)
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_model_loaded_live_can_be_updated_and_saved(path, mmap):
+    before, loaded = path.read_bytes(), pe.load(path, live=True, mmap=mmap)
     assert_is_the_model(loaded)
     loaded["user"].append(W[:1] * 5)
     loaded["user"].update(1, W[0] * 2)
     loaded["words"].extend(["new"])
     assert path.read_bytes() == before
     pe.save(path, loaded | {"part": loaded["user"][1:]})
-    for lookup in loaded["model"], pe.load(path, verify=True)["model"]:
+    for lookup in loaded["model"], pe.load(path)["model"]:
         assert lookup(REQUEST | {"tags": [["é", "new"]]})[0, 0] == 3.5
 
 
 def test_a_live_table_does_not_hide_damage(path):
     flip(path, "user")
-    table = pe.load(path, live=True)["user"]
+    table = pe.load(path, live=True, verify=False)["user"]
     table.append(np.ones((1000, 8)))
     with pytest.raises(ValueError, match="'user' came from"):
         pe.save(path, {"user": table})
@@ -147,42 +147,43 @@ def test_a_live_table_does_not_hide_damage(path):
 
 def test_a_hashed_remapping_is_mapped_and_its_damage_is_safe(path):
     name = "model/index_remapping/shop/2"
-    _, _, buckets, _ = pe.load(path)["model"]._maps["shop"].stored()
+    _, _, buckets, _ = pe.load(path, mmap=True)["model"]._maps["shop"].stored()
     assert not buckets.flags.writeable
     tensors = load_file(path)
     tensors[name] = tensors[name].copy()
     tensors[name][:, 5:] = 2**64 - 1
     save_file(tensors, path, header_of(path))
-    lookup = pe.load(path)["model"]
+    lookup = pe.load(path, verify=False)["model"]
     assert lookup(REQUEST)[0, 16] == 0  # the rows that it finds are out of range, and skipped
     assert lookup.bad_index_count > 1
 
 
-def test_tables_alone_are_version_1_with_or_without_metadata(path):
+def test_new_files_are_version_3_with_or_without_metadata(path):
     for metadata in None, METADATA:
-        pe.save(path, {"a": W, "b": pe.quantize(W, "int8")}, metadata=metadata)
-        assert header_of(path)["pyembed.version"] == "1"
+        pe.save(path, {"a": W}, metadata=metadata)
+        assert header_of(path)["pyembed.version"] == "3"
         assert pe.read_metadata(path) == (metadata or {})
     assert header_of(path)["trained"] == "2026-12-01"
 
 
-def test_arrays_keep_their_dtype_and_shape_and_are_aligned(path):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_arrays_keep_their_dtype_and_shape_and_are_aligned(path, mmap):
     dtypes = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ">i4", ">f8"]
     arrays = {str(dtype): np.arange(5).astype(dtype)[::-2] for dtype in [*dtypes, BF16]}
     arrays |= {"cube": np.arange(24).reshape(2, 3, 4).T, "none": np.empty((3, 0), "u1")}
     pe.save(path, arrays | {"odd": pe.quantize(W[:1, :5], "int4")})
-    loaded = pe.load(path, verify=True)
+    loaded = pe.load(path, mmap=mmap)
     for name, array in arrays.items():
         assert (loaded[name].dtype.name, loaded[name].shape) == (array.dtype.name, array.shape)
         assert loaded[name].flags.aligned
-        assert not loaded[name].flags.writeable
+        assert loaded[name].flags.writeable != mmap
         assert_array_equal(loaded[name], array)
 
 
 @pytest.mark.parametrize("keys", [[], [2**64 - 1, 0], np.arange(3000) << 32, ["only"]], ids=len)
 def test_vocabularies_are_mapped_and_can_grow(path, keys):
     pe.save(path, {"v": pe.Vocabulary(keys)})
-    before, loaded = path.read_bytes(), pe.load(path)["v"]
+    before, loaded = path.read_bytes(), pe.load(path, mmap=True)["v"]
     assert loaded.rows(keys).tolist() == list(range(len(keys)))
     assert not any(array.flags.writeable for array in loaded._to_arrays()[0].values())
     new = "new" if "only" in list(keys) else 5
@@ -219,14 +220,14 @@ def flip(path, name):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("huge_pages", [False, True])
+@pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize(
     ("part", "owner"),
     [("words/text", "words"), ("bias", "bias"), ("model/index_remapping/shop/0", "model")],
 )
-def test_damaged_parts_never_get_a_fresh_checksum(path, part, owner, huge_pages):
+def test_damaged_parts_never_get_a_fresh_checksum(path, part, owner, mmap):
     flip(path, part)
-    loaded = pe.load(path, huge_pages=huge_pages)
+    loaded = pe.load(path, mmap=mmap, verify=False)
     loaded["words"].extend(["so that it is copied"])
     with pytest.raises(ValueError, match=f"'{part}' came from"):
         pe.save(path, {"x": loaded[owner]})
@@ -238,12 +239,22 @@ def test_an_optimizer_does_not_hide_damage_to_its_state(path):
     (part,) = (name for name in load_file(path) if name.startswith("opt/state"))
     flip(path, part)
     with pytest.raises(ValueError, match=f"'{part}' came from"):
-        pe.save(path, pe.load(path))
+        pe.save(path, pe.load(path, verify=False))
 
 
-def test_damaged_metadata(path):
-    path.write_bytes(path.read_bytes().replace(b"2026", b"2025"))
-    for read in pe.read_metadata, lambda path: pe.load(path, verify=True):
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b"2026", b"2025"),
+        (b"trained", b"traineD"),
+        (b"pyembed.metadata_", b"pyembed.metadatA_"),
+        (b"pyembed.metadata_", b"pyembeD.metadata_"),
+    ],
+)
+def test_damaged_metadata(path, version, old, new):
+    path.write_bytes((FIXTURE if version == 2 else path).read_bytes().replace(old, new))
+    for read in pe.read_metadata, pe.load:
         with pytest.raises(ValueError, match="metadata fails its checksum"):
             read(path)
 
@@ -267,7 +278,7 @@ def test_a_kind_that_writes_gets_its_parts_in_memory(path):
     try:
         state = {"lookup": pe.TableBatch([W]), "sums": np.zeros((4, 8)), "rate": 0.1}
         pe.save(path, {"t": Trainer(state), "w": W, "other": W[:1]})
-        loaded = pe.load(path)
+        loaded = pe.load(path, mmap=True)
     finally:
         kinds.KINDS.remove(kind)
     assert loaded["t"].state["rate"] == 0.1
@@ -284,7 +295,7 @@ def use(loaded):
             if isinstance(each, pe.TableBatch):
                 each(REQUEST)
             elif isinstance(each, pe.Vocabulary):
-                each.rows([*WORDS, *map(str, range(50))])
+                each.rows([*WORDS, *map(str, range(50))], default=-1)
                 each.keys()
                 each.extend(["new"])
 
@@ -304,12 +315,13 @@ def test_damage_is_an_error_or_is_found_by_verify(tmp_path_factory, at, new):
     (path := tmp_path_factory.getbasetemp() / "fuzzed").unlink(missing_ok=True)
     path.write_bytes(damaged)
     try:
-        use(pe.load(path))
-        loaded = pe.load(path, verify=True)
+        use(pe.load(path, verify=False))
+        loaded = pe.load(path)
     except ValueError as error:
         assert str(path) in str(error)
     else:
         assert_is_the_model(loaded)
+        assert pe.read_metadata(path) == METADATA
 
 
 def places_in(value):

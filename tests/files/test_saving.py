@@ -1,7 +1,7 @@
 """What a save keeps, and what it refuses."""
 
+import errno
 import os
-import pickle
 import shutil
 import stat
 import sys
@@ -91,6 +91,30 @@ def test_a_folder_that_cannot_be_used_is_refused_by_name(open_folder, mode):
     assert not os.listdir(open_folder)
 
 
+def failing_with(code):
+    def fail(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS])
+@pytest.mark.parametrize("call", ["fsync", "chmod", "chown", "utime"])
+def test_a_file_system_may_lack_a_call(path, monkeypatch, call, code):
+    path.chmod(0o644)
+    monkeypatch.setattr(os, call, failing_with(code))
+    pe.save(path, {"new": W})
+    assert (list(pe.load(path)), os.listdir(path.parent)) == (["new"], ["t"])
+    assert stat.S_IMODE(path.stat().st_mode) == (0o600 if call == "chmod" else 0o644)
+
+
+def test_a_disk_that_fails_to_sync_keeps_the_old_file(path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", failing_with(errno.EIO))
+    with pytest.raises(OSError, match="cannot save"):
+        pe.save(path, {"new": W})
+    assert list(pe.load(path)) == ["a", "b"]
+
+
 def test_a_trailing_slash_or_a_loop_is_refused(tmp_path):
     (tmp_path / "loop").symlink_to("loop")
     with pytest.raises(ValueError, match="results/' names a folder"):
@@ -100,47 +124,50 @@ def test_a_trailing_slash_or_a_loop_is_refused(tmp_path):
     assert os.listdir(tmp_path) == ["loop"]
 
 
-def test_verify_finds_damage(damaged):
-    assert list(pe.load(damaged)) == ["a", "b"]
-    for huge_pages in False, True:
-        with pytest.raises(ValueError, match=r"t is damaged: the checksum is wrong for \['b'\]"):
-            pe.load(damaged, verify=True, huge_pages=huge_pages)
+@pytest.mark.parametrize("mmap", [False, True])
+def test_damage_is_refused_unless_verify_is_off(damaged, mmap):
+    with pytest.raises(ValueError, match=r"t is damaged: the checksum is wrong for \['b'\]"):
+        pe.load(damaged, mmap=mmap)
+    assert list(pe.load(damaged, mmap=mmap, verify=False)) == ["a", "b"]
 
 
-@pytest.mark.parametrize("huge_pages", [False, True])
+@pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize(
     "view",
     [
         lambda table: table,
         lambda table: table.packed.view("f4")[1:, ::1],
         lambda table: pe.Table.from_packed(table.packed[::-1], "fp16"),
+        pe.LiveTable,
     ],
-    ids=["table", "matrix", "rewrapped"],
+    ids=["table", "matrix", "rewrapped", "live"],
 )
-def test_damaged_rows_never_get_a_fresh_checksum(damaged, huge_pages, view):
-    tables = pe.load(damaged, huge_pages=huge_pages)
+def test_damaged_rows_never_get_a_fresh_checksum(damaged, mmap, view):
+    tables = pe.load(damaged, mmap=mmap, verify=False)
     before = damaged.read_bytes()
     for dest in damaged, damaged.with_name("copy"):
         with pytest.raises(ValueError, match=r"'b' came from .*t, which is damaged"):
             pe.save(dest, {"renamed": view(tables["b"])})
     assert (os.listdir(damaged.parent), damaged.read_bytes()) == (["t"], before)
     pe.save(damaged, {"a": view(tables["a"])})
-    assert list(pe.load(damaged, verify=True)) == ["a"]
+    assert list(pe.load(damaged)) == ["a"]
 
 
-def test_damage_is_found_after_unpickling_and_after_the_file_is_gone(damaged):
-    table = pickle.loads(pickle.dumps(pe.load(damaged)["b"]))
+@pytest.mark.parametrize("mmap", [False, True])
+def test_damage_is_found_after_the_file_is_gone(damaged, mmap):
+    table = pe.load(damaged, mmap=mmap, verify=False)["b"]
     damaged.unlink()
     with pytest.raises(ValueError, match="damaged"):
         pe.save(damaged, {"b": table})
 
 
-def test_a_table_in_memory_may_be_changed_and_saved(path):
-    table = pe.load(path, huge_pages=True)["b"]
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_table_in_memory_may_be_changed_and_saved(path, verify):
+    table = pe.load(path, verify=verify)["b"]
     for value in 5, 6:
         table.packed.view("f4")[0] = value
         pe.save(path, {"b": table})
-        assert pe.load(path, verify=True)["b"].dequantize()[0, 0] == value
+        assert pe.load(path)["b"].dequantize()[0, 0] == value
 
 
 def test_every_process_writes_the_same_bytes(tmp_path):

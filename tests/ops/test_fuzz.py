@@ -299,7 +299,8 @@ def test_damaged_files(table_file, edits):
     path.write_bytes(damaged)
     try:
         with open_tables(path) as file:
-            loaded = {name: (file.map(name), file.is_intact(name)) for name in file.entries}
+            mapped = pe.load(path, mmap=True, verify=False)
+            loaded = {name: (mapped[name], file.is_intact(name)) for name in file.entries}
     except ValueError as error:
         assert str(path) in str(error)
         return

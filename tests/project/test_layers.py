@@ -2,6 +2,7 @@
 
 import graphlib
 import re
+from importlib.util import resolve_name
 
 from helpers import ROOT
 
@@ -55,3 +56,31 @@ def test_imports_run_one_way():
             dots = len(file.relative_to(ROOT / "pyembed").parts)
             used = set(re.findall(rf"^\s*from \.{{{dots}}}(\w+)", file.read_text(), re.M))
             assert used - {"_version", "_public"} <= allowed_in(layer, PYTHON_LAYERS), file
+
+
+def python_imports():
+    """Wherever they stand: in functions, under TYPE_CHECKING, in stubs and as cimports."""
+    files = [
+        f for f in (ROOT / "pyembed").rglob("*") if f.suffix in (".py", ".pyx", ".pxd", ".pyi")
+    ]
+    names = {file: ".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files}
+    graph = {name.removesuffix(".__init__"): set() for name in names.values()}
+    statement = (
+        r"^\s*from (\.[\w.]*|pyembed[\w.]*) c?import (\([^)]*|.*)|^\s*import (pyembed[\w.]*)"
+    )
+    for file, name in names.items():
+        package, own = name.rpartition(".")[0], name.removesuffix(".__init__")
+        for source, members, whole in re.findall(statement, file.read_text(), re.M):
+            module = resolve_name(source or whole, package)
+            for member in members.partition("#")[0].strip("(").split(","):
+                if member.strip() or whole:
+                    inner = ".".join([module, *member.split()[:1]])
+                    graph[own] |= {inner if inner in graph else module} - {own}
+    return graph
+
+
+def test_there_is_no_circle_of_imports():
+    graph = python_imports()
+    assert "pyembed._files.table_file" in graph["pyembed._stored"]  # which is inside a function
+    graph = {name: used for name, used in graph.items() if not name.startswith("pyembed.torch")}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(graph)

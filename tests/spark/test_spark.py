@@ -94,7 +94,7 @@ def test_top_k_names_what_is_wrong(spark, tmp_path):
     for arguments, error, message in [
         ({"k": 0}, ValueError, "k must be at least 1"),
         ({"bias": [1]}, ValueError, "bias has shape"),
-        ({"exclude": "q"}, TypeError, "exclude='q' must hold lists of integers"),
+        ({"exclude": "q"}, TypeError, "exclude='q' must hold lists of integers or"),
         ({"column": "short"}, PythonException, "a query has 7 values, but .* width of 8"),
         ({"exclude": "ids"}, PythonException, "4 is out of range for a table of 4 rows"),
     ]:
@@ -139,16 +139,89 @@ def test_raw_ids_and_strings_go_through_a_vocabulary(spark, tmp_path):
     rows = [([-7, 3], ["é", "new", ""], [2.0, 5.0, 1.0]), (None, [], [])]
     df = spark.createDataFrame(rows, "ids array<bigint>, words array<string>, w array<double>")
     both = with_embedding(df, "ids", path, vocabulary="ids", output="v")
-    both = with_embedding(both, "words", path, vocabulary="words", weights="w", on_missing="drop")
+    both = with_embedding(
+        both, "words", path, vocabulary="words", weights="w", mode="mean", on_missing="drop"
+    )
     assert [(row.v[0], row.embedding[0]) for row in both.collect()] == [(5.5, 60), (0, 0)]
     with pytest.raises(ValueError, match=r"vocabulary must name one of .*\['ids', 'words'\]"):
         with_embedding(df, "words", path)
-    with pytest.raises(TypeError, match="column holds strings"):
+    with pytest.raises(TypeError, match="a column holds strings"):
         with_embedding(df, "words", path, vocabulary="ids")
 
     pe.save(path, {"model": pe.TableBatch([W], index_remapping=[pe.Vocabulary(["é"])])})
     with pytest.raises(PythonException, match="'new'"):
         with_embedding(df, "words", path).collect()
+
+
+def test_integers_are_not_taken_for_row_numbers_beside_integer_keys(spark, tmp_path):
+    path = tmp_path / "t"
+    df = spark.createDataFrame([([2], [1.0] * 8)], "ids array<int>, q array<float>")
+    for model in (
+        {"model": pe.TableBatch([W], index_remapping=[{2: 0}])},
+        {"model": pe.TableBatch([W], index_remapping=[np.array([1, 2, 0])])},
+        {"w": W, "keys": pe.Vocabulary([2, 0, 1])},
+    ):
+        pe.save(path, model)
+        with pytest.raises(ValueError, match="could be a key or a row number"):
+            with_embedding(df, "ids", path)
+        with pytest.raises(ValueError, match="could be a key or a row number"):
+            with_top_k(df, "q", path, 1, exclude="ids")
+    for output, vocabulary in ("a", "keys"), ("b", True), ("c", False):
+        df = with_embedding(df, "ids", path, vocabulary=vocabulary, output=output)
+    (row,) = with_top_k(df, "q", path, 1).collect()
+    assert (row.a[0], row.b[0], row.c[0], row.top_k[0].row) == (1, 1, 100, 3)
+
+
+@pytest.mark.parametrize(
+    ("keys", "kind"), [([2, 0, -7, 99], "bigint"), (["é", "", "tea", "new"], "string")]
+)
+def test_top_k_takes_keys_and_gives_keys(spark, tmp_path, keys, kind):
+    pe.save(path := tmp_path / f"{kind}-keys", {"w": W, "keys": pe.Vocabulary(keys[:3])})
+    data = [([1.0] * 8, [keys[1], keys[3]]), ([-1.0] * 8, None), (None, [])]
+    df = spark.createDataFrame(data, f"q array<float>, seen array<{kind}>")
+    spark.addArtifact(str(path), file=True)
+    for where in path, f"s3://bucket/{path.name}":
+        found = with_top_k(df, "q", where, 3, exclude="seen", vocabulary="keys", bias=[0, 0, 1, 9])
+        assert [row.top_k and [each.key for each in row.top_k] for row in found.collect()] == [
+            [keys[2], keys[0]],
+            keys[:3],
+            None,
+        ]
+    with pytest.raises(PythonException, match="is not in the vocabulary"):
+        with_top_k(df, "q", path, 3, rows="seen", vocabulary="keys").collect()
+
+
+def test_no_column_is_replaced(spark, tmp_path):
+    pe.save(path := tmp_path / "t", {"w": W})
+    df = spark.createDataFrame(
+        [([1], [1.0], 1)], "ids array<int>, Embedding array<float>, top_k int"
+    )
+    with pytest.raises(ValueError, match="has a column 'embedding' already"):
+        with_embedding(df, "ids", path)
+    with pytest.raises(ValueError, match="has a column 'top_k' already"):
+        with_top_k(df, "Embedding", path, 1)
+    with pytest.raises(ValueError, match="with weights, mode must be given"):
+        with_embedding(df, "ids", path, weights="Embedding", output="v")
+
+
+def test_each_function_runs_once_and_after_a_join(spark, tmp_path, capsys):
+    pe.save(path := tmp_path / "t", {"w": W})
+    baskets = spark.createDataFrame([(1, [1]), (2, [999])], "user int, ids array<int>")
+    joined = baskets.join(spark.createDataFrame([(1,)], "user int"), "user")
+    df = with_embedding(joined, "ids", path).where("embedding[0] > 0")
+    df = with_top_k(df, "embedding", path, 2).selectExpr("explode(top_k.row) as item")
+    df.explain()
+    plan = capsys.readouterr().out
+    assert (plan.count("pyembed_pool("), plan.count("pyembed_top_k(")) == (1, 1)
+    assert [row.item for row in df.collect()] == [3, 2]
+
+
+def test_a_damaged_file_fails_the_job(spark, tmp_path):
+    pe.save(path := tmp_path / "t", {"w": W})
+    path.write_bytes(path.read_bytes()[:-1] + b"!")
+    df = with_embedding(spark.createDataFrame([([1],)], "ids array<int>"), "ids", path)
+    with pytest.raises(PythonException, match="is damaged"):
+        df.collect()
 
 
 def test_file_uris(spark, tmp_path):

@@ -47,7 +47,6 @@ def test_tables_in_memory(stored):
 def test_mapped_tables(stored):
     mapped = stored("version-1-mapped")
     assert_every_format(mapped["tables"])
-    assert not any(table.packed.flags.writeable for table in mapped["tables"].values())
     assert_array_equal(mapped["batch"]([0, 2], [0, 2]), [MATRIX[0] + MATRIX[2]])
 
 

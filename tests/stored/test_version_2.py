@@ -111,6 +111,31 @@ def test_an_optimizer_goes_on_as_it_would_have(source, name):
         assert_allclose(rows, np.tile(resumed[name], 2), atol=1e-3 if name == "half" else 1e-6)
 
 
+def test_a_reference_needs_the_same_rows_but_not_the_same_file(tmp_path, monkeypatch):
+    name, whole = file_of("mapped"), pe.load(file_of("mapped"))
+    with open("version-2-mapped.pickle", "rb") as file:
+        pickled = file.read()
+    monkeypatch.chdir(tmp_path)
+    pe.save(name, whole)
+    table = pickle.loads(pickled)["mse"]
+    pe.save(name, whole | {"mse": pe.quantize(MATRIX, "int2")})
+    with pytest.raises(ValueError, match="replaced or damaged since table 'mse' was loaded"):
+        pickle.loads(pickled)
+    assert table.packed.tolist() == MSE_ROWS
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("name", ["version-1.safetensors", "version-2-objects.safetensors"])
+def test_old_files_are_checked(tmp_path, name, mmap):
+    with open(name, "rb") as file:
+        whole = bytearray(file.read())
+    assert pe.load(name, mmap=mmap)
+    whole[-1] ^= 1
+    (tmp_path / name).write_bytes(whole)
+    with pytest.raises(ValueError, match="is damaged: the checksum is wrong"):
+        pe.load(tmp_path / name, mmap=mmap)
+
+
 def test_arrays_and_metadata():
     assert pe.load(file_of("bias"))["bias"].tolist() == [1, 2, 3]
     assert pe.read_metadata(file_of("bias")) == {"by": "0300b8e"}
