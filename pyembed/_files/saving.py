@@ -32,10 +32,11 @@ class Streamed(NamedTuple):
 
 
 def _pieces_of(array: Array) -> Iterator[Array]:
+    """Copies, so that what is hashed is what is written, even if a thread is training the rows."""
     rows = np.atleast_1d(array)
     step = max(1, BYTES_PER_STEP * len(rows) // max(rows.nbytes, 1))
     for start in range(0, len(rows), step):
-        piece = np.ascontiguousarray(rows[start : start + step], rows.dtype.newbyteorder("="))
+        piece = rows[start : start + step].astype(rows.dtype.newbyteorder("="), order="C")
         yield piece.reshape(-1).view(UINT8)
 
 

@@ -15,6 +15,7 @@ from helpers import W, run, run_python
 from numpy.testing import assert_array_equal
 
 import pyembed as pe
+from pyembed._files.checksums import RunningChecksum
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs to act as other users")
 
@@ -168,6 +169,18 @@ def test_a_table_in_memory_may_be_changed_and_saved(path, verify):
         table.packed.view("f4")[0] = value
         pe.save(path, {"b": table})
         assert pe.load(path)["b"].dequantize()[0, 0] == value
+
+
+def test_rows_that_change_during_a_save_leave_a_file_that_opens(path, monkeypatch):
+    matrix, update = W.copy(), RunningChecksum.update
+
+    def update_and_train(checksum, piece):
+        update(checksum, piece)
+        matrix[:] += 1
+
+    monkeypatch.setattr(RunningChecksum, "update", update_and_train)
+    pe.save(path, {"w": matrix})
+    assert_array_equal(pe.load(path)["w"].dequantize(), W)
 
 
 def test_every_process_writes_the_same_bytes(tmp_path):
