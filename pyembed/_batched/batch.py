@@ -299,7 +299,7 @@ class TableBatch(HasFeatures):
             raise ValueError("take needs tables of one format, layout and width")
         call = self._reader.read(indices, offsets, None, lengths, False)
         packed = self._look_up(call, False, UINT8, None)
-        return Table._wrap(packed, *kinds.pop())
+        return used[0]._like(packed)
 
     def _look_up(self, call: Call, pooled: bool, dtype: DType, out: Array | None) -> Array:
         for anchor in self._anchors:

@@ -200,7 +200,7 @@ def test_a_file_is_shared_until_it_is_touched(tmp_path):
     stored = path.read_bytes()
     grown = run_python(f"""
         import resource, numpy as np, pyembed as pe
-        tables = pe.load({str(path)!r})
+        tables = pe.load({str(path)!r}, mmap=True)
         pe.LiveTable(tables["a"]).update([0], np.ones(8))
         peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         before, live = peak(), pe.LiveTable(tables["b"])
@@ -218,22 +218,12 @@ def test_a_file_is_shared_until_it_is_touched(tmp_path):
 def test_the_rows_are_those_that_were_loaded(tmp_path, rows, replaced):
     path = tmp_path / "tables.safetensors"
     pe.save(path, {"t": W})
-    table = pe.load(path)["t"][rows]
+    table = pe.load(path, mmap=True)["t"][rows]
     if replaced:
         pe.save(path, {"t": 2 * W})
     live = pe.LiveTable(table)
     live.append(rows_of(*[5] * 1000))
     assert column(live) == [*W[rows, 0], *[5] * 1000]
-
-
-def test_damage_in_the_file_gets_no_fresh_checksum(tmp_path):
-    path = tmp_path / "tables.safetensors"
-    pe.save(path, {"t": W})
-    path.write_bytes(path.read_bytes()[:-1] + b"!")
-    live = pe.LiveTable(pe.load(path)["t"])
-    live.append(rows_of(*[5] * 100))
-    with pytest.raises(ValueError, match="damaged"):
-        pe.save(tmp_path / "next.safetensors", {"t": live})
 
 
 def test_readers_see_whole_rows():

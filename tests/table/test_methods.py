@@ -97,13 +97,16 @@ def test_fp8_leaves_the_usual_bias_only_for_cause(isa, rng):
 
 
 @pytest.mark.parametrize(("fmt", "method"), [("int4", "mse"), ("int2", "minmax"), ("int2", "auto")])
-def test_an_update_is_encoded_as_its_table_was(rng, fmt, method):
+def test_an_update_is_encoded_as_its_table_was(rng, tmp_path, fmt, method):
     matrix = rng.standard_normal((6, 40))
     table = pe.quantize(matrix, fmt, method=method)
+    pe.save(tmp_path / "table", {"t": table})
     for each in [
         table,
         table[:6],
         table.take(range(6)),
+        pe.TableBatch([table]).take(np.arange(6), [0, 6]),
+        pe.load(tmp_path / "table")["t"],
         copy.deepcopy(table),
         pickle.loads(pickle.dumps(pe.LiveTable(table))),
         pickle.loads(pickle.dumps(pe.LiveTable(table)[:6])),

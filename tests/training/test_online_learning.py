@@ -33,7 +33,7 @@ def test_appended_rows_get_fresh_state(rng, method):
 
 def test_its_source_never_changes(tmp_path):
     pe.save(tmp_path / "w", {"w": W})
-    mapped = pe.load(tmp_path / "w")["w"]
+    mapped = pe.load(tmp_path / "w", mmap=True)["w"]
     live = pe.LiveTable(mapped)
     pe.Optimizer(pe.TableBatch([live]), "sgd", 1).step(np.ones((1, 8)), [1], [0, 1])
     assert (live.dequantize()[1, 0], mapped.dequantize()[1, 0]) == (9, 10)

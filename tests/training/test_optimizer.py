@@ -268,7 +268,7 @@ def test_tables_that_cannot_be_trained_are_refused_by_name(tmp_path):
         (pe.quantize(W / 8, "fp8"), "table 'b' is fp8"),
         (W.astype("f8"), "table 'b' is float64"),
         (read_only(W), "table 'b' is read-only"),
-        (pe.load(tmp_path / "w")["w"], "table 'b' is read-only"),
+        (pe.load(tmp_path / "w", mmap=True)["w"], "table 'b' is read-only"),
         (np.lib.stride_tricks.as_strided(W.copy(), (4, 8), (4, 4)), "rows of table 'b' overlap"),
         (first[1:], "tables 'a' and 'b' share memory"),
     ]:
