@@ -9,7 +9,7 @@ if _find_spec("._kernels.runtime", __name__) is None:
         "build them in place, or `python -m pip install .` and import pyembed from another folder."
     )
 
-from . import _public, _stored
+from . import _public, _startup, _stored  # noqa: F401
 from ._batched.batch import TableBatch
 from ._inputs.nulls import NO_ROW
 from ._ops.gather import gather, index_select
@@ -38,10 +38,15 @@ from ._version import __version__
 if _TYPE_CHECKING:
     from ._files.loading import load, read_metadata
     from ._files.saving import save
+    from ._interchange import export, read
 else:
 
     def __getattr__(name: str) -> object:
         # What files need would add half again to the time that importing takes.
+        if name in ("export", "read"):
+            from . import _interchange
+
+            return getattr(_interchange, name)
         if name not in ("load", "read_metadata", "save"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from ._files.loading import load, read_metadata
@@ -69,6 +74,7 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "embedding_bag_backward",
+    "export",
     "gather",
     "get_isa",
     "get_num_threads",
@@ -81,6 +87,7 @@ __all__ = [
     "padded_to_jagged",
     "permute_features",
     "quantize",
+    "read",
     "read_metadata",
     "reorder_batched_ad_indices",
     "reorder_batched_ad_lengths",

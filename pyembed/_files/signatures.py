@@ -1,4 +1,4 @@
-"""Tells what kind of file this is from its contents. Suffixes lie, or are missing."""
+"""Tells what kind of file this is from its magic number. Text has none, and is UNKNOWN."""
 
 import enum
 import re
@@ -17,11 +17,10 @@ class FileKind(enum.Enum):
     TORCH = "a PyTorch checkpoint"
     GGUF = "a GGUF file"
     PARQUET = "a Parquet file"
-    WORDS = "a file of word vectors, as word2vec, GloVe and fastText write"
     GZIP = "compressed with gzip"
     ARCHIVE = "an archive, or compressed other than with gzip"
     BROKEN_ZIP = "a zip archive, as .npz and .pt files are, but truncated or damaged"
-    FASTTEXT = "a whole fastText model"
+    FASTTEXT = "a whole fastText or floret model"
     PICKLE = "a pickle, as gensim's own files are"
     HDF5 = "an HDF5 file"
     ARROW = "an Arrow or Feather file"
@@ -32,7 +31,6 @@ class FileKind(enum.Enum):
     UNKNOWN = "of no known kind"
 
 
-_NUMBER = rb"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?"
 # The first to match wins. A safetensors file starts with a length, which can spell any short magic.
 _SIGNATURES = [
     (rb"...[\0-\x07]\0\0\0\0\s*\{", FileKind.SAFETENSORS),
@@ -44,19 +42,18 @@ _SIGNATURES = [
     (rb"\x1f\x8b\x08", FileKind.GZIP),
     (rb"PK\x03\x04|PK\x05\x06|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", FileKind.ARCHIVE),
     (rb".{257}ustar(\0|  \0)", FileKind.ARCHIVE),
-    (rb"\xba\x16O/", FileKind.FASTTEXT),
+    # Before it had a magic number, fastText began with six small settings, a loss and a model.
+    (rb"\xba\x16O/|(..\0\0){6}[\1-\4]\0\0\0[\1-\3]\0\0\0", FileKind.FASTTEXT),
     (rb"\x89HDF\r\n", FileKind.HDF5),
     (rb"ARROW1\0", FileKind.ARROW),
     (rb"version https://git-lfs", FileKind.LFS_POINTER),
     (rb"\s*<(?i:!doctype html|html[ >])", FileKind.WEB_PAGE),
     (rb"\xff\xfe.\0|\xfe\xff\0", FileKind.UTF16),
     (rb'\s*(\{\s*["}]|\[\s*[]["{])', FileKind.JSON),
-    (rb"\s*[^\0\n]*?[^\s\0][ \t]+" + _NUMBER + rb"\s", FileKind.WORDS),
 ]
 
 
 def kind_of_head(head: bytes) -> FileKind:
-    head += b"\n"
     matches = (kind for pattern, kind in _SIGNATURES if re.match(pattern, head, re.DOTALL))
     return next(matches, FileKind.UNKNOWN)
 

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
-from .base import Checkpoint, ChoiceNeeded, Matrix, Request, Tensor
+from .base import Checkpoint, ChoiceNeeded, Matrix, Request, Source, Tensor
 from .companions import FLOATS, Companion, decode, find_companions, is_float8, is_never_a_table
+from .tensor_keys import with_keys
 
 _EMBEDDING_WORDS = {
     *("emb", "embs", "embd", "embed", "embeds", "embedding", "embeddings"),
@@ -66,7 +68,7 @@ def _choose(source: str, checkpoint: Checkpoint, request: Request) -> dict[str, 
     )
 
 
-def choose_matrices(source: str, checkpoint: Checkpoint, request: Request) -> dict[str, Matrix]:
+def choose_matrices(source: str, checkpoint: Checkpoint, request: Request) -> Source:
     """The named ones or, without names, the obvious embedding tables. Tied ones are one object."""
     chosen = _choose(source, checkpoint, request)
     if not request.names:
@@ -82,4 +84,4 @@ def choose_matrices(source: str, checkpoint: Checkpoint, request: Request) -> di
             raise ValueError(f"{source}: {error}") from None
         is_plain = tensor.storage is not None and not own
         matrices[name] = tied.setdefault(tensor.storage, matrix) if is_plain else matrix
-    return matrices
+    return with_keys(Path(source), matrices, checkpoint, request)

@@ -3,12 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._inputs.arrays import Array
-from .base import Checkpoint, Matrix, Request, Tensor
+from .base import Checkpoint, Matrix, Request, Tensor, listed, spaced
+from .mapped import release_pages
 
 FLOATS = ("float16", "bfloat16", "float32", "float64", "float128")
 # What a module calls its table, when it is plain, packed, pruned or normalised.
@@ -22,6 +23,8 @@ _ROLE = (
 _CHANGES_MEANING = re.compile(rf"{_ROLE}|mapping|weights|weight[._]\w+")
 _MAY_CHANGE_CODES = re.compile(r"(?!input_|output_|act)\w*(scale|zero|offset)\w*|bias|mins?")
 _NEVER_A_TABLE = re.compile(rf".*\.(weight[._])?({_ROLE})")
+# PEFT and torch's parametrisations move a weight into a module, which computes the table from it.
+_WRAPPED = re.compile(r"(.*\.|)(base_layer\.weight|parametrizations\.\w+\.original\d*)")
 _SCALES = ("scale", "scales", "scale_inv", "scale_weight", "scaler", "SCB")
 
 
@@ -58,6 +61,13 @@ def find_companions(checkpoint: Checkpoint, request: Request) -> dict[str, list[
             if is_certain or _MAY_CHANGE_CODES.fullmatch(role):
                 found[table].append(Companion(name, role.lstrip("_"), is_certain))
                 break
+    for table in names:
+        if match := _WRAPPED.fullmatch(table):
+            parts = [name for name in names if name.startswith(match[1]) and name != table]
+            if "parametrizations" in match[2]:  # it may have no tensors of its own
+                parts = [f"{match[1]}parametrizations"]
+            known = {each.name for each in found[table]}
+            found[table] += [Companion(n, "adapter", True) for n in parts if n not in known]
     for name in checkpoint.adapted:
         for _, table, _ in _splits(f"{name}.", names):
             found[table].append(Companion(f"adapter:{name}", "adapter", True))
@@ -130,40 +140,55 @@ def _by_row(factor: Tensor, rows: int) -> Array:
     return np.broadcast_to(values.item(), (rows, 1)) if is_shared else values.reshape(rows, -1)
 
 
-def _blocks(table: Tensor, recipe: _Recipe, values_per_block: int) -> Iterator[tuple[Array, int]]:
-    (stored_rows, dim), stored = table.shape, table.read()
-    mapping = _read_mapping(recipe.mapping, stored_rows) if recipe.mapping else None
-    rows = stored_rows if mapping is None else len(mapping)
-    if not rows:
-        yield np.empty((0, dim), np.float32), table.nbytes
-        return
-    steps = [
-        (operation, _by_row(tensor, rows if tensor is recipe.weights else stored_rows), tensor)
-        for operation, tensor in (
-            (np.subtract, recipe.zero_point),
-            (np.multiply, recipe.scale),
-            (np.multiply, recipe.weights),
-        )
-        if tensor
-    ]
-    step = max(1, values_per_block // dim)
-    for start in range(0, rows, step):
-        wanted = slice(start, stop := min(start + step, rows))
-        taken = wanted if mapping is None else mapping[wanted]
-        values = np.asarray(stored[taken])
-        if steps or table.dtype not in FLOATS:
-            values = values.astype(np.float64 if values.itemsize > 4 else np.float32, order="C")
-        for operation, factors, tensor in steps:
-            own = factors[wanted if tensor is recipe.weights else taken].astype(values.dtype)
-            groups = values.reshape(len(values), own.shape[1], -1)
-            operation(groups, own[:, :, None], out=groups)
-        if recipe.largest_code != 1:
-            values /= recipe.largest_code
-        yield values, table.nbytes * stop // rows - table.nbytes * start // rows
+class _Rows:
+    def __init__(self, table: Tensor, recipe: _Recipe) -> None:
+        self._table, self._recipe = table, recipe
+        self.count = (recipe.mapping or table).shape[0]
 
+    def _decoder(self) -> Callable[[Any], Array]:
+        """From a slice or from row numbers to the rows' values."""
+        table, recipe = self._table, self._recipe
+        stored_rows, stored = table.shape[0], table.read()
+        mapping = _read_mapping(recipe.mapping, stored_rows) if recipe.mapping else None
+        steps = [
+            (operation, _by_row(tensor, rows), tensor)
+            for operation, tensor, rows in (
+                (np.subtract, recipe.zero_point, stored_rows),
+                (np.multiply, recipe.scale, stored_rows),
+                (np.multiply, recipe.weights, self.count),
+            )
+            if tensor
+        ]
 
-def _listed(names: list[str]) -> str:
-    return " and ".join(map(repr, names))
+        def decoded(wanted: Any) -> Array:
+            release_pages(stored)
+            taken = wanted if mapping is None else mapping[wanted]
+            values = np.asarray(stored[taken])
+            if steps or table.dtype not in FLOATS:
+                values = values.astype(np.float64 if values.itemsize > 4 else np.float32, order="C")
+            for operation, factors, tensor in steps:
+                own = factors[wanted if tensor is recipe.weights else taken].astype(values.dtype)
+                groups = values.reshape(len(values), own.shape[1], -1)
+                operation(groups, own[:, :, None], out=groups)
+            if recipe.largest_code != 1:
+                values /= recipe.largest_code
+            return values
+
+        return decoded
+
+    def blocks(self, values_per_block: int) -> Iterator[tuple[Array, int]]:
+        rows, dim, nbytes = self.count, self._table.shape[1], self._table.nbytes
+        if not rows:
+            yield np.empty((0, dim), np.float32), nbytes
+            return
+        decoded, step = self._decoder(), max(1, values_per_block // dim)
+        for start in range(0, rows, step):
+            stop = min(start + step, rows)
+            yield decoded(slice(start, stop)), nbytes * stop // rows - nbytes * start // rows
+
+    def sample(self, count: int) -> Array:
+        decoded = self._decoder()
+        return np.concatenate([decoded(slice(at, at + 1)) for at in spaced(self.count, count)])
 
 
 def decode(
@@ -176,7 +201,8 @@ def decode(
 ) -> Matrix:
     recipe, applied, refused = _Recipe(), [], []
     for other, role, is_certain in sorted(companions, key=lambda each: each.role != "mapping"):
-        if table.dtype in FLOATS and (not is_certain or other in request.names):
+        is_named = other in request.names and role != "adapter"
+        if table.dtype in FLOATS and (not is_certain or is_named):
             request.tell(f"Not applying {other} to {name}.")
         elif role != "adapter" and (more := _with(recipe, table, role, open_tensor(other))):
             recipe = more
@@ -185,7 +211,7 @@ def decode(
             refused.append(other)
     if refused:
         raise ValueError(
-            f"{name!r} ({table.dtype}) is stored with {_listed(refused)}, which may change its "
+            f"{name!r} ({table.dtype}) is stored with {listed(refused)}, which may change its "
             "values in a way that pyembed cannot apply; save the table as plain floats or, "
             "for a tensor that does not matter, add --ignore NAME"
         )
@@ -200,7 +226,8 @@ def decode(
         request.tell(f"Applying {' and '.join(applied)} to {name}.")
     elif is_float8(table):
         _refuse_stray_scales(name, checkpoint, request)
-    return Matrix(table.nbytes, lambda values_per_block: _blocks(table, recipe, values_per_block))
+    rows = _Rows(table, recipe)
+    return Matrix(table.nbytes, rows.blocks, rows.sample, rows.count)
 
 
 def _refuse_stray_scales(name: str, checkpoint: Checkpoint, request: Request) -> None:

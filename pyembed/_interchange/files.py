@@ -8,6 +8,7 @@ from .._files.signatures import FileKind, kind_of
 from .base import Tensor
 from .gguf_file import read_gguf
 from .numpy_files import read_npy, read_npz
+from .parts import in_number_order
 from .safetensors_file import read_safetensors
 from .torch_file import read_torch
 
@@ -27,11 +28,12 @@ _ADVICE = {
     FileKind.ARROW: "write it as Parquet",
     FileKind.LFS_POINTER: "fetch the file itself with `git lfs pull`",
     FileKind.WEB_PAGE: "download the file itself",
-    FileKind.JSON: "for a checkpoint, give its folder",
-    FileKind.UTF16: "save it as UTF-8",
+    FileKind.JSON: "give a checkpoint's folder, or for JSON Lines --source-format 'jsonl'",
+    FileKind.UTF16: "save it as UTF-8 or, for a CSV or TSV file, give --encoding 'utf-16'",
 }
-SUFFIXES = (".safetensors", ".npy", ".npz", ".pt", ".pth", ".ckpt", ".bin", ".gguf", ".parquet")
-_KNOWN = "safetensors, .npy, .npz, PyTorch, GGUF, Parquet, word2vec, GloVe or fastText .vec"
+BINARY_SUFFIXES = ".safetensors", ".npy", ".npz", ".pt", ".pth", ".ckpt", ".gguf", ".parquet"
+SUFFIXES = *BINARY_SUFFIXES, ".bin"  # which word2vec uses too
+_KNOWN = "safetensors, .npy, .npz, PyTorch, GGUF, Parquet or word vectors"
 
 
 def kind_at(path: Path) -> FileKind:
@@ -47,7 +49,7 @@ def refusal_of(path: Path, kind: FileKind) -> ValueError:
         return ValueError(f"{path} is empty")
     if path.suffix.lower() in SUFFIXES:
         return ValueError(f"{path} is truncated, damaged or not {_KNOWN}")
-    return ValueError(f"{path} is not {_KNOWN}")
+    return ValueError(f"{path} is not {_KNOWN}; for another kind, give --source-format")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -59,7 +61,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 def read_together(paths: Iterable[Path]) -> dict[str, Tensor]:
     tensors, file_of = {}, dict[str, Path]()
-    for path in paths:
+    for path in in_number_order(paths):
         for name, tensor in read_tensors(path).items():
             if file_of.setdefault(name, path) != path:
                 raise ValueError(f"{name!r} is in both {file_of[name]} and {path}; give one file")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._inputs.arrays import Array
 from .base import Tensor, need, reading
+from .mapped import release_pages
 
 
 class _Dequantized(NamedTuple):
@@ -14,6 +15,7 @@ class _Dequantized(NamedTuple):
     tensor: Any
 
     def __getitem__(self, rows: Any) -> Array:  # type: ignore[override]
+        release_pages(self.tensor.data)
         with reading(self.path, "GGUF"):
             blocks = self.tensor.data[rows]
             values: Array = self.gguf.dequantize(blocks, self.tensor.tensor_type)

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from .._files.container import open_regular
 from .base import Checkpoint, Request, Tensor, Tensors, opened, reading
 from .files import SUFFIXES, read_tensors, read_together
+from .parts import all_parts, check_complete
 from .safetensors_file import is_table_file
 
 # From a file's name in a model to where it is on this machine, or to None if the model lacks it.
@@ -22,6 +23,7 @@ _INDEX = ".index.json"
 WEIGHT_FILES = tuple(  # in transformers' order
     name + ending for name in ("model.safetensors", "pytorch_model.bin") for ending in ("", _INDEX)
 )
+_SLICED = re.compile(r"(consolidated\.|mp_rank_)[0-9]{2}\w*\.pth?")  # for tensor parallelism
 _ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
 
 
@@ -49,14 +51,14 @@ def _weight_map(index: Any) -> dict[str, str]:
     return shard_of
 
 
-def read_index(index: Path) -> dict[str, str]:
+def _read_index(index: Path) -> dict[str, str]:
     """Each tensor's shard."""
     shard_of: dict[str, str] = _read_json(index, "an index with a weight_map", _weight_map)
     return shard_of
 
 
 def _from_index(index: Path, fetch: Fetch) -> Checkpoint:
-    shard_of = read_index(index)
+    shard_of = _read_index(index)
     unlisted: Tensors = {}  # transformers loads these too
 
     @functools.cache
@@ -133,6 +135,7 @@ def from_folder(folder: Path, request: Request) -> Checkpoint | None:
         return checkpoint
     paths = [folder / name for name in names if name.lower().endswith(".safetensors")]
     if paths := [path for path in paths if not is_table_file(path)]:
+        check_complete(paths)
         return Checkpoint(opened(read_together(paths)))
     return None
 
@@ -140,35 +143,34 @@ def from_folder(folder: Path, request: Request) -> Checkpoint | None:
 def no_weights_in(folder: Path) -> ValueError:
     others = [name for name in _visible_in(folder) if name.lower().endswith(SUFFIXES)]
     return ValueError(
-        f"{folder} holds no .safetensors file or pytorch_model.bin of a model; give as SOURCE the "
-        "folder or the file that has the weights" + (f", such as {others[0]!r}" if others else "")
+        f"{folder} holds no .safetensors file or pytorch_model.bin of a model, and no parts of a "
+        "table; give as SOURCE the folder or the file that has the weights"
+        + (f", such as {others[0]!r}" if others else "")
     )
 
 
-def indexes_of(shard: Path) -> list[Path]:
+def _indexes_of(shard: Path) -> list[Path]:
     """The indexes beside a file that list it."""
     found = []
     for index in sorted(shard.parent.glob(f"*{_INDEX}")):
         with suppress(ValueError):
-            if shard.name in read_index(index).values():
+            if shard.name in _read_index(index).values():
                 found.append(index)
     return found
-
-
-def numbered_parts(path: Path) -> list[Path]:
-    """All the files of a model of which this is one, as `model-00002-of-00003.gguf` is."""
-    if not (match := re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\.\w+)", path.name)):
-        return []
-    return [path.with_name(f"{match[1]}{n:05}{match[2]}") for n in range(1, int(match[3]) + 1)]
 
 
 def from_file(path: Path) -> Checkpoint:
     """Even one file's tensors can have their scales in another shard."""
     is_gguf = path.suffix == ".gguf"  # llama.cpp is given the first part, and loads them all
-    parts = [part for part in numbered_parts(path) if is_gguf and part.exists()]
-    checkpoint = Checkpoint(opened(read_together(parts or [path])))
+    if match := _SLICED.fullmatch(path.name):
+        for other in set(path.parent.glob(f"{match[1]}[0-9][0-9]*{path.suffix}")) - {path}:
+            raise ValueError(
+                f"{path} holds only a slice of each table, and {other.name} holds another; "
+                "merge them, as the conversion to transformers' format does"
+            )
+    checkpoint = Checkpoint(opened(read_together(all_parts(path) if is_gguf else [path])))
     fetch = in_folder(path.parent)
-    for index in indexes_of(path):
+    for index in _indexes_of(path):
         checkpoint.beside |= _from_index(index, fetch).tensors
     checkpoint.has_plain_integers = _is_model2vec(_config(fetch))
     return checkpoint

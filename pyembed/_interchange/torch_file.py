@@ -3,22 +3,25 @@
 import functools
 import pickle
 import re
+import struct
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from .._files.container import dtype_named
 from .._inputs.arrays import Array
 from .base import Tensor, first_line, need, reading, stem_of
+from .mapped import map_bytes
 
 
 def _load(torch: Any, path: Path) -> Any:
     # Mapping takes a name, and torch gives a name with that suffix to another reader.
     can_map = zipfile.is_zipfile(path) and path.suffix != ".safetensors"
     with reading(path, "a PyTorch checkpoint"), path.open("rb") as file:
-        if torch.__version__ < "2.6":
-            raise ValueError("before version 2.6, torch can run code from a file; upgrade it")
         try:
             return torch.load(path if can_map else file, "cpu", weights_only=True, mmap=can_map)
         except (pickle.UnpicklingError, RuntimeError) as error:
@@ -67,13 +70,56 @@ def _describe(torch: Any, path: Path, tensor: Any) -> Tensor:
     return Tensor(dtype, tuple(tensor.shape), tensor.numel() * tensor.element_size(), read, storage)
 
 
+def _members(path: Path) -> dict[int, int]:
+    """From where each member of the archive that is stored plainly starts, to its size."""
+    found = {}
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        for member in archive.infolist():
+            if member.filename.endswith("/byteorder") and archive.read(member) != b"little":
+                return {}
+            file.seek(member.header_offset + 26)
+            start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+            found[start] = 0 if member.compress_type else member.file_size
+    return found
+
+
+def _in_place(path: Path, members: dict[int, int], tensor: Any) -> Tensor:
+    storage, size = tensor.untyped_storage(), tensor.element_size()
+    start, dtype = storage._checkpoint_offset, str(tensor.dtype).removeprefix("torch.")
+    if members[start] != storage.nbytes() or tensor.is_neg():
+        raise ValueError("the file does not hold the tensor's values as they are")
+    shape, strides = tuple(tensor.shape), tuple(size * step for step in tensor.stride())
+    skipped = size * tensor.storage_offset()
+
+    def read() -> Array:
+        with reading(path, "a PyTorch checkpoint"):
+            data = map_bytes(path, start, members[start])
+            return np.ndarray(shape, dtype_named(dtype), data, skipped, strides)
+
+    identity = start + skipped, shape, strides, dtype
+    return Tensor(dtype, shape, tensor.numel() * size, read, identity)
+
+
 def read_torch(path: Path) -> dict[str, Tensor]:
     torch = need("torch", "torch", f"{path} is a PyTorch checkpoint")
+    if torch.__version__ < "2.6":
+        raise ValueError(f"before version 2.6, torch can run code from {path}; upgrade it")
+    # torch's own mapping is writable, so the system refuses one that is larger than memory.
+    # On the meta device it only says where the values are, but not for every kind of tensor.
+    with suppress(Exception), path.open("rb") as file:
+        describe = functools.partial(_in_place, path, _members(path))
+        return _named(torch, path, torch.load(file, "meta", weights_only=True), describe)
+    return _named(torch, path, _load(torch, path), functools.partial(_describe, torch, path))
+
+
+def _named(
+    torch: Any, path: Path, stored: Any, describe: Callable[[Any], Tensor]
+) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for keys, tensor in _tensors_in(torch, _load(torch, path)):
+    for keys, tensor in _tensors_in(torch, stored):
         name = ".".join(map(str, keys)) if keys else stem_of(path)
         if name in tensors:
             raise ValueError(f"{path} holds two tensors named {name!r}")
         if not tensor.is_nested:
-            tensors[name] = _describe(torch, path, tensor)
+            tensors[name] = describe(tensor)
     return tensors

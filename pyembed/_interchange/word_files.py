@@ -1,40 +1,24 @@
 """Streams word2vec (text and binary), GloVe and fastText .vec files, gzipped or not."""
 
-import gzip
+import functools
 import itertools
 import math
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
-from .._files.signatures import HEAD_BYTES, FileKind, kind_of_head
+from .._files.signatures import FileKind
 from .._inputs.arrays import Array
 from .._inputs.strings import between_offsets
-from .base import Matrix, Request
+from .base import TABLE_NAME, VOCABULARY_NAME, Matrix, Request, Source
+from .files import refusal_of
 from .keys import Keys
-from .word_layout import MAX_LINE_BYTES, NUMBER, Block, Layout, fields_of, layout_of
+from .text import MAX_LINE_BYTES, open_contents, refuse_cut_number, too_long
+from .word_layout import NUMBER, Block, Layout, fields_of, layout_of
 
-TABLE_NAME, VOCABULARY_NAME = "vectors", "words"
 _BYTES_PER_READ = 1 << 21
-
-
-@contextmanager
-def _open(path: Path, is_gzipped: bool) -> Iterator[tuple[BinaryIO, Any]]:
-    """The file, and its contents."""
-    try:
-        with path.open("rb") as file:
-            yield file, gzip.open(file) if is_gzipped else file  # noqa: SIM115
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"{path} is a truncated or damaged gzip file: {error}") from None
-
-
-def kind_inside_gzip(path: Path) -> FileKind:
-    with _open(path, True) as (_, contents):
-        return kind_of_head(contents.read(HEAD_BYTES))
 
 
 def _why_wrong(line: bytes, dim: int) -> str:
@@ -53,18 +37,22 @@ def _why_wrong(line: bytes, dim: int) -> str:
 
 
 class _Reader:
-    def __init__(self, path: Path, is_gzipped: bool, request: Request) -> None:
-        self._path, self._is_gzipped, self._request = path, is_gzipped, request
-        with _open(path, is_gzipped) as (_, contents):
+    """Reads one file, once."""
+
+    def __init__(self, path: Path, request: Request) -> None:
+        self._path, self._request = path, request
+        with open_contents(path) as (_, contents):
             start = contents.read(MAX_LINE_BYTES + 1)
         try:
-            self._layout: Layout = layout_of(start, len(start) <= MAX_LINE_BYTES)
+            layout = layout_of(start, len(start) <= MAX_LINE_BYTES, request.header)
         except ValueError as error:
             raise ValueError(f"{path} {error}") from None
-        self._unit = "record" if self._layout.is_binary else "line"
+        if layout is None:
+            raise refusal_of(path, FileKind.UNKNOWN)
+        self._layout: Layout = layout
+        self._unit = "record" if layout.is_binary else "line"
         self._num_numbered = 0  # words that end in a number, which may be a value too many
         self._first_numbered = ""
-        self.keys = Keys()
 
     def _error(self, number: int, cause: str) -> ValueError:
         return ValueError(f"{self._path}, {self._unit} {number}: {cause}")
@@ -81,6 +69,13 @@ class _Reader:
             else:
                 records.read_text(buffer[start:stop], layout.newline[0], is_last)
             start += records.used
+            if records.has_failed and layout.is_binary:
+                word = bytes(buffer[start:stop][:40]).partition(b" ")[0].decode(errors="replace")
+                raise self._error(
+                    records.line,
+                    f"its word seems to go on after {word!r} and a space, but in a binary file a "
+                    "space ends the word; save it as text, or replace the spaces",
+                )
             if records.has_failed:
                 line = bytes(buffer[start:stop]).partition(layout.newline)[0]
                 raise self._error(records.line, _why_wrong(line, layout.dim))
@@ -93,7 +88,7 @@ class _Reader:
             if is_last:
                 break
             if (kept := stop - start) > MAX_LINE_BYTES:
-                raise self._error(records.line, f"it is over {MAX_LINE_BYTES:,} bytes, the limit")
+                raise too_long(self._path, self._unit, records.line)
             buffer[:kept] = buffer[start:stop]
             room = min(_BYTES_PER_READ, MAX_LINE_BYTES + 1 - kept)
             start, stop = 0, kept + contents.readinto(buffer[kept : kept + room])
@@ -106,11 +101,11 @@ class _Reader:
             )
 
     def _decoded(self, text: bytes, offsets: Array, lines: Array) -> list[str]:
-        encoding, _, errors = self._request.encoding.partition(":")
+        encoding, errors = self._request.encoding, self._request.errors
         words = []
         for number, (start, stop) in zip(lines, itertools.pairwise(offsets.tolist()), strict=True):
             try:
-                words.append(text[start:stop].decode(encoding, errors or "strict"))
+                words.append(text[start:stop].decode(encoding, errors))
             except UnicodeError:
                 raise self._error(
                     number,
@@ -133,23 +128,33 @@ class _Reader:
             self._note_numbered_words(text, offsets, lines)
         splits_a_character = (codes[offsets[offsets < len(codes)]] & 0xC0 == 0x80).any()
         is_utf8 = not splits_a_character and text.decode(errors="ignore").encode() == text
-        if is_utf8 and self._request.encoding.partition(":")[0] == "utf-8":
+        if self._request.key_type == "stripped":
+            return [word.strip(" \t") for word in self._decoded(text, offsets, lines)]
+        if is_utf8 and self._request.encoding == "utf-8":
             return between_offsets(codes, offsets, "the words")
         return self._decoded(text, offsets, lines)
 
     def _note_numbered_words(self, text: bytes, offsets: Array, lines: Array) -> None:
+        """A whole number may end a word, as in "route 66". Anything more is a value too many."""
+        separator = b"\t" if self._layout.has_tabs else None
         for number, (start, stop) in zip(lines, itertools.pairwise(offsets.tolist()), strict=True):
-            parts = text[start:stop].rsplit(None, 1)
-            if len(parts) == 2 and NUMBER.fullmatch(parts[1]):
+            parts = text[start:stop].rsplit(separator, 2)[:0:-1]
+            if numbers := list(itertools.takewhile(NUMBER.fullmatch, parts)):
                 word = text[start:stop][:80].decode(errors="replace")
+                if separator or len(numbers) > 1 or not numbers[0].isalnum():
+                    raise self._error(
+                        number,
+                        f"it has more values than the {self._layout.dim} expected, unless "
+                        f"{word!r} is its word; if so, put a tab after every word",
+                    )
                 self._first_numbered = self._first_numbered or f"{word!r} in line {number}"
                 self._num_numbered += 1
 
     def _check_width(self, seen: int) -> None:
-        if self._num_numbered == seen > 1:
+        if self._num_numbered == seen > 1 or 3 * self._num_numbered >= max(seen, 24):
             raise ValueError(
-                f"{self._path} has more values in each line than the {self._layout.dim} that its "
-                f"header gives, which would make words like {self._first_numbered}"
+                f"{self._path} has more values in many lines than the {self._layout.dim} expected, "
+                f"unless it has words like {self._first_numbered}; if so, put a tab after each word"
             )
 
     def _finish(self, seen: int) -> None:
@@ -164,30 +169,52 @@ class _Reader:
                 f"{self._path} has words that end in a number ({self._num_numbered:,}), such as "
                 f"{self._first_numbered}; if that is a value too many, correct the file"
             )
-        if self.keys.num_repeats:
-            self._request.warn(self.keys.describe_repeats(self._path))
 
-    def blocks(self, values_per_block: int) -> Iterator[tuple[Array, int]]:
+    def blocks(self, keys: Keys, values_per_block: int) -> Iterator[tuple[Array, int]]:
         layout, seen, position = self._layout, 0, 0
+        if not layout.is_binary:
+            refuse_cut_number(self._path)
         rows = max(1, values_per_block // layout.dim)
         pair = [Block(rows, layout.dim, MAX_LINE_BYTES + 1) for _ in range(2)]
-        with _open(self._path, self._is_gzipped) as (file, contents):
+        with open_contents(self._path) as (file, contents):
             for block, count in self._fill(contents, *pair):
                 seen += count
                 if layout.count is not None and seen > layout.count:
                     continue  # only to count them
-                is_new = self.keys.add(self._words(block, count), self._unit, block.lines)
+                is_new = keys.add(self._words(block, count), self._unit, block.lines)
                 if seen > 100:
                     self._check_width(seen)
-                values, before, position = block.values[:count], position, file.tell()
-                yield values if is_new is None else values[is_new], position - before
+                before, position = position, file.tell()
+                yield block.values[:count][is_new], position - before
             self._finish(seen)
             yield pair[0].values[:0], file.tell() - position
 
 
-def read_words(path: Path, is_gzipped: bool, request: Request) -> dict[str, Matrix]:
+def _blocks(
+    paths: Sequence[Path], request: Request, keys: Keys, values_per_block: int
+) -> Iterator[tuple[Array, int]]:
+    keys.restart()
+    dim = None
+    for path in paths:
+        for values, nbytes in _Reader(path, request).blocks(keys, values_per_block):
+            if (dim := dim or values.shape[1]) != values.shape[1]:
+                raise ValueError(f"{path} has {values.shape[1]} values a word, not {dim}")
+            yield values, nbytes
+
+
+def read_words(source: Path, paths: Sequence[Path], request: Request) -> Source:
+    """`paths` are the file `source`, or the parts in that folder."""
     if unknown := set(request.names) - {TABLE_NAME}:
-        raise ValueError(f"{path} has no matrix {unknown.pop()!r}; its table is {TABLE_NAME!r}")
-    reader = _Reader(path, is_gzipped, request)
-    keys = {VOCABULARY_NAME: reader.keys.vocabulary}
-    return {TABLE_NAME: Matrix(path.stat().st_size, reader.blocks, keys)}
+        raise ValueError(f"{source} has no matrix {unknown.pop()!r}; its table is {TABLE_NAME!r}")
+    if request.columns or request.key not in (None, VOCABULARY_NAME):
+        raise ValueError(
+            f"{source} is read as word vectors, which have no columns for --key or --column; "
+            "for another kind, give --source-format"
+        )
+    if b" \n".decode(request.encoding, "replace") != " \n":
+        raise ValueError(f"--encoding {request.encoding!r} does not extend ASCII, as {source} must")
+    keys = Keys(source, VOCABULARY_NAME, request, is_guess=False)
+    paths = [path for path in paths if path.stat().st_size] or paths
+    nbytes = sum(path.stat().st_size for path in paths)
+    matrix = Matrix(nbytes, functools.partial(_blocks, paths, request, keys))
+    return Source({TABLE_NAME: matrix}, {VOCABULARY_NAME: keys})

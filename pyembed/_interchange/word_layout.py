@@ -9,13 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from .._store.key_index import MAX_KEYS
+from . import text
+from .base import MAX_WIDTH
+from .keys import is_named_like_key
+from .text import MAX_LINE_BYTES, counts_up
 from .word_vectors import Records
 
-MAX_WIDTH = 65_536
-MAX_LINE_BYTES = 1 << 22  # or of a binary record
 _SAMPLED_LINES, _SAMPLED_BYTES = 64, 4096
 _HEADER = re.compile(rb"\s*(-?\d+)[ \t]+(-?\d+)[ \t]*(\r*\n|\r|\Z)")
-NUMBER = re.compile(rb"[-+]?((\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+NUMBER = re.compile(text.NUMBER.encode())
 
 
 class Layout(NamedTuple):
@@ -24,6 +26,7 @@ class Layout(NamedTuple):
     count: int | None  # type: ignore[assignment]  # if there is a header
     dim: int
     newline: bytes
+    has_tabs: bool = False
     is_binary: bool = False
 
 
@@ -40,17 +43,51 @@ def fields_of(line: bytes) -> list[bytes]:
     return re.findall(rb"[^ \t\r]+", line)
 
 
-def _usual_width(data: bytes, newline: bytes) -> int:
+def _sampled_lines(data: bytes, newline: bytes) -> list[bytes]:
+    lines = (match[0].rstrip(b" \t\r") for match in re.finditer(b"[^%b]+" % newline, data))
+    return list(islice(filter(None, lines), _SAMPLED_LINES))
+
+
+def _has_tabs(lines: list[bytes]) -> bool:
+    """After each word, so that a space is a part of it, as in "aisle 7"."""
+    return bool(lines) and all(b"\t" in line for line in lines)
+
+
+def _is_delimited(line: bytes) -> bool:
+    """As a line of a CSV file is, with its values in many fields or in one."""
+    if re.search(rb"[0-9.]\s*[]}]\"?\Z", line[-40:]):
+        return True
+    cells = [cell.strip(b' "') for cell in re.split(b";" if b";" in line else b",", line)]
+    return len(cells) > 1 and all(map(NUMBER.fullmatch, filter(None, cells[1:]))) and any(cells[1:])
+
+
+def _usual_width(lines: list[bytes]) -> int:
     """Any one line may have a word like "route 66", or be wrong."""
-    lines = (match[0] for match in re.finditer(b"[^%b]+" % newline, data))
-    fields = list(islice(filter(None, map(fields_of, lines)), _SAMPLED_LINES))
+    if 2 * sum(map(_is_delimited, lines)) >= len(lines) > 0:
+        raise ValueError("looks like a CSV file, not word vectors; give --source-format 'csv'")
+    if _has_tabs(lines):
+        fields = [[word, *fields_of(rest)] for word, rest in (n.split(b"\t", 1) for n in lines)]
+    else:
+        fields = list(map(fields_of, lines))
     words = [line[0] for line in fields]
     if all(map(NUMBER.fullmatch, words)) and re.search(rb"[.,]|\de", b" ".join(words)):
         raise ValueError(  # whole numbers may be ids
-            "holds only numbers, and no words; if it is a matrix, save it with numpy.save"
+            "holds only numbers, and no words; if it is a matrix, give --source-format 'csv'"
         )
     widths = Counter(len(list(takewhile(NUMBER.fullmatch, line[:0:-1]))) for line in fields)
-    return max(1, next((width for width, _ in widths.most_common() if width), 0))
+    return next((width for width, _ in widths.most_common() if width), 0)
+
+
+def _may_name_columns(lines: list[bytes], dim: int) -> bool:
+    """As the first line does in `word 0 1` and in `word d0 d1`."""
+    names = [name.decode("latin-1") for name in fields_of(lines[0])]
+    if len(lines) < 2 or len(names) < dim:
+        return False
+    if not any(NUMBER.fullmatch(name.encode("latin-1")) for name in names):
+        return True
+    has_fractions = any(b"." in field for line in lines[1:] for field in fields_of(line)[-dim:])
+    is_labelled = len(names) == dim or is_named_like_key(names[0])
+    return counts_up(names[-dim:]) and (is_labelled or (has_fractions and dim > 1))
 
 
 def _is_text(sample: bytes) -> bool:
@@ -81,20 +118,36 @@ def _number_in_header(digits: bytes, what: str, lowest: int, limit: int) -> int:
     return int(float(digits))
 
 
-def layout_of(data: bytes, is_all: bool) -> Layout:
-    """`data` is over MAX_LINE_BYTES long, unless it `is_all`. An error's text follows the name."""
+def layout_of(data: bytes, is_all: bool, has_names: bool | None) -> Layout | None:
+    """None if these are no word vectors at all. An error's text follows the file's name.
+
+    `data` is over MAX_LINE_BYTES long, unless it `is_all`. `has_names` is the user's word on
+    whether the first line names the columns.
+    """
     start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
-    header = _HEADER.match(data, start)
+    header = None if has_names is False else _HEADER.match(data, start)
     newline = b"\r" if (header[3] == b"\r" if header else b"\n" not in data) else b"\n"
     if header:
         count = _number_in_header(header[1], "words", 0, MAX_KEYS)
         dim = _number_in_header(header[2], "values in a vector", 1, MAX_WIDTH)
         layout = Layout(header.end(), header[0].count(newline) + 1, count, dim, newline)
-        is_binary = _is_binary(data, layout, is_all)
-        return layout._replace(is_binary=True, first_line=1) if is_binary else layout
+        if _is_binary(data, layout, is_all):
+            return layout._replace(is_binary=True, first_line=1)
+        return layout._replace(has_tabs=_has_tabs(_sampled_lines(data[header.end() :], newline)))
+    if b"\0" in data[:_SAMPLED_BYTES].partition(b" ")[0]:
+        return None
     if newline not in data and not is_all:
         raise ValueError(f"has a line of over {MAX_LINE_BYTES:,} bytes, the limit: line 1")
-    dim = _usual_width(data[start : None if is_all else data.rindex(newline)], newline)
+    lines = _sampled_lines(data[start : None if is_all else data.rindex(newline)], newline)
+    if not (dim := _usual_width(lines[bool(has_names) :])):
+        return None
     if dim > MAX_WIDTH:
         raise ValueError(f"has {dim:,} values in a vector, but the limit is {MAX_WIDTH:,}")
-    return Layout(start, 1, None, dim, newline)
+    if has_names is None and _may_name_columns(lines, dim):
+        raise ValueError(
+            f"starts with {lines[0].decode(errors='replace')!r:.40}, which may be a header or a "
+            "word; give --header or --no-header"
+        )
+    if has_names:
+        start = data.index(newline, data.index(lines[0], start)) + 1
+    return Layout(start, data.count(newline, 0, start) + 1, None, dim, newline, _has_tabs(lines))

@@ -1,8 +1,9 @@
 # cython: boundscheck=False, wraparound=False
-"""Splits the text and binary records of word-vector files into words and floats."""
+"""Splits the text and binary records of word-vector files into words and floats, and finds
+where the rows of quoted text end."""
 
 from libc.math cimport isfinite, pow
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memchr, memcpy
 
 ctypedef const uint8_t *cursor
@@ -10,6 +11,9 @@ ctypedef const uint8_t *cursor
 cdef enum:
     EXACT_POWERS = 23  # of ten, in a double
     MOST_DIGITS = 19  # that fit in 64 bits
+    LONGEST_REST = 128  # of a binary word, after a space
+    ODD = 16  # wildness that few ordinary vectors have
+    TAME = 24  # and that hardly any exceed
 
 cdef double[EXACT_POWERS] POWERS = [float(10 ** n) for n in range(23)]
 
@@ -106,6 +110,54 @@ cdef cursor end_of_word(cursor line, cursor end, int64_t dim) noexcept nogil:
     return end if end > line else vector - 1  # the word itself may be blank
 
 
+cdef int wildness(cursor floats, int64_t count) noexcept nogil:
+    """How many powers of two lie between 1 and the value that is farthest from it, but for 0."""
+    cdef uint32_t bits
+    cdef int most = 0, power
+    cdef int64_t at
+    for at in range(count):
+        memcpy(&bits, floats + 4 * at, 4)
+        if bits << 1:
+            power = <int>(bits >> 23 & 255) - 127
+            most = max(most, power, -power)
+    return most
+
+
+cdef bint continues_word(cursor vector, cursor end, int64_t dim) noexcept nogil:
+    """Whether these bytes are the rest of a word with a space in it, and only then a vector.
+
+    Floats that are read from the wrong byte have wild exponents.
+    """
+    cdef int64_t at, count
+    cdef int later
+    for at in range(min(LONGEST_REST, end - vector)):
+        if vector[at] < 32:
+            break
+        count = min(dim, (end - vector - at - 1) // 4)
+        if vector[at] == b" " and count >= min(dim, 8):
+            later = wildness(vector + at + 1, count)
+            if later <= TAME and wildness(vector, dim) > max(later + 4, ODD):
+                return True
+    return False
+
+
+def end_of_rows(const uint8_t[::1] data not None, uint8_t separator):
+    """Where the last line that ends outside quotes does. A quote opens only a whole field."""
+    cdef int64_t at, end = 0, size = len(data)
+    cdef bint is_quoted = False, may_open = True
+    cdef uint8_t byte
+    with nogil:
+        for at in range(size):
+            byte = data[at]
+            if byte == b'"' and (is_quoted or may_open):
+                is_quoted, may_open = not is_quoted, True  # or a doubled quote would end the field
+            elif not is_quoted:
+                may_open = byte == separator or byte == b"\n" or byte == b"\r"
+                if byte == b"\n" or (byte == b"\r" and at + 1 < size):
+                    end = at + 1
+    return end
+
+
 cdef class Records:
     """Room for a block of records, and what the last call found."""
 
@@ -172,7 +224,8 @@ cdef class Records:
                 self.line += 1
 
     def read_binary(self, const uint8_t[::1] data not None):
-        """Reads whole records: any newlines, a word, a space and the floats."""
+        """Reads whole records: any newlines, a word, a space and the floats. It stops at a word
+        that seems to have a space of its own."""
         self.start(data)
         cdef int64_t size = len(data), vector_bytes = 4 * self.values.shape[1]
         cdef cursor word, space
@@ -184,6 +237,9 @@ cdef class Records:
                     continue
                 space = <cursor>memchr(word, b" ", size - self.used)
                 if not space or size - (space + 1 - &data[0]) < vector_bytes:
+                    break
+                if continues_word(space + 1, &data[0] + size, self.values.shape[1]):
+                    self.has_failed = True
                     break
                 memcpy(&self.values[self.count, 0], space + 1, vector_bytes)
                 self.keep(word, space)

@@ -8,6 +8,7 @@ import click
 
 from .. import __version__, show_runtime
 from ._bench import bench
+from ._export import export
 from ._failures import failing_in_one_line
 from ._inspect import inspect
 from ._neighbors import neighbors
@@ -35,5 +36,5 @@ def info() -> None:
     show_runtime()
 
 
-for _command in (bench, inspect, neighbors, quantize, tune):
+for _command in (bench, export, inspect, neighbors, quantize, tune):
     main.add_command(_command)

@@ -24,9 +24,10 @@ from .. import (
 )
 from .._batched.features import POOLINGS
 from .._inputs.arrays import UINT8, Array
-from .._kernels.buffers import PHYSICAL_MEMORY, allocate
+from .._kernels.buffers import allocate
 from .._ops.search import METRICS
 from .._runtime.dispatch import available_isas, choose_isa
+from .._runtime.memory import memory_limit
 from .._table.encoding import quantize_rows
 from .._table.formats import FORMAT_OF_DTYPE, FORMATS, RowFormat, row_format
 from .._training.settings import STATE_NAMES
@@ -123,10 +124,10 @@ def _check(work: Workload) -> None:
         raise click.UsageError(
             f"--workload train needs --weights-precision {' or '.join(_TRAINABLE)}"
         )
-    if (needed := _memory_needed(work)) > 0.9 * PHYSICAL_MEMORY:
+    if (needed := _memory_needed(work)) > 0.9 * memory_limit():
         raise click.ClickException(
             f"the tables and batches need {size(needed)} of memory; "
-            f"this machine has {size(PHYSICAL_MEMORY)}"
+            f"this process may use {size(memory_limit())}"
         )
 
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import click
 
 from .._files.paths import escaped
-from .._interchange import ChoiceNeeded
+from .._interchange.base import ChoiceNeeded
 
 
 def _describe(error: Exception) -> str:

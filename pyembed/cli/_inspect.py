@@ -17,7 +17,9 @@ def _name_of(format: RowFormat) -> str:
 
 
 def _table_cells(entry: Entry) -> list[object]:
-    return [entry.rows, entry.dim, _name_of(entry.format), entry.format.layout, size(entry.nbytes)]
+    method = "" if entry.method == "auto" else f" ({entry.method})"
+    name = _name_of(entry.format) + method
+    return [entry.rows, entry.dim, name, entry.format.layout, size(entry.nbytes)]
 
 
 def _array_cells(entry: ArrayEntry) -> list[object]:

@@ -4,7 +4,7 @@ import re
 
 import click
 
-from .. import Table, Vocabulary, top_k
+from .. import NO_ROW, Table, Vocabulary, top_k
 from .._files.picking import Model
 from .._files.table_file import open_tables
 from ._report import show_table
@@ -45,7 +45,7 @@ def neighbors(
     searched = vectors if keys is None else vectors[: len(keys)]
     query = vectors.take([row]).dequantize()
     scores, rows = top_k(query, searched, min(count, len(searched)), metric=metric, exclude=[[row]])
-    found = [(at, score) for at, score in zip(rows[0], scores[0], strict=True) if at >= 0]
+    found = [(at, score) for at, score in zip(rows[0], scores[0], strict=True) if at != NO_ROW]
     show_table(
         ["row" if keys is None else "key", metric],
         [[at if keys is None else keys.keys(at), f"{score:.4f}"] for at, score in found],

@@ -1,48 +1,22 @@
 """`pyembed quantize`."""
 
-import codecs
-import fnmatch
 import os
 import tempfile
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import click
-from tqdm import tqdm
 
 from .._files.replacing import closing_quietly, replacing, saving_to
-from .._files.saving import check_names, write
-from .._interchange import Matrix, Request, open_source
-from .._ops.quantize import METHODS
-from .._table.formats import FORMATS, LAYOUTS, RowFormat, row_format
+from .._files.saving import write
+from .._interchange.base import KEY_TYPES, SOURCE_FORMATS, Matrix, Request, split_encoding
+from .._interchange.conversion import Encoding, Watcher, convert
+from .._interchange.protection import check_destination
+from .._interchange.spool import Spool, streamed
+from .._table.formats import FORMATS, LAYOUTS, METHODS
 from ._failures import unwinding_at_signals
-from ._report import show_table, size, tell, warn
-from ._spool import Outcome, Spool
-
-_WORTH_MSE = 0.75
-
-
-class _Formats(NamedTuple):
-    default: str | None
-    by_pattern: dict[str, str]
-
-    def assign(self, names: Collection[str], source: str) -> dict[str, str]:
-        """A table's own name wins, then the first pattern that matches, then the default."""
-        chosen = {name: self.by_pattern[name] for name in names if name in self.by_pattern}
-        for pattern, format in self.by_pattern.items():
-            matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)
-            if not matches:
-                raise ValueError(
-                    f"--format {pattern}={format} matches no table taken from {source}"
-                )
-            for name in matches:
-                chosen.setdefault(name, format)
-        for name in names:
-            if not chosen.setdefault(name, self.default or ""):
-                raise ValueError(
-                    f"{name!r} in {source} has no format; add a plain --format FORMAT for the rest"
-                )
-        return chosen
+from ._quality import HEADINGS, Quality
+from ._report import show_table, tell, warn
 
 
 def _read_formats(context: click.Context, option: click.Parameter, given: Sequence[str]) -> Any:
@@ -54,49 +28,28 @@ def _read_formats(context: click.Context, option: click.Parameter, given: Sequen
             by_pattern[pattern] = format
         else:
             default = format
-    return _Formats(default, by_pattern)
+    return default, by_pattern
 
 
-def _check_encoding(context: click.Context, option: click.Parameter, given: str) -> str:
-    encoding, _, errors = given.partition(":")
-    try:
-        codecs.lookup_error(errors or "strict")
-        b" ".decode(encoding)
-    except (LookupError, UnicodeError):
-        raise click.BadParameter(f"{given!r} is not a known encoding that extends ASCII") from None
-    return f"{codecs.lookup(encoding).name}:{errors}"
+def _write(source: str, dest: str, request: Request, encoding: Encoding) -> dict[str, Quality]:
+    qualities: dict[str, Quality] = {}
 
+    def watcher_of(names: list[str], matrix: Matrix) -> Watcher:
+        if qualities:
+            next(reversed(qualities.values())).cells()  # lets go of the rows that it holds
+        qualities.update(dict.fromkeys(names, quality := Quality(matrix)))
+        return quality.add
 
-def _report(matrices: dict[str, Matrix], outcomes: dict[str, Outcome]) -> None:
-    show_table(
-        ["table", "shape", "before", "after", "relative error", "recall@10"],
-        [
-            [
-                *(name, (entry.rows, entry.dim)),
-                *(size(matrices[name].nbytes), size(entry.nbytes), f"{error:.4g}"),
-                "-" if recall is None else f"{recall:.3f}",
-            ]
-            for name, (_, entry, error, _, recall) in outcomes.items()
-        ],
-    )
-    for name, (_, _, error, under_mse, _) in outcomes.items():
-        if error and under_mse <= _WORTH_MSE * error:
-            warn(f"--method mse would cut the error of {name} to about {under_mse:.2g}")
-
-
-def _quantize_all(
-    source: str, matrices: dict[str, Matrix], formats: dict[str, RowFormat], spool: Spool
-) -> dict[str, Outcome]:
-    outcomes, done = {}, dict[tuple[Matrix, RowFormat], Outcome]()
-    for name, matrix in matrices.items():
-        if (work := (matrix, formats[name])) not in done:
-            try:
-                done[work] = spool.add(*work)
-            except ValueError as error:
-                where = "" if str(error).startswith(source) else f"{source}: {name!r}: "
-                raise ValueError(f"{where}{error}") from None
-        outcomes[name] = done[work]
-    return outcomes
+    with unwinding_at_signals(), replacing(dest) as file:
+        check_destination(dest, source)
+        with saving_to(dest):
+            scratch = tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(dest)))  # noqa: SIM115
+        with closing_quietly(scratch):
+            store = Spool(scratch, dest).store
+            objects, metadata = convert(source, request, encoding, store, watcher_of)
+            write(file, dest, streamed(objects), metadata)
+        check_destination(dest, source)  # again: the work may have taken hours
+    return qualities
 
 
 @click.command()
@@ -112,27 +65,43 @@ def _quantize_all(
     help=f"One of {', '.join(FORMATS)}. Repeat it with names or patterns for some tables.",
 )
 @click.option(
-    "--tensor", "names", multiple=True, metavar="NAME", help="A matrix to take; repeat for more."
+    "--tensor",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    help="A matrix or a column of vectors to take, or a pattern for the columns of one's values.",
 )
-@click.option("--ignore", multiple=True, metavar="NAME", help="A tensor to treat as absent.")
-@click.option("--key", metavar="COLUMN", help="The column of a Parquet file that holds the keys.")
+@click.option("--key", metavar="NAME", help="The column or the array that holds the keys.")
+@click.option("--key-type", type=click.Choice(KEY_TYPES), help="What to make of the keys.")
 @click.option(
-    "--encoding",
-    default="utf-8",
-    callback=_check_encoding,
-    metavar="NAME[:ERRORS]",
-    help="Of the words in a file of word vectors, as in utf-8:replace.",
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="NAME",
+    help="A column of numbers or bools to keep, in a Collection.",
 )
-@click.option("--method", type=click.Choice(METHODS), default="minmax")
+@click.option("--ignore", multiple=True, metavar="NAME", help="A tensor or a column to leave out.")
+@click.option(
+    "--source-format", type=click.Choice(SOURCE_FORMATS), help="Where the suffix does not say."
+)
+@click.option("--header/--no-header", default=None, help="Whether text names its columns first.")
+@click.option(
+    "--encoding", default="utf-8", metavar="NAME[:ERRORS]", help="Of text, as in utf-8:replace."
+)
+@click.option("--method", type=click.Choice(METHODS), default="auto")
 @click.option("--layout", type=click.Choice(LAYOUTS), default="torch")
 @click.argument("more_names", nargs=-1, metavar="")
 def quantize(
     source: str,
     dest: str,
-    formats: _Formats,
+    formats: tuple[str | None, dict[str, str]],
     names: tuple[str, ...],
-    ignore: tuple[str, ...],
     key: str | None,
+    key_type: str | None,
+    columns: tuple[str, ...],
+    ignore: tuple[str, ...],
+    source_format: str | None,
+    header: bool | None,
     encoding: str,
     method: str,
     layout: str,
@@ -140,42 +109,21 @@ def quantize(
 ) -> None:
     """Quantise the embedding matrices in SOURCE into the table file DEST.
 
-    SOURCE is a model's folder, a Hugging Face model id, or a file: safetensors, PyTorch, GGUF,
-    .npy, .npz, Parquet, or word vectors from word2vec, GloVe or fastText, gzipped or not.
+    SOURCE is a file, a folder of parts, a model's folder or a Hugging Face model id. A file may be
+    CSV, TSV, JSON Lines, Parquet, .npy, .npz, .fvecs, safetensors, PyTorch, GGUF, word vectors from
+    word2vec, GloVe or fastText, or a table file.
     """
     if more_names and not names:
         raise click.UsageError(f"unexpected argument {more_names[0]!r}; put --tensor before names")
     choices: list[str] = []  # told with the result, so that a failure stays one line
+    doubts: list[str] = []
     request = Request(
-        names + more_names,
-        list(formats.by_pattern),
-        set(ignore),
-        key,
-        encoding,
-        choices.append,
-        warn,
+        *(names + more_names, list(formats[1]), set(ignore), key, key_type, columns),
+        *(source_format, header, *split_encoding(encoding), choices.append, doubts.append),
     )
-    with unwinding_at_signals(), replacing(dest) as file:
-        matrices = open_source(source, dest, request)
-        keys = {name: each for m in matrices.values() for name, each in m.keys.items()}
-        if key is not None and key not in keys:
-            raise ValueError(f"--key names a column of a Parquet file, which {source} is not")
-        check_names([*matrices, *keys])
-        assigned = formats.assign(matrices, source)
-        kinds = {name: row_format(format, layout, 4, 7) for name, format in assigned.items()}
-        with saving_to(dest):
-            scratch = tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(dest)))  # noqa: SIM115
-        total = sum(matrix.nbytes for matrix in set(matrices.values()))
-        with (
-            closing_quietly(scratch),
-            tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as progress,
-        ):
-            spool = Spool(scratch, dest, method, progress.update)
-            outcomes = _quantize_all(source, matrices, kinds, spool)
-            tables = {name: outcome.table for name, outcome in outcomes.items()}
-            write(file, dest, tables | keys, {})
-    for choice in choices:
+    qualities = _write(source, dest, request, Encoding(*formats, layout, method))
+    for doubt in dict.fromkeys(doubts):
+        warn(doubt)
+    for choice in dict.fromkeys(choices):
         tell(choice)
-    _report(matrices, outcomes)
-    for name, vocabulary in keys.items():
-        tell(f"The {len(vocabulary):,} keys are in the vocabulary {name}.")
+    show_table(HEADINGS, [[name, *quality.cells()] for name, quality in qualities.items()])

@@ -1,55 +1,80 @@
-"""Estimates how many of a row's nearest neighbours are still its nearest after quantising."""
+"""Measures how many of a row's nearest neighbours are still its nearest after quantising."""
 
 import numpy as np
 
 from .._inputs.arrays import Array
+from .._interchange.base import Matrix, spaced
 from .._ops.search import top_k
-from .._table.formats import RowFormat
 from .._table.table import Table
 
 NEIGHBOURS = 10
-_QUERIES = 200
-_MOST_VALUES = 1 << 22
-_LEAST_ROWS = 64  # however wide they are
+_MOST_QUERIES, _LEAST_QUERIES = 200, 32
+_SEARCHED_BYTES = 1 << 34  # of the source, by all the queries together
+_HELD_VALUES = 1 << 22
 
 
-class RecallSample:
-    """Evenly spaced rows of a table that streams by, before and after quantising."""
+def _nearest(queries: Array, own: Array, rows: Array | Table, start: int) -> tuple[Array, Array]:
+    """`own` has the queries' row numbers, and `start` is that of the first of `rows`."""
+    scores, found = top_k(queries, rows, min(NEIGHBOURS + 1, len(rows)), metric="cosine")
+    found = found + start
+    return np.where(found == own[:, None], -np.inf, scores), found
 
-    def __init__(self, format: RowFormat) -> None:
-        self._format = format
-        self._parts: list[tuple[Array, Array, Array]] = []  # numbers, values and packed rows
-        self._num_seen, self._spacing = 0, 1
+
+class Recall:
+    """Searches the whole table as it streams by, before and after quantising, by cosine.
+
+    The queries are evenly spaced rows. A source that can only be read in order has them among its
+    first rows, which are held until there are enough.
+    """
+
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix, self._num_seen, self._is_exact = matrix, 0, False
+        self._held: list[tuple[Array, Table, int]] = []
+        self._queries: tuple[Array, Array] | None = None
+        self._best: list[tuple[Array, Array]] = []  # scores and rows, before and after
 
     def add(self, values: Array, table: Table) -> None:
-        numbers = np.arange(self._num_seen, self._num_seen + len(values))
-        self._num_seen += len(values)
-        spacing = self._spacing
-        while self._num_seen > self._spacing * max(_MOST_VALUES // table.shape[1], _LEAST_ROWS):
-            self._spacing *= 2
-        if self._spacing > spacing:
-            self._parts = [self._thin(*part) for part in self._parts]
-        self._parts.append(self._thin(numbers, values, table.packed))
+        start, self._num_seen = self._num_seen, self._num_seen + len(values)
+        self._is_exact = table.format == "fp32"
+        if self._is_exact or not len(values):
+            return
+        is_ready = self._queries is not None or self._matrix.sample is not None
+        floats = np.ascontiguousarray(values, np.float32)
+        self._held.append((floats if is_ready else floats.copy(), table, start))
+        if is_ready or self._num_seen * values.shape[1] >= _HELD_VALUES:
+            self._search()
 
-    def _thin(self, numbers: Array, values: Array, packed: Array) -> tuple[Array, Array, Array]:
-        is_kept = numbers % self._spacing == 0
-        return numbers[is_kept], values[is_kept].astype(np.float32, copy=False), packed[is_kept]
+    def _choose_queries(self) -> tuple[Array, Array]:
+        matrix = self._matrix
+        count = min(max(_SEARCHED_BYTES // max(1, matrix.nbytes), _LEAST_QUERIES), _MOST_QUERIES)
+        if matrix.sample and matrix.rows:
+            # A row that is not finite is refused when its turn comes.
+            with np.errstate(over="ignore"):
+                queries = np.nan_to_num(matrix.sample(count).astype(np.float32))
+            return queries, spaced(matrix.rows, count)
+        own = spaced(self._num_seen, count)
+        taken = [v[own[(at <= own) & (own < at + len(v))] - at] for v, _, at in self._held]
+        return np.concatenate(taken), own
+
+    def _search(self) -> None:
+        self._queries = self._queries or self._choose_queries()
+        for values, table, start in self._held:
+            latest = [_nearest(*self._queries, rows, start) for rows in (values, table)]
+            for side, best in enumerate(self._best):
+                latest[side] = tuple(map(np.hstack, zip(best, latest[side], strict=True)))
+            orders = [np.argsort(-scores, kind="stable")[:, :NEIGHBOURS] for scores, _ in latest]
+            self._best = [
+                (np.take_along_axis(scores, order, 1), np.take_along_axis(rows, order, 1))
+                for (scores, rows), order in zip(latest, orders, strict=True)
+            ]
+        self._held.clear()
 
     def recall(self) -> float | None:
-        """By cosine, within the sample. None if there are too few rows to choose among."""
+        """None if there are too few rows to choose among."""
         if self._num_seen <= NEIGHBOURS + 1:
             return None
-        _, values, packed = map(np.concatenate, zip(*self._parts, strict=True))
-        name, layout, *_ = self._format
-        table = Table.from_packed(packed, name, dim=values.shape[1], layout=layout)
-        return recall_at_ten(values, table, _QUERIES)
-
-
-def recall_at_ten(values: Array, table: Table, num_queries: int) -> float:
-    """The queries are evenly spaced rows of `values`. A row is not its own neighbour."""
-    own = np.linspace(0, len(values) - 1, min(num_queries, len(values))).astype(np.int64)
-    true, found = (
-        top_k(values[own], rows, NEIGHBOURS, metric="cosine", exclude=own[:, None])[1]
-        for rows in (values, table)
-    )
-    return float((true[:, :, None] == found[:, None]).any(2).mean())
+        if self._is_exact:
+            return 1.0
+        self._search()
+        (_, true), (_, found) = self._best
+        return float((true[:, :, None] == found[:, None]).any(2).mean())

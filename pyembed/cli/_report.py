@@ -1,6 +1,5 @@
 """Text for the terminal. A name from a file must not be able to send it commands."""
 
-import sys
 from collections.abc import Sequence
 
 import click
@@ -22,7 +21,7 @@ def tell(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    tqdm.write(f"Warning: {escaped(text)}", sys.stderr)
+    click.echo(f"Warning: {escaped(text)}", err=True)
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -13,7 +13,8 @@ from tqdm import tqdm
 from .. import Table, embedding, embedding_bag, get_isa, get_num_threads, set_num_threads
 from .._inputs.arrays import UINT8, Array
 from .._kernels import runtime
-from .._kernels.buffers import PHYSICAL_MEMORY, allocate
+from .._kernels.buffers import allocate
+from .._runtime.memory import memory_limit
 from .._runtime.tuning import RECORDS, Tuning, describe
 from .._table.formats import row_format
 from ._report import show_table
@@ -159,8 +160,8 @@ def search(timer: Timer, built_in: Tuning, seconds: float) -> tuple[Tuning, Gain
 @click.option("--seconds", type=click.IntRange(1, 3600), default=20, help="Time to spend.")
 @click.option(
     "--table-mb",
-    type=click.IntRange(4, max(4, PHYSICAL_MEMORY // 2_000_000)),
-    default=min(512, max(4, PHYSICAL_MEMORY // 4_000_000)),
+    type=click.IntRange(4, max(4, memory_limit() // 2_000_000)),
+    default=min(512, max(4, memory_limit() // 4_000_000)),
     help="Size of the tables in RAM. It should be several times the last cache's.",
 )
 def tune(seconds: int, table_mb: int) -> None:

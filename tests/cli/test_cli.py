@@ -1,7 +1,9 @@
 import json
 import os
 import signal
+import sys
 
+import helpers
 import numpy as np
 import pytest
 from commands import MATRIX, refusal, run, write, write_shards
@@ -11,7 +13,7 @@ from reference import BF16, FORMATS
 from safetensors.numpy import save_file
 
 import pyembed as pe
-from pyembed.cli import _spool
+from pyembed._interchange import conversion
 
 IMPORTED_FROM = os.path.dirname(pe.__path__[0])
 SMALL = "bench --num-tables 3 --num-embeddings 50 --batch-size 4 --iters 3"
@@ -20,7 +22,7 @@ SMALL = "bench --num-tables 3 --num-embeddings 50 --batch-size 4 --iters 3"
 @pytest.fixture(autouse=True)
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_spool, "_VALUES_PER_STEP", 64 * 70)
+    monkeypatch.setattr(conversion, "_VALUES_PER_STEP", 64 * 70)
 
 
 def test_info():
@@ -100,7 +102,6 @@ def test_quantize_takes_the_obvious_table_from_shards():
     write_model()
     report = run("quantize model out --format int2")
     assert "Taking model.embed_tokens.weight;" in report
-    assert "--method mse would cut" in report
     (table,) = pe.load("out").values()
     assert_array_equal(table.packed, pe.quantize(MATRIX.astype(BF16), "int2").packed)
 
@@ -133,8 +134,8 @@ def test_quantize_npy(stored):
     [
         ("model/b.safetensors out", "choose among these with --tensor:\n  head.weight  (300, 64)"),
         ("model out --tensor nope", "no float matrix 'nope'"),
-        ("model model/a.safetensors", "part of the source"),
-        ("nan.npy ./nan.npy", "part of the source"),
+        ("model model/a.safetensors", "exists and is no table file"),
+        ("nan.npy ./nan.npy", "exists and is no table file"),
         ("nan.npy out", "row 250 of matrix"),
         ("nan.npy nowhere/out", "no folder"),
         ("missing.npy out", "no file"),
@@ -250,14 +251,42 @@ def test_choices_are_escaped():
     assert "\x1b" not in run("quantize m out --format int4", fails=True)
 
 
+@pytest.mark.parametrize("format", ["int2", "int4", "fp8"])
+@pytest.mark.parametrize("method", ["auto", "minmax", "mse"])
+def test_the_command_gives_what_the_function_does(format, method):
+    values = MATRIX * np.geomspace(1e-5, 1e-4, 300, dtype="f4")[:, None]
+    np.save("w.npy", values)
+    run(f"quantize w.npy out --format {format}" + f" --method {method}" * (method != "auto"))
+    table, expected = pe.load("out")["w"], pe.quantize(values, format, method=method)
+    assert_array_equal(table.packed, expected.packed)
+    assert (table.method, table.exponent_bias) == (method, expected.exponent_bias)
+
+
 @pytest.mark.parametrize(
-    ("options", "is_warned"),
-    [("int2", True), ("int2 --method mse", False), ("int4", False), ("fp16", False)],
+    "content", [b"", b"tea 1 2\n", {"users": MATRIX}], ids=["empty", "text", "tensors"]
 )
-def test_a_warning_when_mse_would_cut_the_error_by_a_quarter(options, is_warned):
-    np.save("w.npy", MATRIX)
-    report = run(f"quantize w.npy out --format {options}")
-    assert ("Warning: --method mse would cut the error of w" in report) == is_warned
+@pytest.mark.parametrize("dest", ["users", "link"])
+def test_only_a_table_file_is_replaced(content, dest):
+    np.save("items.npy", MATRIX)
+    write({"users": content})
+    os.symlink("users", "link")
+    assert f"{dest} exists and is no table file" in refusal(
+        f"quantize items.npy {dest} --format int8"
+    )
+    pe.save("users", {"old": MATRIX})
+    run(f"quantize items.npy {dest} --format int8")
+    assert list(pe.load("users")) == ["items"]
+
+
+@pytest.mark.parametrize("variable", ["PYEMBED_ISA", "PYEMBED_NUM_THREADS", "PYEMBED_TUNING"])
+def test_a_bad_variable_gets_one_line(variable):
+    write({"bin/pyembed": b"from pyembed.cli import main\nmain()"})
+    for start in ["-m", "pyembed"], ["bin/pyembed"]:
+        settings = {variable: "?", "PYTHONPATH": IMPORTED_FROM}
+        done = helpers.run(sys.executable, *start, "info", check=False, **settings)
+        (line,) = done.stderr.splitlines()
+        assert done.returncode == 1
+        assert line.startswith(f"Error: {variable}='?'")
 
 
 def test_a_format_for_each_tensor():

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 import pyembed as pe
-from pyembed._table.formats import row_format
+from pyembed._interchange import conversion
 from pyembed.cli import _recall
 from pyembed.cli._quantize import quantize
 
@@ -20,9 +20,13 @@ def true_recall(values, decoded):
     return np.mean([len({*true} & {*found}) for true, found in pairs]) / 10
 
 
-def reported(folder, values, *options):
+def saved(folder, values):
     np.save(folder / "w.npy", values)
-    done = CliRunner().invoke(quantize, [str(folder / "w.npy"), str(folder / "t"), *options])
+    return folder / "w.npy"
+
+
+def reported(path, *options):
+    done = CliRunner().invoke(quantize, [str(path), str(path.with_name("t")), *options])
     assert done.exit_code == 0, done.output
     *_, header, row = done.stdout.splitlines()
     assert header.split()[-1] == "recall@10"
@@ -33,22 +37,33 @@ def reported(folder, values, *options):
 def test_a_small_table_is_its_own_sample(tmp_path, rng, fmt, layout):
     values = rng.standard_normal((150, 21))
     expected = true_recall(values, pe.quantize(values, fmt).dequantize())
-    found = reported(tmp_path, values, "--format", fmt, "--layout", layout)
+    found = reported(saved(tmp_path, values), "--format", fmt, "--layout", layout)
     assert float(found) == pytest.approx(expected, abs=0.002)
 
 
 def test_too_few_rows_have_no_recall(tmp_path):
-    assert reported(tmp_path, np.eye(11), "--format=int8") == "-"
-    assert reported(tmp_path, np.zeros((12, 3)), "--format=int8") == "1.000"
+    assert reported(saved(tmp_path, np.eye(11)), "--format=int8") == "-"
+    assert reported(saved(tmp_path, np.zeros((12, 3))), "--format=int8") == "1.000"
 
 
-def test_a_large_table_is_thinned_evenly(monkeypatch, rng):
-    monkeypatch.setattr(_recall, "_MOST_VALUES", 200 * 16)
-    values = rng.standard_normal((1500, 16), np.float32)
-    table, sample = (
-        pe.quantize(values, "int2"),
-        _recall.RecallSample(row_format("int2", "torch", 4, 7)),
+@pytest.mark.parametrize("name", ["w.npy", "w.bin"])
+def test_neighbours_are_sought_in_the_whole_table(tmp_path, monkeypatch, rng, name):
+    monkeypatch.setattr(conversion, "_VALUES_PER_STEP", 32 * 70)
+    monkeypatch.setattr(_recall, "_HELD_VALUES", 32 * 200)
+    centres = rng.permutation(np.repeat(rng.standard_normal((25, 32)), 64, 0))
+    values = np.float32(centres + 0.1 * rng.standard_normal(centres.shape))
+    pe.export(tmp_path / name, values, None if name == "w.npy" else range(len(values)))
+    expected = true_recall(values, pe.quantize(values, "int4").dequantize())
+    assert expected < 0.7
+    assert float(reported(tmp_path / name, "--format=int4")) == pytest.approx(expected, abs=0.03)
+
+
+def test_the_queries_come_from_all_over_a_matrix(tmp_path, monkeypatch, rng):
+    monkeypatch.setattr(conversion, "_VALUES_PER_STEP", 32 * 70)
+    monkeypatch.setattr(_recall, "_HELD_VALUES", 32 * 70)
+    values = rng.standard_normal((1000, 32))
+    values[200:] = values[0] + values[200:] / 50
+    expected = true_recall(values, pe.quantize(values, "int4").dequantize())
+    assert float(reported(saved(tmp_path, values), "--format=int4")) == pytest.approx(
+        expected, abs=0.04
     )
-    for start in range(0, 1500, 77):
-        sample.add(values[start : start + 77], table[start : start + 77])
-    assert sample.recall() == pytest.approx(true_recall(values[::8], table.dequantize()[::8]))

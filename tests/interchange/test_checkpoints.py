@@ -14,7 +14,7 @@ from commands import MATRIX, refusal, run, write, write_shards
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pyembed as pe
-from pyembed.cli import _spool
+from pyembed._interchange import conversion
 
 RNG = np.random.default_rng(1)
 INT8 = RNG.integers(-127, 128, MATRIX.shape, "i1")
@@ -28,7 +28,7 @@ STATIC = "sentence_transformers.models.StaticEmbedding"
 @pytest.fixture(autouse=True)
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_spool, "_VALUES_PER_STEP", 64 * 70)
+    monkeypatch.setattr(conversion, "_VALUES_PER_STEP", 64 * 70)
 
 
 def values_from(source, options=""):
@@ -52,27 +52,28 @@ def zipped(name, content):
 @pytest.mark.parametrize(
     "dest",
     [
-        *("m/b.safetensors", "link/b.safetensors", "soft", "hard", "blob", "m/absent.safetensors"),
+        *("m/b.safetensors", "link/b.safetensors", "soft", "hard", "blob"),
         *("m/vocab.txt", "m/1_Pooling/config.json", "elsewhere/deep", "m/model.safetensors"),
     ],
 )
 def test_no_file_of_the_source_is_overwritten(source, dest):
     other = {"head.weight": MATRIX}
-    write_shards("m", a=NEW, b=other, c={"x": BY_ROW}, absent={"y": BY_ROW})
+    write_shards("m", a=NEW, b=other, c={"x": BY_ROW})
     write({"m/vocab.txt": b"a\n", "m/1_Pooling/config.json": {}, "elsewhere/deep": b"x"})
-    os.remove("m/absent.safetensors")
     os.rename("m/c.safetensors", "blob")
     links = {"m/c.safetensors": "../blob", "link": "m", "soft": "m/b.safetensors"}
     for link, target in (links | {"m/more": "../elsewhere", "elsewhere/back": "../m"}).items():
         os.symlink(target, link)
     os.link("m/b.safetensors", "hard")
-    assert f"{dest} is part of the source" in refusal(f"quantize {source} {dest} --format int8")
+    cause = "would hide" if dest == "m/model.safetensors" else "exists and is no table file"
+    assert f"{dest} {cause}" in refusal(f"quantize {source} {dest} --format int8")
 
 
-def test_numbered_parts_are_one_source_without_an_index():
-    first, second = (f"m-0000{number}-of-00002.safetensors" for number in (1, 2))
-    write({first: NEW, second: {"head.weight": MATRIX}})
-    assert "part of the source" in refusal(f"quantize {first} {second} --format int8")
+def test_a_missing_shard_or_slice_is_named():
+    write({"m/m-00002-of-00002.safetensors": {"head.weight": MATRIX}})
+    assert "m-00001-of-00002.safetensors is missing" in refusal("quantize m out --format int8")
+    write({f"consolidated.0{number}.pth": NEW for number in (0, 1)})
+    assert "only a slice" in refusal("quantize consolidated.00.pth out --format int8")
 
 
 def test_the_result_may_be_kept_in_the_folder_and_made_again():
@@ -80,7 +81,6 @@ def test_the_result_may_be_kept_in_the_folder_and_made_again():
     for fmt in "int8", "int4":
         run(f"quantize m m/tables.safetensors --format {fmt}")
         assert pe.load("m/tables.safetensors")["wte.weight"].format == fmt
-    assert "table file already" in refusal("quantize m/tables.safetensors out --format int2")
 
 
 @pytest.mark.parametrize(
@@ -170,6 +170,10 @@ def test_model2vec_uses_int8_as_it_is():
         ({"wte.weight": MATRIX, "wte.weight_scale": BY_ROW}, "'wte.weight_scale'"),
         ({"wte.weight_orig": MATRIX, "wte.weight_mask": MATRIX}, "'wte.weight_mask'"),
         ({"wte.weight_v": MATRIX, "wte.weight_g": BY_ROW}, "'wte.weight_g'"),
+        ({"wte.base_layer.weight": MATRIX, "wte.lora_embedding_A.x": MATRIX}, "embedding_A.x'"),
+        ({"wte.t.base_layer.weight": MATRIX, "wte.t.tokens_delta.x": BY_ROW[0]}, "tokens_delta"),
+        ({f"wte.parametrizations.weight.original{n}": MATRIX for n in (0, 1)}, "parametrizations'"),
+        ({"wte.parametrizations.weight.original": MATRIX}, "'wte.parametrizations'"),
         ({"wte.weight": INT8}, "'wte.weight' holds int8, and no scale"),
         ({"emb": FP8, "scale": BY_ROW}, "'scale' may be its scale"),
         ({"embeddings": MATRIX, "weights": WEIGHTS}, "'weights'"),
@@ -238,7 +242,8 @@ def test_an_npz_archive_is_a_checkpoint():
         (zipped("glove.txt", "x 1 1\n"), "an archive"),
         (bz2.compress(b"x 1 1\n"), "an archive"),
         (pickle.dumps({"x": 1}), "a pickle"),
-        (b"\xba\x16\x4f\x2f\x0c\0\0\0", "a whole fastText model"),
+        (b"\xba\x16\x4f\x2f\x0c\0\0\0", "a whole fastText or floret model"),
+        (np.int32([100, 5, 5, 5, 5, 1, 2, 2, 2000000]).tobytes(), "a whole fastText"),
         (b"\x89HDF\r\n\x1a\n", "an HDF5 file"),
         (b"version https://git-lfs.github.com/spec/v1\nsize 5\n", "a Git LFS pointer"),
         (b"<!DOCTYPE html>\n<p>404 </p>", "a web page"),

@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
 from commands import MATRIX, write, write_shards
 from helpers import run
@@ -21,12 +22,19 @@ ERRORS = {"private": (401, "RepoNotFound"), "gated": (403, "GatedRepo"), "gone":
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         model, _, name = self.path.removeprefix("/org/").partition("/resolve/")
-        path = Path("hub", model, name.partition("/")[2])
+        revision, _, name = name.partition("/")
+        # The model "pushed" has a new commit as soon as its first shard has been fetched.
+        is_new = revision == "main" and model == "pushed" and Path("fetched").exists()
+        path = Path("hub", "new" if is_new else model, name)
         body = path.read_bytes() if path.is_file() else b""
         status, code = ERRORS.get(model, (200, "") if body else (404, "EntryNotFound"))
+        if model == "failing" and name == "adapter_config.json":
+            status, code = 503, ""
+        if name == "a.safetensors" and self.command == "GET":
+            Path("fetched").touch()
         self.send_response(status)
         self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("X-Repo-Commit", "ab"[is_new] * 40)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -66,7 +74,19 @@ def test_only_the_needed_shard_is_fetched_and_the_cache_is_safe(quantize):
         assert_array_equal(pe.load("out")["wte.weight"].dequantize(), MATRIX)
         Path("out").unlink()
     (shard,) = Path("cache").glob("*/snapshots/*/*/*.safetensors")
-    assert "part of the source" in quantize("m", shard.resolve()).stderr
+    assert "no table file" in quantize("m", shard.resolve()).stderr
+
+
+def test_a_push_between_two_shards_is_not_seen(quantize):
+    for model, values in ("pushed", MATRIX), ("new", -MATRIX):
+        write_shards(f"hub/{model}", a={"user_emb": values}, b={"item_emb": values})
+    assert quantize("pushed").returncode == 0
+    assert_array_equal(list(map(np.asarray, pe.load("out").values())), [MATRIX, MATRIX])
+
+
+def test_a_file_that_the_hub_fails_to_give_is_not_absent(quantize):
+    write({"hub/failing/model.safetensors": {"wte.weight": MATRIX}})
+    assert "failed to give adapter_config.json of org/failing (503)" in quantize("failing").stderr
 
 
 @pytest.mark.parametrize(

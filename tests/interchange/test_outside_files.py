@@ -3,12 +3,14 @@
 import argparse
 import os
 import sys
+import zipfile
 
 import gguf
 import numpy as np
 import pytest
 import torch
 from commands import MATRIX, refusal, run, write
+from helpers import run_python
 from numpy.testing import assert_array_equal
 
 import pyembed as pe
@@ -117,6 +119,28 @@ def test_gguf(kind):
 def test_a_split_gguf_model():
     write_gguf(gguf.GGMLQuantizationType.F32, split_max_tensors=1)
     assert_array_equal(values_from("m-00001-of-00002.gguf")["token_embd.weight"], MATRIX)
+    os.remove("m-00002-of-00002.gguf")
+    assert "00002.gguf is missing" in refusal("quantize m-00001-of-00002.gguf out --format int8")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the memory as Linux does")
+def test_a_checkpoint_that_is_larger_than_memory():
+    with torch.serialization.skip_data():  # which leaves holes in the file
+        torch.save({"huge": torch.empty(2**30), "emb.weight": torch.empty(4, 4)}, "m.pt")
+    code = """
+        import resource, torch, pyembed
+        resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+        print(pyembed.read("m.pt")["emb.weight"].shape)
+    """
+    assert run_python(code, PYTHONPATH=os.path.dirname(pe.__path__[0])).stdout == "(4, 4)\n"
+
+
+def test_a_checkpoint_that_was_zipped_again():
+    torch.save({"first": WEIGHT[:1] + 1, "emb": WEIGHT[5:, 3:]}, "old.pt")
+    with zipfile.ZipFile("old.pt") as old, zipfile.ZipFile("m.pt", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    assert_array_equal(values_from("m.pt")["emb"], MATRIX[5:, 3:])
 
 
 @pytest.mark.parametrize(("name", "package"), [("m.gguf", "gguf"), ("m.pt", "torch")])

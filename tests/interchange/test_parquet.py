@@ -2,16 +2,18 @@
 
 import os
 import sys
+import uuid
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from commands import MATRIX, refusal, run
+from commands import MATRIX, TEA_AND_RYE, contents, refusal, run, write
 from numpy.testing import assert_array_equal
 
 import pyembed as pe
-from pyembed.cli import _spool
+from pyembed._interchange import conversion
 
 QUANTIZE = "quantize data out --format fp32"
 VECTORS = pa.FixedSizeListArray.from_arrays(MATRIX.ravel(), 64)
@@ -22,7 +24,7 @@ NAMES = [f"ü{number}" for number in range(300)]
 @pytest.fixture(autouse=True)
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_spool, "_VALUES_PER_STEP", 64 * 70)
+    monkeypatch.setattr(conversion, "_VALUES_PER_STEP", 64 * 70)
 
 
 def read(columns, options=""):
@@ -50,8 +52,8 @@ def test_vectors_alone(vectors):
 @pytest.mark.parametrize(
     ("columns", "options", "key"),
     [
-        ({"title": NAMES}, "", "title"),
-        ({"title": pa.array(NAMES).dictionary_encode()}, "", "title"),
+        ({"word": NAMES}, "", "word"),
+        ({"word": pa.array(NAMES).dictionary_encode()}, "", "word"),
         ({"title": NAMES, "product_id": IDS}, "", "product_id"),
         ({"ID": IDS.astype("u8"), "shop_id": IDS}, "", "ID"),
         ({"id": IDS, "title": pa.array(NAMES, pa.large_string())}, "--key title", "title"),
@@ -64,9 +66,7 @@ def test_keys(columns, options, key):
     assert f"vocabulary {key}" in report
 
 
-@pytest.mark.parametrize(
-    "columns", [{"a": IDS, "b": NAMES}, {"label": IDS % 3}, {"text": [None, *NAMES[1:]]}]
-)
+@pytest.mark.parametrize("columns", [{"a": IDS, "b": NAMES}, {"label": IDS % 3}, {"text": NAMES}])
 def test_doubtful_keys_are_left_out_with_a_warning(columns):
     loaded, report = read(columns | {"v": VECTORS})
     assert [len(each) for each in loaded.values()] == [300]
@@ -75,7 +75,7 @@ def test_doubtful_keys_are_left_out_with_a_warning(columns):
 
 def test_repeated_keys_keep_their_first_row_in_every_table():
     columns = {"id": np.arange(300) // 2, "text_emb": VECTORS, "image_emb": VECTORS[::-1]}
-    loaded, report = read(columns | {"history": [[0.5]] * 300})
+    loaded, report = read(columns | {"history": [[0.5]] * 300}, "--key id")
     assert list(loaded) == ["text_emb", "image_emb", "id"]
     assert_array_equal(loaded["text_emb"].dequantize(), MATRIX[::2])
     assert_array_equal(loaded["image_emb"].dequantize(), MATRIX[::-2])
@@ -90,7 +90,96 @@ def test_a_folder_of_parts():
     run(QUANTIZE)
     assert_array_equal(pe.load("out")["v"].dequantize(), MATRIX)
     assert_array_equal(pe.load("out")["id"].keys(), IDS)
-    assert "part of the source" in refusal("quantize data data/part-1.parquet --format int8")
+    assert "no table file" in refusal("quantize data data/part-1.parquet --format int8")
+
+
+def write_parts(parts):
+    for name, columns in parts.items():
+        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table(columns), f"data/{name}")
+
+
+@pytest.mark.parametrize(
+    "pattern", ["part.{}.parquet", "day={}/part-0.parquet", "a/{}/0000_0", "{}.PARQUET"]
+)
+def test_parts_at_any_depth_in_the_order_of_their_numbers(pattern):
+    write_parts({pattern.format(n): {"v": [[float(n)]]} for n in range(12)})
+    write_parts({"z.parquet": {"v": [[12.0]]}, "_temporary/0.parquet": {"v": [[-1.0]]}})
+    write({"data/_SUCCESS": b"", "data/.part.crc": b"x"})
+    run(QUANTIZE)
+    assert pe.load("out")["v"].dequantize().ravel().tolist() == list(range(13))
+
+
+def test_a_partition_is_a_column():
+    write_parts({f"shop={name}/part-0.parquet": {"v": [[1.0]]} for name in ("a%20b", "south")})
+    run(f"{QUANTIZE} --key shop")
+    assert list(pe.load("out")["shop"]) == ["a b", "south"]
+
+
+def test_parts_may_differ_in_what_does_not_matter():
+    parts = [
+        {"id": pa.nulls(0), "v": pa.nulls(0)},
+        {"id": ["tea"], "v": [[1.5, 2.5]], "note": [None]},
+        {"v": pa.array([[10.5, 20.5]], pa.list_(pa.float32(), 2)), "note": ["x"], "more": [1]},
+    ]
+    write_parts({f"{number}.parquet": part for number, part in enumerate(parts)})
+    assert "2.parquet lacks 'id'" in refusal(QUANTIZE)
+    write_parts({"2.parquet": parts[2] | {"id": pa.array(["rye"], pa.large_string())}})
+    assert contents(pe.read("data")) == TEA_AND_RYE
+    write_parts({"3.parquet": {"id": [7], "v": [[1.0, 2.0]]}})
+    assert "'id'" in refusal(QUANTIZE)
+
+
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [
+        ("_delta_log/0.json", "Delta"),
+        (".hoodie/a", "Hudi"),
+        ("metadata/1.metadata.json", "Iceberg"),
+    ],
+)
+def test_a_table_with_a_log_is_refused(log, kind):
+    write_parts({"day=1/part-0.parquet": {"v": VECTORS}})
+    write({f"data/{log}": b"{}"})
+    for source in "data", "data/day=1":
+        assert kind in refusal(f"quantize {source} out --format int8")
+
+
+def test_a_page_that_fails_its_checksum():
+    options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    pq.write_table(pa.table({"v": [[2.0, 3.0]]}), "data", write_page_checksum=True, **options)
+    two, other = np.float64([2, 77])
+    write({"data": Path("data").read_bytes().replace(two.tobytes(), other.tobytes())})
+    assert "checksum" in refusal(QUANTIZE)
+
+
+def test_uuids_are_keys():
+    ids = [uuid.UUID(int=number << 100) for number in range(300)]
+    stored = pa.array([each.bytes for each in ids], pa.binary(16))
+    loaded, _ = read({"id": stored, "text": NAMES, "v": VECTORS})
+    assert list(loaded["id"]) == list(map(str, ids))
+
+
+def test_no_row_is_lost_to_a_guess():
+    columns = {"id": [7, 7, 8], "v": [[1.0], [2.0], [3.0]]}
+    assert len(read(columns, "--ignore id")[0]["v"]) == 3
+    assert "--key 'id' to keep the first row of each key, or --ignore 'id'" in refusal(QUANTIZE)
+
+
+def test_dense_and_sparse_vectors_of_spark():
+    dense = {"type": 1, "size": None, "indices": None, "values": [1.5, 0, 2.5]}
+    sparse = {"type": 0, "size": 3, "indices": [2], "values": [7.0]}
+    loaded, _ = read({"vector": [sparse, dense, sparse | {"indices": [], "values": []}]})
+    assert loaded["vector"].dequantize().tolist() == [[0, 0, 7], [1.5, 0, 2.5], [0, 0, 0]]
+    for wrong, cause in ({"indices": [3]}, "outside"), ({"size": 2**30}, "the limit"):
+        pq.write_table(pa.table({"vector": [sparse | wrong]}), "data")
+        assert cause in refusal(QUANTIZE)
+
+
+def test_a_column_for_each_value_or_text_for_each_vector():
+    keys = {"id": ["tea", "rye"]}
+    assert contents(read(keys | {"e10": [2.5, 20.5], "e9": [1.5, 10.5]})[0]) == TEA_AND_RYE
+    assert contents(read(keys | {"embedding": ["[1.5,2.5]", "[10.5,20.5]"]})[0]) == TEA_AND_RYE
 
 
 @pytest.mark.parametrize(
@@ -102,6 +191,9 @@ def test_a_folder_of_parts():
         ({"v": [[1.0, 2], [3, None]]}, "", "row 1 of column 'v': it holds a null"),
         ({"v": [[1.0], [2.0]], "id": [1, None]}, "", "row 1 of column 'id': it holds a null"),
         ({"v": [[1.0]], "id": [0.5]}, "--key id", "integers or strings"),
+        ({"v": [[1.0]], "id": [0.5]}, "", "give --ignore 'id'"),
+        ({"v": [[1.0]], "user_id": [1], "item_id": [2]}, "", "'user_id' and 'item_id'"),
+        ({"price": [1.5], "rating": [2.5]}, "", "no column that holds lists of floats"),
         ({"v": [[1, 2]]}, "", "no column that holds lists of floats"),
     ],
 )
@@ -115,5 +207,5 @@ def test_a_choice_a_missing_package_and_a_truncated_file(monkeypatch):
     assert "--tensor:\n  a\n  b" in run(QUANTIZE, fails=True)
     os.truncate("data", 1000)
     assert "data cannot be read as Parquet" in refusal(QUANTIZE)
-    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "pip install pyarrow" in refusal(QUANTIZE)

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import pyembed as pe
-from pyembed._interchange import word_files
-from pyembed._interchange.word_layout import MAX_LINE_BYTES, Block
-from pyembed.cli import _spool
+from pyembed._interchange import conversion, word_files
+from pyembed._interchange.text import MAX_LINE_BYTES
+from pyembed._interchange.word_layout import Block
+from pyembed.cli import _quality
 
 QUANTIZE = "quantize my.bin out --format fp32"
 WORDS = [f"wörd{number}" for number in range(len(MATRIX))]
@@ -26,7 +27,7 @@ quick = settings(
 @pytest.fixture(autouse=True)
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_spool, "_VALUES_PER_STEP", 64 * 7)
+    monkeypatch.setattr(conversion, "_VALUES_PER_STEP", 64 * 7)
     monkeypatch.setattr(word_files, "_BYTES_PER_READ", 5003)
 
 
@@ -140,10 +141,10 @@ def test_words_may_all_be_ids():
 
 
 def test_the_error_of_a_large_file_is_estimated(monkeypatch):
-    monkeypatch.setattr(_spool, "_FULLY_MEASURED", 1000)
+    monkeypatch.setattr(_quality, "_FULLY_MEASURED", 1000)
     _, values, report = read(as_binary(WORDS, MATRIX), "--format int4")
     exact = np.linalg.norm(values - MATRIX) / np.linalg.norm(MATRIX)
-    assert float(report.splitlines()[1].split()[5]) == pytest.approx(exact, 0.05)
+    assert float(report.splitlines()[-1].split()[5]) == pytest.approx(exact, 0.05)
 
 
 def test_no_words():
@@ -158,7 +159,50 @@ def test_other_encodings():
     assert read(content, "--encoding latin-1")[0] == ["x", "café"]
     halves = b"a\xc3 1 1\n\xa9b 1 1"  # which are valid together
     assert read(halves, "--encoding UTF8:replace")[0] == ["a\ufffd", "\ufffdb"]
-    assert "known encoding" in run(f"{QUANTIZE} --encoding utf-16", fails=True)
+    assert "does not extend ASCII" in refusal(f"{QUANTIZE} --encoding utf-16")
+    assert "not a known encoding" in refusal(f"{QUANTIZE} --encoding utf-9")
+
+
+def test_after_tabs_a_word_may_end_in_any_number():
+    words, values, report = read("aisle 7\t1.5\t2.5/web 2.0\t10.5\t20.5/")
+    assert (words, values.tolist()) == (["aisle 7", "web 2.0"], [[1.5, 2.5], [10.5, 20.5]])
+    assert "Warning" not in report
+
+
+@pytest.mark.parametrize("first", ["word\t0\t1", "word 1 2", "0 1 2", "word x y", "x y"])
+def test_a_header_is_no_word(first):
+    put(content := f"{first}/tea 1.5 2.5/rye 10.5 20.5/")
+    if first != "0 1 2":
+        assert "give --header or --no-header" in refusal(QUANTIZE)
+    assert read(content, "--header")[0] == ["tea", "rye"]
+
+
+def test_a_word_that_looks_like_a_header():
+    assert read("word 0 1/tea 1.5 2.5/", "--no-header")[0] == ["word", "tea"]
+
+
+@pytest.mark.parametrize("style", ["{!r}", "{:.6f}", "{:.5e}"])
+def test_a_file_that_stops_inside_its_last_number(style):
+    rows = [*(MATRIX[:20, :3] / 10).tolist(), [0.25, 0.5, 1.5e-05]]
+    text = "".join(f"w{n} {' '.join(map(style.format, row))}/" for n, row in enumerate(rows))
+    assert len(read(text[:-1])[0]) == 21
+    put(text[:-5])
+    assert "may be truncated" in refusal(QUANTIZE)
+
+
+@pytest.mark.parametrize("ending", [b"", b"\n"])
+@pytest.mark.parametrize("word", ["vitamin c", "ice tea", "new york city", "thé vert"])
+def test_a_space_in_a_binary_word_is_named(word, ending):
+    for start in range(0, 60, 3):
+        put(as_binary(["rye", word, "oat"], MATRIX[start : start + 3, :8], ending))
+        assert "record 2: its word seems to go on" in refusal(QUANTIZE)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3, 16])
+def test_sound_binary_words_are_not_suspected(dim):
+    matrix = np.random.default_rng(dim).standard_normal((5000, dim), "f4")
+    content = as_binary([f"A{number}" for number in range(5000)], matrix, b"")
+    assert_array_equal(read(content)[1], matrix)
 
 
 BINARY = as_binary("xy", [[1, 1], [10, 10]])
@@ -173,7 +217,16 @@ BINARY = as_binary("xy", [[1, 1], [10, 10]])
         ("2 2/x 1/y 10 10", "line 2: it needs a word and 2 values"),
         ("x 1 1//y 10", "line 3: it needs"),
         ("x 1/y 1 1/z 1 1", "line 1: it needs"),
-        ("2 2/x 1 1 1/y 1 1 1", "more values in each line than the 2"),
+        ("2 2/x 1 1 1/y 1 1 1", "more values in many lines than the 2"),
+        ("x 1 2 3/" * 200 + "y 1 2 3 4 5 6/" * 200, "line 201: it has more values than the 3"),
+        ("x 1 2/" * 200 + "y 1 2 3/" * 200, "more values in many lines"),
+        ("x 1 1/y 1 1/z 1.5 1 1/", "line 3: it has more values than the 2"),
+        ("tea 1.5 2.5/rye 10.5 1.5", "may be truncated"),
+        ("tea, 1.5, 2.5/rye, 10.5, 20.5/", "--source-format 'csv'"),
+        ("tea;1,5;2,5/rye;10,5;20,5/", "--source-format 'csv'"),
+        ("id,embedding/tea,[1.5 2.5 3.5]/", "--source-format 'csv'"),
+        ('{"id": "tea", "embedding": [1.5, 2.5]}/', "--source-format 'jsonl'"),
+        (" " * 1750 + "1" * 1750, "is truncated, damaged or not"),
         ("2 2/x 1,5 2,5/y 1 1", "line 2: '1,5' has a comma"),
         ("x 1 1/y 1 1/z 1 1x", "line 3: '1x' is not a number"),
         ("x 1 1/y nan 1", "line 2: 'nan' is not a finite"),
@@ -234,7 +287,7 @@ def test_any_damage_gives_a_table_or_one_line(content, at, cut, new):
 
 def test_memory_does_not_grow_with_the_vectors(monkeypatch):
     monkeypatch.setattr(word_files, "_BYTES_PER_READ", 1 << 20)
-    monkeypatch.setattr(_spool, "_VALUES_PER_STEP", 1 << 18)
+    monkeypatch.setattr(conversion, "_VALUES_PER_STEP", 1 << 18)
     peaks = []
     for count in 2000, 6000:
         put(as_binary(list(map(str, range(count))), np.ones((count, 2000), "f4")))

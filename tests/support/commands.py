@@ -10,6 +10,14 @@ from safetensors.numpy import save_file
 from pyembed.cli import main
 
 MATRIX = np.random.default_rng(0).standard_normal((300, 64), "f4")
+TEA_AND_RYE = {"tea": [1.5, 2.5], "rye": [10.5, 20.5]}
+
+
+def contents(loaded):
+    """From each key, or else each row's number, to its vector."""
+    table, *others = loaded.values()
+    (keys,) = others or [range(len(table))]
+    return dict(zip(keys, table.dequantize().tolist(), strict=True))
 
 
 def run(command, fails=False):

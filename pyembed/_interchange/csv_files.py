@@ -1,0 +1,188 @@
+"""Opens CSV and TSV files, with the labels that TensorBoard's Projector keeps beside them."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from .base import VOCABULARY_NAME, Request, first_line
+from .csv_layout import INDEX, Cell, Layout, kind_of_cell, layout_of, rows_of
+from .frames import Frame, Wanted, add_column, columns_of
+from .text import Chunk, chunks_of, end_of_lines, labels_beside, parse_ahead, refuse_cut_number
+from .word_vectors import end_of_rows
+
+_TYPES = {
+    Cell.EMPTY: pa.null(),
+    Cell.WHOLE: pa.int64(),
+    Cell.FRACTION: pa.float32(),
+    Cell.VECTOR: pa.list_(pa.float32()),
+    Cell.TEXT: pa.string(),
+}
+
+
+class _File:
+    def __init__(self, path: Path, layout: Layout, request: Request) -> None:
+        self._path, self._layout, self._request = path, layout, request
+
+    def _end_of_rows(self, data: bytes) -> int:
+        has_quotes = b'"' in data
+        return end_of_rows(data, ord(self._layout.separator)) if has_quotes else end_of_lines(data)
+
+    def _chunks(self) -> Iterator[Chunk]:
+        skipped = self._layout.first_line - 1
+        for chunk in chunks_of(self._path, self._request, self._end_of_rows):
+            if skipped:
+                lines = chunk.data.splitlines(keepends=True)
+                chunk = Chunk(b"".join(lines[skipped:]), chunk.first_line + skipped, chunk.nbytes)
+                skipped = max(0, skipped - len(lines))
+            if chunk.data:
+                yield chunk
+
+    def _why_wrong(self, chunk: Chunk, numbers: Sequence[str], error: Exception) -> ValueError:
+        """pyarrow's message does not give the line."""
+        layout = self._layout
+        other_point = {".": ",", ",": "."}[layout.decimal_point]
+        for row in rows_of(chunk.data.splitlines(True), layout.separator, chunk.first_line):
+            where = f"{self._path}, line {row.line}"
+            if len(row.cells) != len(layout.columns):
+                return ValueError(
+                    f"{where}: it has {len(row.cells)} fields, not {len(layout.columns)}; "
+                    "look for a missing value, or a stray separator or quote"
+                )
+            cells = dict(zip(layout.columns, row.cells, strict=True))
+            for name in numbers:
+                kind = kind_of_cell(cell := cells[name], layout.separator)
+                if kind in (Cell.TEXT, Cell.VECTOR) or other_point in cell:
+                    return ValueError(
+                        f"{where}: {cell!r:.60} in column {name!r:.80} is not a number like "
+                        f"-1234{layout.decimal_point}5; correct it, or give --ignore {name!r:.80}"
+                    )
+        return ValueError(f"{self._path} cannot be read as CSV: {first_line(error)}")
+
+    def _parse(self, wanted: Wanted, chunk: Chunk) -> dict[str, Any]:
+        layout = self._layout
+        numbers = [name for name in wanted.floats if layout.columns[name] is not Cell.VECTOR]
+        types = dict.fromkeys([*wanted.floats, *wanted.others], pa.string())
+        blanks = f' \t"{layout.separator}'
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(chunk.data),
+                pyarrow.csv.ReadOptions(
+                    column_names=list(layout.columns),
+                    block_size=len(chunk.data) + 1,
+                    use_threads=False,
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=layout.separator,
+                    newlines_in_values=True,
+                    invalid_row_handler=lambda row: "error" if row.text.strip(blanks) else "skip",
+                ),
+                pyarrow.csv.ConvertOptions(
+                    column_types=types | dict.fromkeys(numbers, pa.float32()),
+                    include_columns=list(types),
+                    null_values=["", " "],
+                    strings_can_be_null=False,
+                    decimal_point=layout.decimal_point,
+                ),
+            )
+        except pa.ArrowInvalid as error:
+            raise self._why_wrong(chunk, numbers, error) from None
+        columns = columns_of(table)
+        for name in types.keys() - numbers if layout.is_spaced else ():
+            is_first = name == next(iter(layout.columns))
+            columns[name] = columns[name] if is_first else pc.ascii_ltrim(columns[name], " ")
+        for name in wanted.others:
+            self._refuse_swallowed_rows(columns[name])
+        return _without_empty_rows(columns, wanted.floats[0])
+
+    def _refuse_swallowed_rows(self, texts: Any) -> None:
+        """After a quote that is a word, as in GloVe, all up to the next one is a single field."""
+        pattern = f"[{self._layout.separator}][-+0-9.eE]+[\r\n]"
+        for text in texts.filter(pc.match_substring_regex(texts, pattern))[:1]:
+            raise ValueError(
+                f"{self._path} has a quote that takes in whole rows, before {text.as_py()!r:.60}; "
+                "if quotes are ordinary characters in it, give --source-format 'words'"
+            )
+
+    def batches(self, wanted: Wanted) -> Iterator[tuple[dict[str, Any], int]]:
+        if list(self._layout.columns)[-1] in wanted.floats:
+            refuse_cut_number(self._path)
+        return parse_ahead(functools.partial(self._parse, wanted), self._chunks())
+
+
+def _without_empty_rows(columns: dict[str, Any], first: str) -> dict[str, Any]:
+    """Spreadsheets write them as bare separators."""
+
+    def is_filled(column: Any) -> Any:
+        if pa.types.is_string(column.type):
+            return pc.not_equal(pc.ascii_trim_whitespace(column), "")
+        return column.is_valid()
+
+    if pc.all(is_filled(columns[first])).as_py():
+        return columns
+    is_kept = functools.reduce(pc.or_, map(is_filled, columns.values()))
+    return {name: column.filter(is_kept) for name, column in columns.items()}
+
+
+def _add_labels(frame: Frame, path: Path, request: Request) -> None:
+    """The Projector has no quotes, and a header only above two or more columns."""
+    chunks = chunks_of(path, request, end_of_lines)
+    lines = [line.decode() for chunk in chunks for line in chunk.data.splitlines() if line.strip()]
+    names = lines.pop(0).split("\t") if lines and "\t" in lines[0] else [VOCABULARY_NAME]
+    rows = pc.split_pattern(pa.array(lines, pa.large_string()), "\t")
+    if pc.any(pc.not_equal(pc.list_value_length(rows), len(names))).as_py():
+        raise ValueError(f"{path} has rows with other than {len(names)} fields")
+    for at, name in enumerate(names):
+        add_column(frame, name, pa.string(), pc.list_element(rows, at).slice)
+    frame.spelt, stored = [*frame.spelt, *names], frame.batches
+    request.tell(f"Reading the labels in {path}.")
+
+    def batches(wanted: Wanted) -> Iterator[tuple[dict[str, Any], int]]:
+        count = 0
+        for columns, nbytes in stored(wanted):
+            count += len(columns[wanted.floats[0]])
+            if count <= len(rows):
+                yield columns, nbytes
+        if count != len(rows):
+            raise ValueError(f"{frame.path} has {count} vectors, but {path} has {len(rows)} labels")
+
+    frame.batches = lambda wanted: (batches if set(names) & set(wanted.others) else stored)(wanted)
+
+
+def _open(path: Path, request: Request, is_part: bool) -> Frame:
+    with closing(chunks_of(path, request, end_of_lines)) as chunks:
+        start = [chunk.data for chunk in itertools.islice(chunks, 3)]
+    layout = layout_of(path, b"".join(start).splitlines(True), len(start) < 3, request, is_part)
+    if layout is None:
+        return Frame(path, {}, lambda _: iter(()), is_empty=True)
+    columns = layout.columns
+    has_ids = not layout.has_header and columns.get(VOCABULARY_NAME) is Cell.WHOLE
+    is_plain = not layout.has_header and not {Cell.TEXT, Cell.VECTOR} & set(columns.values())
+    labels = labels_beside(path) if is_plain else None
+    is_settled = request.key == VOCABULARY_NAME or VOCABULARY_NAME in request.ignored
+    if has_ids and is_plain and (labels or not is_settled):
+        if not (labels or request.names):
+            raise ValueError(
+                f"{path} has whole numbers in its first column, which may be keys or values; give "
+                f"--key {VOCABULARY_NAME!r} for keys, or --tensor '*' for values"
+            )
+        renamed = {"1" if name == VOCABULARY_NAME else name: kind for name, kind in columns.items()}
+        layout = layout._replace(columns=renamed | {"1": Cell.FRACTION})
+    types = {name: _TYPES[kind] for name, kind in layout.columns.items()}
+    frame = Frame(path, types, _File(path, layout, request).batches, list(types), is_delimited=True)
+    if layout.has_header and next(iter(types)) == INDEX:
+        has_text = layout.columns[INDEX] is Cell.TEXT
+        frame.indexes, frame.row_labels = ([INDEX], []) if has_text else ([], [INDEX])
+    if labels:
+        _add_labels(frame, labels, request)
+    return frame
+
+
+def open_csv(paths: Sequence[Path], request: Request) -> list[Frame]:
+    return [_open(path, request, len(paths) > 1) for path in paths]

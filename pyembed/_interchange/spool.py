@@ -1,0 +1,76 @@
+"""Where packed rows wait until a table's length is known."""
+
+import functools
+import mmap
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO, TypeAlias
+
+from .._files.format import Entry
+from .._files.replacing import saving_to
+from .._files.saving import BYTES_PER_STEP, Streamed
+from .._inputs.arrays import UINT8, Array
+from .._kernels.buffers import allocate
+from .._store.vocabulary import Vocabulary
+from .._table.table import Table
+from .mapped import map_bytes, release_pages
+
+# Takes a table's bytes in pieces. What it returns gives them whole, once all tables are stored.
+Store: TypeAlias = Callable[[Iterable[Array]], Callable[[], Array]]
+
+
+def in_memory(pieces: Iterable[Array]) -> Callable[[], Array]:
+    """Each piece has pages of its own, which go back to the system as the whole is filled."""
+    held = []
+    for piece in pieces:
+        if piece.size:
+            held.append(mmap.mmap(-1, piece.nbytes, mmap.MAP_PRIVATE))
+            held[-1].write(piece.data)
+    whole, at = allocate((sum(map(len, held)),), UINT8), 0
+    for each in held:
+        with each:
+            whole.data[at : (at := at + len(each))] = each
+    return lambda: whole
+
+
+class Spool:
+    """A temporary file, so that a table need not fit in memory. `dest` is for errors."""
+
+    def __init__(self, file: BinaryIO, dest: str) -> None:
+        self._file, self._dest = file, dest
+
+    @functools.cached_property
+    def _mapped(self) -> Array:
+        return map_bytes(self._file, 0, os.fstat(self._file.fileno()).st_size)
+
+    def store(self, pieces: Iterable[Array]) -> Callable[[], Array]:
+        start = self._file.tell()
+        for piece in pieces:
+            with saving_to(self._dest):
+                self._file.write(piece.data)
+                self._file.flush()
+        stop = self._file.tell()
+        return lambda: self._mapped[start:stop]
+
+
+def _pieces_of(packed: Array) -> Iterator[Array]:
+    step = max(1, BYTES_PER_STEP // packed.shape[1])
+    for start in range(0, len(packed), step):
+        yield packed[start : start + step].reshape(-1)
+        if len(packed) > step:
+            release_pages(packed)
+
+
+def streamed(objects: dict[str, Any]) -> dict[str, Any]:
+    """With a spool's tables in a form that does not stay in memory as they are saved."""
+    if not all(isinstance(each, Table | Vocabulary) for each in objects.values()):
+        return objects  # whose parts must be seen to be those tables
+    streams = {
+        id(table): Streamed(
+            Entry(table._format, *table.shape, table.packed.shape[1], method=table.method),
+            _pieces_of(table.packed),
+        )
+        for table in objects.values()
+        if isinstance(table, Table)
+    }
+    return {name: streams.get(id(each), each) for name, each in objects.items()}

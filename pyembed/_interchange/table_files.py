@@ -1,0 +1,74 @@
+"""Reads our own files, to store their tables in another format among all else that they hold."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .._files.format import Contents, Entry
+from .._files.loading import _parts_of, _restore, load_stored
+from .._files.table_file import open_tables
+from .._inputs.arrays import Array
+from .._table.table import Table
+from .base import ChoiceNeeded, Matrix, Request, Source, spaced
+
+
+def _matrix_of(table: Table) -> Matrix:
+    def blocks(values_per_block: int) -> Iterator[tuple[Array, int]]:
+        step = max(1, values_per_block // table.shape[1])
+        for start in range(0, max(1, len(table)), step):
+            yield (part := table[start : start + step]).dequantize(), part.nbytes
+
+    def sample(count: int) -> Array:
+        return table.take(spaced(len(table), count)).dequantize()
+
+    return Matrix(table.nbytes, blocks, sample, len(table))
+
+
+def _embedding_tables(contents: Contents) -> list[str]:
+    """Those that are stored, but for an optimiser's moments and for what is no longer named."""
+    wanted = set(contents.names.values())
+    for name, entry in reversed(contents.objects.items()):
+        if name in wanted:
+            is_optimizer = entry.kind == "optimizer"
+            state = [v for key, v in entry.state.items() if not (is_optimizer and key == "state")]
+            wanted.update(_parts_of(state))
+    return [n for n, entry in contents.tensors.items() if n in wanted and isinstance(entry, Entry)]
+
+
+def _rebuild(
+    path: Path, contents: Contents, old: dict[str, Any], request: Request, tables: dict[str, Table]
+) -> dict[str, Any]:
+    new = old | {contents.names.get(name, name): table for name, table in tables.items()}
+    for name, entry in contents.objects.items():
+        if name not in request.ignored and any(
+            new[n] is not old[n] for n in _parts_of(entry.state)
+        ):
+            try:
+                new[name] = _restore(str(path), name, entry, new)
+            except ValueError:
+                if entry.kind != "optimizer":
+                    raise
+                request.warn(
+                    f"{name!r} cannot train the new tables, so it keeps the old ones for itself; "
+                    f"--ignore {name!r} leaves it out"
+                )
+    return {name: new[stored] for name, stored in contents.names.items()}
+
+
+def read_table_file(path: Path, request: Request) -> Source:
+    if request.key is not None or request.columns:
+        raise ValueError(f"{path} is a table file, which keeps its keys and columns as they are")
+    with open_tables(path) as file:
+        old, metadata = load_stored(file), file.metadata()
+    names = {name: at for name, at in file.contents.names.items() if name not in request.ignored}
+    contents = file.contents._replace(names=names)
+    offered = {stored: _matrix_of(old[stored]) for stored in _embedding_tables(contents)}
+    for name in request.names:
+        if names.get(name, name) not in offered:
+            cause = f"there is no table {name!r} in {path}; choose among these with --tensor:"
+            raise ChoiceNeeded(cause, list(offered))
+    chosen = {names.get(name, name) for name in request.names or offered}
+    matrices = {stored: matrix for stored, matrix in offered.items() if stored in chosen}
+    rebuild = functools.partial(_rebuild, path, contents, old, request)
+    return Source(matrices, rebuild=rebuild, metadata=metadata)

@@ -1,0 +1,37 @@
+"""`pyembed export`."""
+
+import os
+
+import click
+
+from .._files.picking import Model
+from .._files.table_file import open_tables
+from .._interchange.exporting import write_export
+from ._failures import unwinding_at_signals
+
+
+@click.command()
+@click.argument("path", metavar="FILE")
+@click.argument("dest")
+@click.option("--table", metavar="NAME", help="If the file has several.")
+@click.option("--vocabulary", metavar="NAME", help="If the file has several.")
+@click.option("--no-keys", is_flag=True, help="Write the vectors alone.")
+@click.option("--force", is_flag=True, help="Replace DEST if it exists.")
+def export(
+    path: str, dest: str, table: str | None, vocabulary: str | None, no_keys: bool, force: bool
+) -> None:
+    """Write a table of FILE, and its keys, as plain floats for other programs.
+
+    DEST ends in .parquet, .npz, .npy, .safetensors, or word2vec's .vec or .bin.
+    """
+    if os.path.lexists(dest) and not force:
+        raise ValueError(f"{dest} exists; give --force to replace it")
+    if os.path.exists(dest) and os.path.samefile(path, dest):
+        raise ValueError(f"{dest} is the source, which would be lost; choose another DEST")
+    with open_tables(path) as file:
+        model = Model(file)
+    vectors = model.table(table, "--table ")
+    has_keys = not no_keys and (model.has_vocabulary or vocabulary is not None)
+    keys = model.vocabulary(vocabulary, "--vocabulary ", vectors) if has_keys else None
+    with unwinding_at_signals():
+        write_export(dest, vectors, False if no_keys else keys, "--no-keys")
