@@ -8,8 +8,10 @@ To move or rename something that pickles name, add a row to `NAMES`. To change w
 
 import functools
 import importlib
+import json
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from types import ModuleType
@@ -59,6 +61,100 @@ def _sharded_batch(state: State) -> State:
     return added | state
 
 
+# Where a Parameter keeps the state of version 2's `convert(optimizer=)` for an optimiser to resume.
+RESUMED = "_optimizer_state"
+
+
+def take_optimizer_state(tensors: State, prefix: str = "") -> State:
+    """Takes that state out of a state dict or a module's buffers, as attributes for a Parameter."""
+    if prefix + "optimizer_step" not in tensors:
+        return {}
+    keys = {name: f"{prefix}optimizer_{name}" for name in ("sum", "exp_avg", "exp_avg_sq")}
+    state = {name: tensors.pop(key).clone() for name, key in keys.items() if key in tensors}
+    return {RESUMED: state | {"step": int(tensors.pop(prefix + "optimizer_step"))}}
+
+
+class _FusedOptimizer:
+    """Version 2 stepped inside backward, for `convert(optimizer=)` and for FBGEMM's module."""
+
+    def __setstate__(self, state: State) -> None:
+        method, tables, options = state["_method"], state["_holders"], dict(state["_options"])
+        options = {"lr": options.pop("learning_rate"), **options}
+        if "0" in tables:  # FBGEMM's tables go by number. `_torch_tables` collects this.
+            vars(tables["0"])["_group"] = {"method": method, **options}
+        elif tables:
+            given = "".join(f", {name}={value!r}" for name, value in options.items())
+            warnings.warn(
+                f"{next(iter(tables))} no longer steps inside backward. To train it, use "
+                f"pyembed.torch.Optimizer(its parameters, {method!r}{given}), which resumes "
+                "its state",
+                stacklevel=2,
+            )
+
+
+def _torch_table(state: State) -> State:
+    if "_verbatim" in state:
+        return state
+    buffers, names = state["_buffers"], ("packed", "row_format", "index_remapping")
+    kept = {name: buffers.pop(name) for name in names if name in buffers}
+    if resumed := take_optimizer_state(buffers):
+        vars(state["_parameters"]["weight"]).update(resumed)
+    for name in "_view", "_rows_name", "_is_trainable", "fused_optimizer":
+        state.pop(name, None)
+    settings = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
+    return {**settings, **state, **kept, "_verbatim": tuple(kept)}
+
+
+def _first_plan(state: State, tables: State) -> State:
+    """Version 1 saved the arguments of a TableBatch in place of a plan, and no configs."""
+    settings, names, keys = state.pop("_settings"), list(tables), state.get("_inputs", [])
+    features, pooling = settings["feature_table_map"], settings["pooling"]
+    numbers = list(map(names.index, features.values())) if isinstance(features, dict) else features
+    pooling = [pooling] * len(numbers) if isinstance(pooling, str) else pooling
+    plan = {
+        "tables": names,
+        "feature_tables": numbers,
+        "pooling": pooling,
+        "keys": keys,
+        **{name: settings[name] for name in ("dtype", "on_bad_index") if name in settings},
+        "prunes": "on_bad_index" in settings,
+        "remapped": [n for n, name in enumerate(names) if hasattr(tables[name], "index_remapping")],
+    }
+    if not keys:
+        return {"_plan": json.dumps(plan), "_names": [""] * len(names)}
+    import torchrec
+
+    configs = []
+    for number, (name, table) in enumerate(tables.items()):
+        own = [at for at, each in enumerate(numbers) if each == number]
+        configs.append(torchrec.EmbeddingBagConfig(table.num_embeddings, table.embedding_dim, name))
+        configs[-1].feature_names = [keys[at] for at in own]
+        configs[-1].pooling = torchrec.PoolingType[pooling[own[0]].upper()]
+    return {
+        "_plan": json.dumps(plan),
+        "_feature_tables": numbers,
+        "_embedding_bag_configs": configs,
+        "_feature_names": [config.feature_names for config in configs],
+    }
+
+
+def _torch_tables(state: State) -> State:
+    tables = getattr(state["_modules"].get("embedding_bags"), "_modules", {})
+    if "_settings" in state:
+        state |= _first_plan(state, tables)
+    if "_decays" in state:  # FBGEMM's training module
+        import torch
+
+        own = {"tables": list(tables), "decays": state.pop("_decays"), "betas": (0, 0), "seed": 0}
+        state["_groups"], count = [own | vars(tables["0"]).pop("_group")], torch.tensor(0)
+        for table in tables.values():
+            resumed = vars(table._rows()).pop(RESUMED, {"step": count})
+            count.fill_(resumed.pop("step"))
+            table._keep(**{f"optimizer_{name}": each for name, each in resumed.items()})
+            table._keep(optimizer_step=count)
+    return {name: value for name, value in state.items() if name not in ("_is_trainable", "_modes")}
+
+
 # From "module:name" as a pickle has it to where that is now.
 NAMES = {
     # Version 1
@@ -80,7 +176,9 @@ NAMES = {
     "pyembed._kernels.bag:IdMap": "pyembed._store.id_map:IdMap",
     "pyembed._placement:Split": "pyembed.distributed._placement:Split",
     "pyembed._table:_unpickle": "pyembed:Table._restore",
+    "pyembed.torch._batched:EmbeddingBagCollection": "pyembed.torch:EmbeddingBagCollection",
     # Version 2
+    "pyembed.torch:FusedOptimizer": "pyembed._stored:_FusedOptimizer",
     "pyembed:load._map_again": "pyembed._stored:_table_in_file",
     "pyembed._kernels.arrays:ResultTooLarge": "pyembed._kernels.buffers:ResultTooLarge",
     "pyembed._kernels.vocabulary:RepeatedKey": "pyembed._store.key_index:RepeatedKey",
@@ -90,6 +188,8 @@ NAMES = {
 UPGRADES: dict[str, Callable[[Any], Any]] = {
     "pyembed:TableBatch": _batch,
     "pyembed.distributed:ShardedTableBatch": _sharded_batch,
+    "pyembed.torch._rows:StoredRows": _torch_table,
+    "pyembed.torch._batched:ManyTables": _torch_tables,
 }
 
 

@@ -1,5 +1,6 @@
 """Converted torch modules, against the modules that they replace."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,11 +60,12 @@ def converted_collection(rng: Any, format: str, batch: int, length: int = 20) ->
     )
 
 
-def converted_step(rng: Any, method: str, fused: bool = False) -> Job:
-    """Forward, backward and a step, against torch's sparse module and optimiser."""
+def converted_step(rng: Any, method: str, own: bool = False) -> Job:
+    """Forward, backward and a step, against torch's sparse module and optimiser. With `own`, the
+    converted module has pyembed's optimiser."""
     import torch
 
-    from pyembed.torch import convert
+    from pyembed.torch import Optimizer, convert
 
     rows, dim, bags, length = 1_000_000, 64, 2048, 20
     weight = tensor(rng.random((rows, dim), np.float32))
@@ -73,24 +75,22 @@ def converted_step(rng: Any, method: str, fused: bool = False) -> Job:
     def original() -> Any:
         return torch.nn.EmbeddingBag.from_pretrained(weight.clone(), False, mode="sum", sparse=True)
 
-    def stepper(module: Any, has_own_step: bool = False) -> Call:
+    def stepper(module: Any, make: Any = kind) -> Call:
         # The rate is so small that the two sides agree however many steps each has taken.
-        optimizer = None if has_own_step else kind(module.parameters(), lr=1e-9)
+        optimizer = make(module.parameters(), lr=1e-9)
 
         def step(ids: Any) -> Any:
             with torch.enable_grad():
                 pooled = module(ids)
             pooled.backward(gradient)
-            if optimizer is not None:
-                optimizer.step()
-                optimizer.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
             return pooled.detach()
 
         return step
 
-    options: Any = {"optimizer": method, "learning_rate": 1e-9} if fused else {"trainable": True}
     return Job(
-        stepper(convert(original(), **options), fused),
+        stepper(convert(original()), partial(Optimizer, method=method) if own else kind),
         list(rng.integers(0, rows, (16, bags, length), np.int64)),
         items=bags * length,
         bytes_moved=4 * dim * bags * length * (7 if method == "adam" else 5),
@@ -106,7 +106,7 @@ _ONE_BAG = "A converted `nn.EmbeddingBag`, one bag"
 CASES = [
     *grid(converted_bag, "short", _ONE_BAG, format=["fp32", "int4"], bags=1, length=8),
     *grid(converted_collection, "long", _COLLECTION, format=["fp32", "int4"], batch=[1, 512]),
-    *grid(converted_step, "long", _STEP, method=["adagrad", "adam"], fused=True),
+    *grid(converted_step, "long", _STEP, method=["adagrad", "adam"], own=True),
     *grid(converted_step, "long", _STEP, method="adagrad"),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -2,24 +2,30 @@
 
 from typing import Any as _Any
 
-from .. import _public
+from .. import _public, _stored
 from ._batched import TableBatchedEmbeddingBags
 from ._convert import convert, tables
-from ._fbgemm_training import SplitTableBatchedEmbeddingBags
-from ._fused import FusedOptimizer
+from ._fused import SplitTableBatchedEmbeddingBags
+from ._interaction import InteractionArch
 from ._modules import Embedding, EmbeddingBag, QuantizedEmbedding, QuantizedEmbeddingBag
+from ._optimizer import Optimizer
+from ._restore import restore
+from ._stores import Store, StoreParameter
 
-__all__ = ["Embedding", "EmbeddingBag", "convert", "tables"]
+__all__ = ["Embedding", "EmbeddingBag", "Optimizer", "convert", "restore", "tables"]
 
-_public.publish(__name__, convert, tables, Embedding, EmbeddingBag)
-# Only `convert` makes these and the collections, but saved models name them here.
-_public.publish(__name__, FusedOptimizer, SplitTableBatchedEmbeddingBags)
+_public.publish(__name__, convert, restore, tables, Embedding, EmbeddingBag, Optimizer)
+# Users make none of these, nor the collections, but saved models name them here.
+_public.publish(__name__, SplitTableBatchedEmbeddingBags, InteractionArch, Store, StoreParameter)
 _public.publish(__name__, QuantizedEmbedding, QuantizedEmbeddingBag, TableBatchedEmbeddingBags)
 
 
 def __getattr__(name: str) -> _Any:
-    if name not in ("EmbeddingBagCollection", "EmbeddingCollection"):
+    if name not in ("EmbeddingBagCollection", "EmbeddingCollection", "FusedEmbeddingBagCollection"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from . import _torchrec  # imports TorchRec
 
     return getattr(_torchrec, name)
+
+
+_stored.keep_readable(__name__)

@@ -1,7 +1,7 @@
 """What the modules of many tables share, and the stand-in for FBGEMM's."""
 
 from collections.abc import Sequence
-from operator import getitem
+from operator import attrgetter, getitem
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,40 +9,35 @@ from torch import Tensor
 from torch._jit_internal import is_scripting
 
 from .._table.formats import row_format
-from . import _fused
+from ._gradients import BatchLookup
 from ._lookups import BatchedLookup, Plan
 from ._modules import Embedding
 from ._rows import StoredRows
-from ._tensors import is_eager, needs_gradient
-from ._views import View
+from ._tensors import (
+    is_compiling,
+    is_compiling_only,
+    is_eager,
+    needs_gradient,
+    refuse_tangents,
+)
 
-
-def __getattr__(name: str) -> Any:
-    if name != "EmbeddingBagCollection":  # pickles from version 1 look for it here
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import _torchrec
-
-    return _torchrec.EmbeddingBagCollection
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class _Cached:
     """A lookup, and where to find the tensors that it must still be a view of."""
 
-    def __init__(self, holders: list[StoredRows], plan: Plan) -> None:
-        remapped = [holders[number]._buffers for number in plan.remapped]
-        views = [holder._current_view() for holder in holders]
-        views += [View(buffers["index_remapping"]) for buffers in remapped]  # type: ignore[arg-type]
-        self.lookup, self._holders = BatchedLookup(plan, views), holders
-        stores = [h._parameters if "weight" in h._parameters else h._buffers for h in holders]
-        self._stores: list[Any] = stores + remapped
-        self._names = [h._rows_name for h in holders] + ["index_remapping"] * len(remapped)
-
-    def is_current(self, holders: list[StoredRows]) -> bool:
-        tensors = map(getitem, self._stores, self._names)
-        try:
-            return holders == self._holders and self.lookup.views.show(tensors)
-        except KeyError:  # a weight has changed its kind, as under a parametrization
-            return False
+    def __init__(self, module: "ManyTables") -> None:
+        self.holders, plan = list(module._holders().values()), Plan.from_json(module._plan)
+        if any("store" in holder._modules for holder in self.holders):
+            raise ValueError("a table that changes cannot be one of a module's many tables")
+        homes = [holder._home() for holder in self.holders]
+        homes += [(vars(self.holders[number]), "index_remapping") for number in plan.remapped]
+        self.homes, self.names = zip(*homes, strict=True)
+        formats = [n for holder in self.holders for n in holder._row_format or [0] * 5]
+        self.tensors = [holder._rows() for holder in self.holders]
+        self.tensors += [self.holders[number].index_remapping for number in plan.remapped]
+        self.lookup = BatchedLookup(plan, self.tensors, formats)
 
 
 class ManyTables(torch.nn.Module):
@@ -56,32 +51,45 @@ class ManyTables(torch.nn.Module):
     def __init__(self, tables: dict[str, StoredRows], plan: Plan) -> None:
         torch.nn.Module.__init__(self)  # not that of a peer's class, which would make tables
         self.add_module(self._TABLES, torch.nn.ModuleDict(tables))
-        self._plan = plan.to_json()
+        sparse = [number for number, table in enumerate(tables.values()) if table.sparse]
+        self._plan = plan._replace(sparse=sparse).to_json()
         self._cached: _Cached | None = None
-        self._is_trainable = False
 
     def _holders(self) -> dict[str, StoredRows]:
         return self._modules[self._TABLES]._modules  # type: ignore[union-attr,return-value]
 
-    def _lookup(self) -> BatchedLookup:
-        holders, cached = list(self._holders().values()), self._cached
-        if cached is None or not cached.is_current(holders):
-            cached = self.__dict__["_cached"] = _Cached(holders, Plan.from_json(self._plan))
-        return cached.lookup
+    def _lookup(self) -> tuple[BatchedLookup, list[Tensor]]:
+        """The lookup over the tensors that the tables have now, and those tensors."""
+        cached = self._cached
+        if cached is not None and cached.holders == list(self._holders().values()):
+            try:
+                tensors: list[Tensor] = list(map(getitem, cached.homes, cached.names))
+                if cached.lookup.anchor.holds(tensors):
+                    return cached.lookup, tensors
+            except KeyError:  # a weight has changed its kind, as under a parametrization
+                pass
+        cached = self.__dict__["_cached"] = _Cached(self)
+        return cached.lookup, vars(cached).pop("tensors")
 
-    def _call(
-        self, lookup: BatchedLookup, indices: Any, offsets: Any, weights: Any, lengths: Any
-    ) -> Tensor:
-        """An eager call, where no table wants a `grad` of its own."""
-        if not (self._is_trainable and torch.is_grad_enabled()):
-            return lookup(indices, offsets, weights, lengths)
-        result = lookup(
-            indices, offsets, weights.detach() if needs_gradient(weights) else weights, lengths
-        )
-        bags, holders = (indices, offsets, weights, lengths), self._holders().values()
-        tensors = [holder._rows() for holder in holders]
-        tensors += [h.index_remapping for h in holders if "index_remapping" in h._buffers]
-        return _fused.record(result, lookup.batch, lookup.views, tensors, holders, bags)
+    def _call(self, lookup: BatchedLookup, tensors: list[Tensor], *bags: Any) -> Tensor:
+        """An eager call, with the indices, offsets, weights and lengths."""
+        if torch.is_grad_enabled() and (
+            needs_gradient(bags[2]) or any(map(_REQUIRES_GRAD, tensors))
+        ):
+            return BatchLookup.apply(lookup, *self._learning(), *bags, *tensors)  # type: ignore[no-any-return,no-untyped-call]
+        return lookup(*bags)
+
+    def _learning(self) -> tuple[Sequence[int], Any]:
+        """The tables that have sparse gradients, and the step that takes the place of all."""
+        return [n for n, holder in enumerate(self._holders().values()) if holder.sparse], None
+
+    def _leaves_the_graph(self, weights: Any) -> bool:
+        """For a call that is not eager. No compiled graph can give a sparse gradient."""
+        holders = self._holders().values()
+        if not is_compiling():
+            refuse_tangents(weights, *(holder._rows() for holder in holders))
+        is_sparse = any(holder.sparse and holder._rows().requires_grad for holder in holders)
+        return is_sparse and is_compiling_only() and torch.is_grad_enabled()
 
     def _operands(self) -> tuple[list[Tensor], list[int]]:
         """The tables as the operators take them."""
@@ -122,34 +130,6 @@ class ManyTables(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cached": None}  # type: ignore[no-untyped-call]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_is_trainable": False, **state})  # type: ignore[no-untyped-call]
-        if "_settings" in state:
-            self._upgrade(self.__dict__.pop("_settings"))
-
-    def _upgrade(self, settings: dict[str, Any], keys: Sequence[str] = ()) -> None:
-        """Version 1 saved the arguments of a TableBatch in place of a plan."""
-        holders, features, pooling = (
-            self._holders(),
-            settings["feature_table_map"],
-            settings["pooling"],
-        )
-        names = list(holders)
-        tables = (
-            list(map(names.index, features.values())) if isinstance(features, dict) else features
-        )
-        plan = Plan(
-            names,
-            tables,
-            [pooling] * len(tables) if isinstance(pooling, str) else pooling,
-            settings.get("dtype", "float32"),
-            settings.get("on_bad_index", "raise"),
-            prunes="on_bad_index" in settings,
-            remapped=[n for n, h in enumerate(holders.values()) if "index_remapping" in h._buffers],
-            keys=keys,
-        )
-        self._plan = plan.to_json()
-
 
 class TableBatchedEmbeddingBags(ManyTables):
     """Stands for FBGEMM's `IntNBitTableBatchedEmbeddingBagsCodegen`. `convert` makes one."""
@@ -168,16 +148,17 @@ class TableBatchedEmbeddingBags(ManyTables):
         holders: dict[str, StoredRows] = {str(n): Embedding(t) for n, t in enumerate(tables)}
         remapped = [number for number, each in enumerate(remappings) if each is not None]
         for number in remapped:
-            holders[str(number)].register_buffer("index_remapping", remappings[number].detach())
+            holders[str(number)]._keep(index_remapping=remappings[number].detach())
         super().__init__(holders, Plan(list(holders), remapped=remapped, **plan))
         self._names = tuple(names)
 
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
+        if not is_scripting():
             if is_eager(indices) or not isinstance(indices, (Tensor, torch.fx.Proxy)):
-                return self._call(self._lookup(), indices, offsets, per_sample_weights, None)
+                return self._call(*self._lookup(), indices, offsets, per_sample_weights, None)
+            self._leaves_the_graph(per_sample_weights)
         tensors, formats = self._operands()
         result: Tensor = torch.ops.pyembed.table_batch(
             tensors, formats, self._plan, indices, offsets, per_sample_weights
@@ -194,10 +175,9 @@ class TableBatchedEmbeddingBags(ManyTables):
         from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
 
         tables: list[Any] = [holder.table for holder in self._holders().values()]
-        names = vars(self).get("_names", [""] * len(tables))  # version 1 did not save them
         return [
             (name, len(table), table.shape[1], SparseType(table.format), EmbeddingLocation.HOST)
-            for name, table in zip(names, tables, strict=True)
+            for name, table in zip(self._names, tables, strict=True)
         ]
 
     @property
@@ -220,7 +200,7 @@ class TableBatchedEmbeddingBags(ManyTables):
         parts: list[tuple[Tensor, Tensor | None]] = []
         for holder in self._holders().values():
             rows, table = holder._rows(), holder.table
-            format = row_format(table.format, "tbe", 4, 7)  # type: ignore[union-attr]
+            format = row_format(table.format, "tbe", 4, 7)
             start, end = format.params_bytes, format.row_bytes(table.shape[1])
             if split_scale_shifts:
                 parts.append((rows[:, start:end], rows[:, :start] if start else None))

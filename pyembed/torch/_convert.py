@@ -1,33 +1,31 @@
 """Swaps a model's embedding modules for pyembed's."""
 
 import functools
-import inspect
-import math
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.utils.parametrize import is_parametrized
 
 from .._inputs.arrays import Array, as_choice, as_flag
-from .._ops.quantize import METHODS, quantize
-from .._table.formats import FORMATS
+from .._ops.quantize import quantize
+from .._table.formats import FORMATS, METHODS
 from .._table.table import Table
-from .._training.optimizer import Optimizer
-from .._training.settings import STATE_NAMES
-from . import _losses, _replace, _transformers
-from ._batched import ManyTables
-from ._fbgemm_training import SplitTableBatchedEmbeddingBags
+from . import _replace, _transformers
+from ._fused import SplitTableBatchedEmbeddingBags
 from ._patterns import Tree
 from ._rows import StoredRows
-from ._trainers import Trainers
 from ._views import address_of, identity_of
 
 _Formats = str | Mapping[str, str | None] | None
+_QUANTIZED = "torch.ao", "fbgemm", "quantized collection"
+_LEARNING = "fbgemm training", "fused collection", "sharded"  # they lose nothing by staying
+_OPAQUE = "quantized collection", *_LEARNING
 
 
-def _check_model(model: Any) -> None:
+def check_model(model: Any) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
@@ -36,9 +34,9 @@ class _Conversion:
     """Builds every replacement before the model changes, so that a refusal changes nothing."""
 
     def __init__(
-        self, model: Module, format: _Formats, method: str, skip: list[str], trains: bool
+        self, model: Module, format: _Formats, method: str, skip: list[str], trainable: bool | None
     ) -> None:
-        self._model, self._trains = model, trains
+        self._trainable, self._is_reached = trainable, False
         self._tree, self._format, self._method, self._skip = Tree(model), format, method, skip
         self._tree.check(skip, "skip", self._tree.paths)
         if isinstance(format, Mapping):
@@ -50,6 +48,12 @@ class _Conversion:
         self._swaps: list[tuple[Module, str, Module]] = []
         self.warnings: list[str] = []
         self.root = self._visit(model) or model
+        asked = format.values() if isinstance(format, Mapping) else [format]
+        if any(asked) and not self._is_reached:
+            raise ValueError(
+                f"format={format!r} reaches no table: the model has none that convert knows, "
+                "or each is skipped or spared"
+            )
         self._warn_of_ties()
         self._ties = _transformers.ties_of(self._tree) if self._quantized else {}
 
@@ -65,19 +69,19 @@ class _Conversion:
     def _format_of(self, module: Module) -> str | None:
         if isinstance(self._format, Mapping):
             pattern = self._tree.first_match(module, self._format)
-            return None if pattern is None else self._format[pattern]
-        is_spared = self._format and _transformers.is_position_table(module, self._tree)
-        return None if is_spared else self._format
+            format = None if pattern is None else self._format[pattern]
+        else:
+            is_spared = self._format and _transformers.is_position_table(module, self._tree)
+            format = None if is_spared else self._format
+        self._is_reached |= format is not None
+        return format
 
     def _visit(self, module: Module) -> Module | None:
         if module not in self._replaced:
             new = self._replaced[module] = None if self._is_skipped(module) else self._build(module)
             if new is not None:
                 new.train(module.training)
-            elif (
-                not self._is_skipped(module)
-                and _replace.kind_of(module)[0] != "quantized collection"
-            ):
+            elif not self._is_skipped(module) and _replace.kind_of(module)[0] not in _OPAQUE:
                 for name, child in module._modules.items():
                     if child is not None and (new_child := self._visit(child)) is not None:
                         self._swaps.append((module, name, new_child))
@@ -86,55 +90,60 @@ class _Conversion:
     def _build(self, module: Any) -> Module | None:
         """The module's replacement, or None if it stays."""
         kind, base = _replace.kind_of(module)
+        if kind == "interaction":
+            return _replace.from_interaction(module, base)
         members = _replace.members_of(module) if kind and kind.endswith("collection") else {}
-        if kind == "fbgemm training" and not self._trains:
-            return None
         if kind in (None, "converted collection") or any(map(self._is_skipped, members.values())):
             return None
-        is_packed = kind != "table" or hasattr(module, "packed")
-        if is_packed and kind not in ("collection", "fbgemm training"):
-            self._warn_of_formats(members.values() or [module])
-        if isinstance(module, StoredRows) and (is_packed or self._format_of(module) is None):
+        if kind == "collection":  # outside the handler below, since each table names itself
+            tables = {name: self._visit(each) or each for name, each in members.items()}
+        formats = {each: self._format_of(each) for each in members.values() or [module]}
+        is_asked = any(formats.values())
+        if kind in _QUANTIZED or hasattr(module, "packed"):
+            self._warn_of_formats(formats)
+        is_done = isinstance(module, StoredRows) and (module._row_format or not is_asked)
+        if is_done or (kind == "table" and is_parametrized(module) and not is_asked):
             return None
-        # Outside the handler below, since each table names itself in its errors.
-        tables = (
-            {n: self._visit(m) or m for n, m in members.items()} if kind == "collection" else {}
-        )
         warn = functools.partial(self._warn, module)
         try:
+            if kind == "sharded":
+                raise ValueError("its tables are sharded by TorchRec")
             _replace.check_replaceable(module, base, warn)
             if kind == "table":
-                return self._from_float(module)
+                return self._from_float(module, module)
             if kind == "collection":
                 can_join = _replace.can_join(module, tables)
                 return _replace.from_collection(module, tables) if can_join else None
             if kind == "torch.ao":
                 return _replace.from_torch_ao(module, warn)
-            if kind == "fbgemm training":
-                return SplitTableBatchedEmbeddingBags(module)
             if kind == "fbgemm":
                 return _replace.from_fbgemm(module)
-            return _replace.from_quantized_collection(module)
+            if kind == "quantized collection":
+                return _replace.from_quantized_collection(module)
+            new = (_replace.from_fused_collection if members else SplitTableBatchedEmbeddingBags)(
+                module
+            )
+            for name, holder in list(new._holders().items()):
+                if formats[known_as := members[name] if members else module]:
+                    new.embedding_bags[name] = self._from_float(holder, known_as)
+            return new  # type: ignore[no-any-return]
         except ValueError as error:
+            if kind in _LEARNING and not is_asked and self._trainable is None:
+                warn(f"stays as it is: {error}")
+                return None
             path = self._tree.paths[module][0]
             advice = f" (skip=[{path!r}] leaves it as it is)" if path else ""
             raise ValueError(f"cannot convert {self._name(module)}: {error}{advice}") from None
 
-    def _from_float(self, module: Any) -> StoredRows:
-        weight, format = module.weight, self._format_of(module)
+    def _from_float(self, module: Any, known_as: Module) -> StoredRows:
+        weight, format = module.weight, self._format_of(known_as)
         if format is None:
             return _replace.from_float(module, weight)
-        if self._trains and weight.requires_grad and isinstance(self._format, str):
+        if self._trainable and weight.requires_grad and isinstance(self._format, str):
             raise ValueError(
                 f"a table cannot be trained as {format}; freeze it, or choose its format by pattern"
             )
-        if reader := _losses.reader_of_weight(module, self._tree):
-            self._warn(
-                module,
-                f"has no weight once it is quantised, but {type(reader).__name__} reads that; "
-                "give it the format None",
-            )
-        self._quantized[module] = weight
+        self._quantized[known_as] = weight
         holders = self._packed.setdefault(identity_of(weight), {})
         if format in holders:
             new = _replace.from_float(module, holders[format].table)
@@ -144,29 +153,32 @@ class _Conversion:
         if table.nbytes > weight.nbytes:
             sizes = table.nbytes // len(table), weight.nbytes // len(table)
             self._warn(
-                module,
+                known_as,
                 f"would grow: a row takes {sizes[0]} bytes as {format}, against {sizes[1]} as "
                 "floats; give it the format None",
             )
         if holders:
             self._warn(
-                module,
+                known_as,
                 f"is tied to a table that becomes {next(iter(holders))}, so the tie ends and the "
                 "model would grow by a second copy; give both one format",
             )
         holders[format] = _replace.from_float(module, table)
         return holders[format]
 
-    def _warn_of_formats(self, quantized: Iterable[Module]) -> None:
-        for table in quantized if isinstance(self._format, Mapping) else ():
-            format = self._format_of(table)
-            if format and not (isinstance(table, StoredRows) and table.table.format == format):  # type: ignore[union-attr]
+    def _warn_of_formats(self, quantized: Mapping[Module, str | None]) -> None:
+        for table, format in quantized.items() if isinstance(self._format, Mapping) else ():
+            if format and not (isinstance(table, StoredRows) and table.table.format == format):
                 self._warn(table, f"is quantised already and keeps its bytes: {format} is ignored")
 
     def _warn_of_ties(self) -> None:
-        staying = (
-            _losses.floats_that_stay(self._tree, set(self._quantized)) if self._quantized else {}
-        )
+        staying = {
+            address_of(tensor): f"{paths[0]}.{name}".lstrip(".")
+            for module, paths in self._tree.paths.items()
+            if self._quantized and module not in self._quantized
+            for name, tensor in (module._parameters | module._buffers).items()
+            if tensor is not None and address_of(tensor)
+        }
         for module, weight in self._quantized.items():
             if other := staying.pop(address_of(weight), None):
                 self._warn(
@@ -175,71 +187,30 @@ class _Conversion:
                     "grow by the packed rows; give it the format None to keep one copy",
                 )
 
-    def trainers(self, method: str | None, options: Mapping[str, Any]) -> Trainers:
-        names: dict[Module, str] = {}
-        for old, new in self._replaced.items():
-            if not self._is_skipped(old):
-                names[new or old] = self._name(old)
-        for module, name in list(names.items()):
-            if isinstance(module, ManyTables):  # a quantised peer's tables were never visited
-                for key, table in module._holders().items():
-                    if table not in self._tree.paths:
-                        names.setdefault(table, f"{name}.{module._TABLES}.{key}")
-            if isinstance(module, SplitTableBatchedEmbeddingBags) and method is not None:
-                own = module.fused_optimizer
-                if method != own.method or not _agree(options, own._options):
-                    self.warnings.append(f"{name} keeps the settings of its own {own!r}")
-        trainers = Trainers(names, method, options)
-        fused: set[Any] = {
-            old for old, new in self._replaced.items() if (new or old) in trainers.tables
-        }
-        others = _losses.floats_that_stay(self._tree, fused | set(self._quantized))
-        for table in fused:
-            if other := others.get(address_of(table.weight)):
-                raise ValueError(
-                    f"cannot convert {self._name(table)}: it is tied to {other}, whose gradient "
-                    "optimizer= would not see; use trainable=True, or skip it"
-                )
-            if reader := _losses.reader_of_weight(table, self._tree):
-                self._warn(
-                    table,
-                    f"has its weight read by {type(reader).__name__}, and optimizer= sees only "
-                    "the gradients of lookups",
-                )
-        return trainers
-
     def commit(self) -> None:
         for parent, name, new in self._swaps:
             setattr(parent, name, new)
-        for module in self._quantized:
-            if (
-                isinstance(module, StoredRows)
-                and module.fused_optimizer
-                and module is not self._model
-            ):
-                module.fused_optimizer._release(module)
+        for old, built in self._replaced.items():
+            kind = None if self._is_skipped(old) else _replace.kind_of(old)[0]
+            if built is not None and kind == "fused collection":  # its optimiser now sets our rate
+                for lookups, group in zip(old._emb_modules, built._groups, strict=True):
+                    lookups._optim._emb_module = built._handle(group)
+            if self._trainable is False and (kind == "table" or (kind and built is not None)):
+                for part in (old if built is None else built).modules():
+                    if _replace.kind_of(part)[0] == "table":
+                        for name, each in part.named_parameters():
+                            if name.partition(".")[0] in ("weight", "store", "parametrizations"):
+                                each.requires_grad_(False)
         _transformers.adapt(Tree(self.root), self._ties)
-
-
-def _agree(given: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
-    """To float32, in which FBGEMM keeps its learning rate."""
-    return all(
-        math.isclose(value, own[key], rel_tol=1e-6)
-        if isinstance(value, float) and own.get(key)
-        else value == own.get(key)
-        for key, value in given.items()
-    )
 
 
 def convert(
     model: Module,
     format: _Formats = None,
     *,
-    method: str = "minmax",
+    method: str = "auto",
     skip: Iterable[str] = (),
-    trainable: bool = False,
-    optimizer: str | None = None,
-    **options: Any,
+    trainable: bool | None = None,
 ) -> Module:
     """Swap the embedding modules in `model` for pyembed's, in place, and return it.
 
@@ -248,22 +219,21 @@ def convert(
 
     Args:
         model: It may hold torch's float or quantised embeddings, FBGEMM's table-batched
-            inference module, TorchRec's float or quantised collections, and converted modules.
+            modules, TorchRec's float, fused or quantised collections, and converted modules.
         format: What to quantise float tables to; None keeps their Parameters. A mapping gives
             formats by pattern, such as `{"*.user": "int8"}`: the first match wins, and other tables
             stay float. A single format spares the position and token-type tables of transformers
-            models. Rows that are quantised already keep their bytes.
+            models. Rows that are quantised already keep their bytes. One that reaches no table
+            is an error.
         method: As in `pyembed.quantize`.
         skip: Patterns for modules to leave as they are, with all that is inside them.
-        trainable: Whether results carry gradients, for the tables and for `per_sample_weights`.
-        optimizer: A method of `pyembed.Optimizer`, which then updates the tables inside backward.
-            It implies `trainable`. With either, FBGEMM's training module is converted too.
-        options: The other arguments of `pyembed.Optimizer`, such as `learning_rate`.
+        trainable: By default a float table learns as it did before. False freezes it. True
+            refuses a single format that would stop it from learning.
 
     Patterns are those of `fnmatch`, for module paths and the table names inside a collection.
     One that matches nothing is an error.
     """
-    _check_model(model)
+    check_model(model)
     if isinstance(format, Mapping):
         format = {
             pattern: None if each is None else as_choice(each, f"format[{pattern!r}]", FORMATS)
@@ -274,21 +244,12 @@ def convert(
     as_choice(method, "method", METHODS)
     if not isinstance(skip, Iterable | None):
         raise TypeError(f"skip must be a list of patterns, not {type(skip).__name__}")
-    if optimizer is not None:
-        as_choice(optimizer, "optimizer", STATE_NAMES)
-    known = inspect.signature(Optimizer).parameters.keys() - {"lookup", "method", "tables"}
-    for name in options.keys() - (known if optimizer else ()):
-        advice = " without optimizer=" if name in known else ""
-        raise TypeError(f"convert() got an unexpected keyword argument {name!r}{advice}")
-    trains = as_flag(trainable, "trainable") or optimizer is not None
+    trainable = None if trainable is None else as_flag(trainable, "trainable")
     patterns = [skip] if isinstance(skip, str) else list(skip or ())
-    conversion = _Conversion(model, format, method, patterns, trains)
-    trainers = conversion.trainers(optimizer, options) if trains else None
+    conversion = _Conversion(model, format, method, patterns, trainable)
     for message in conversion.warnings:
         warnings.warn(message, stacklevel=2)
     conversion.commit()
-    if trainers is not None:
-        trainers.attach()
     return conversion.root
 
 
@@ -297,11 +258,12 @@ def tables(model: Module) -> dict[str, Table | Array]:
 
     Modules that share a table give one object. If `model` is itself a table, its name is "weight".
     """
-    _check_model(model)
+    check_model(model)
     found: dict[str, Table | Array] = {}
     by_tensor: dict[Any, Table | Array] = {}
     for path, module in model.named_modules():
         if isinstance(module, StoredRows):
-            key = identity_of(module._rows()), module._row_format
-            found[path or "weight"] = by_tensor.setdefault(key, module.table)
+            table = module.table
+            place = id(table) if "store" in module._modules else identity_of(module._rows())
+            found[path or "weight"] = by_tensor.setdefault((place, module._row_format), table)
     return found

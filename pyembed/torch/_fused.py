@@ -1,250 +1,210 @@
-"""Steps that happen inside backward, for `optimizer=`."""
+"""Modules that step inside backward, as FBGEMM's training module and TorchRec's fused one do."""
 
-import weakref
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .._batched.batch import TableBatch
-from .._inputs.arrays import Array, as_array
-from .._training.backward import batch_weights_gradient
-from .._training.optimizer import Optimizer
-from .._training.settings import STATE_NAMES, as_amount
-from ._rows import STATE_PREFIX, StoredRows
-from ._tensors import to_tensor
-from ._views import View, Views, identity_of
+from . import _peers
+from ._batched import ManyTables
+from ._lookups import Plan
+from ._modules import Embedding
+from ._optimizer import Kernel, settings_of
+from ._rows import StoredRows
+from ._tensors import is_compiling_only, is_eager, refuse_tracer, uncompiled
 
-_STEP = STATE_PREFIX + "step"
+METHODS = {
+    "EXACT_SGD": "sgd",
+    "EXACT_ADAGRAD": "adagrad",
+    "EXACT_ROWWISE_ADAGRAD": "rowwise_adagrad",
+}
+DECAY_MODES = {"L2": "l2", "DECOUPLE": "decoupled"}
+_NEWER_MEMBERS = "get_learning_rate", "table_names", "use_writeback_bwd_prehook"
 
 
-class FusedOptimizer:
-    """The optimiser of one table, or of the tables of one collection. `convert` makes it.
+def group_of(module: Any, tables: Sequence[str]) -> dict[str, Any]:
+    """The settings of FBGEMM's training module, as a parameter group of the named tables."""
+    if not module.use_cpu or module.weights_precision.value not in _peers.OUTPUT_DTYPES:
+        raise ValueError("it is not on the CPU, or its weights_precision is no float format")
+    if lacking := [name for name in _NEWER_MEMBERS if not hasattr(module, name)]:
+        raise ValueError(f"this FBGEMM is too old to have {lacking[0]}; 1.8 has it")
+    given, method = module.optimizer_args, METHODS.get(module.optimizer.name)
+    if method is None:
+        raise ValueError(f"its optimizer {module.optimizer.name} is none of {', '.join(METHODS)}")
+    decay = module.weight_decay_mode.name
+    if decay not in ("NONE", *DECAY_MODES):
+        raise ValueError(f"its weight_decay_mode {decay} is neither L2 nor DECOUPLE")
+    if given.max_norm or module.use_writeback_bwd_prehook:
+        raise ValueError("it has max_norm or use_writeback_bwd_prehook, which pyembed lacks")
+    decays = method == "rowwise_adagrad" and decay != "NONE"  # FBGEMM ignores it otherwise
+    return {
+        "tables": list(tables),
+        "decays": decays,
+        "method": method,
+        "betas": (0, 0),
+        "seed": 0,
+        "lr": module.get_learning_rate(),
+        "eps": given.eps,
+        "weight_decay": given.weight_decay if decays else 0.0,
+        "weight_decay_mode": DECAY_MODES.get(decay, "decoupled"),
+        "stochastic_rounding": given.stochastic_rounding,
+        "max_gradient": given.max_gradient if given.gradient_clipping else None,
+    }
 
-    Its state lies in the modules' buffers, so that it is part of their state dict.
-    """
 
-    def __init__(self, holders: dict[str, StoredRows], method: str, **options: Any) -> None:
-        """Checks everything, but changes no module before `_attach`."""
-        self._holders, self._method, self._options = holders, method, options
-        self._built: tuple[Views, list[bool], Optimizer] | None = None
-        self._options.setdefault("learning_rate", self._new_optimizer(holders).learning_rate)
+def share_state(holders: Sequence[StoredRows], module: Any) -> None:
+    """Gives tables the state that they have in FBGEMM's module, and one count of steps."""
+    count = torch.tensor(0)
+    for holder, states in zip(holders, module.split_optimizer_states(), strict=False):
+        holder._keep(optimizer_sum=states[0].detach())
+    for holder in holders:
+        holder._keep(optimizer_step=count)
 
-    @property
-    def method(self) -> str:
-        return self._method
 
-    @property
-    def learning_rate(self) -> float:
-        """It can be set between steps."""
-        return float(self._options["learning_rate"])
+class Fused(ManyTables):
+    """Its `_groups` are those of `group_of`."""
 
-    @learning_rate.setter
-    def learning_rate(self, value: float) -> None:
-        self._options["learning_rate"] = as_amount(value, "learning_rate")
+    def _learning(self) -> tuple[Sequence[int], Any]:
+        return (), self._step
 
-    def __repr__(self) -> str:
-        return f"FusedOptimizer({self._method!r}, learning_rate={self.learning_rate})"
+    def _step(self, *call: Any) -> None:
+        kernels, every = vars(self).setdefault("_kernels", {}), self._holders()
+        for number, group in enumerate(self._groups):
+            holders = [h for name in group["tables"] if (h := every[name])._rows().requires_grad]
+            if not holders:
+                continue
+            tables = [holder._rows() for holder in holders]
+            states = [{"sum": vars(holder).get("optimizer_sum")} for holder in holders]
+            if number not in kernels or not kernels[number].is_over(
+                tables, states, group["method"]
+            ):
+                kernels[number] = Kernel(tables, states, group["method"])
+            count = holders[0].optimizer_step
+            kernels[number].step(group, int(count), [call])
+            count += 1
+
+    def _learns(self) -> bool:
+        return any(holder._rows().requires_grad for holder in self._holders().values())
+
+    def _leaves_the_graph(self, weights: Any) -> bool:
+        """No graph can hold a step."""
+        if self._learns() and is_compiling_only():
+            return torch.is_grad_enabled()
+        self.__prepare_scriptable__()
+        return super()._leaves_the_graph(weights)
+
+    def __prepare_scriptable__(self) -> Any:
+        if self._learns():
+            refuse_tracer(self)
+        return self
+
+    def _update(self, group: dict[str, Any], **options: Any) -> None:
+        settings_of(group | options)
+        group.update(options)
+
+    def _sums_of(self, holder: StoredRows) -> list[Tensor]:
+        return [holder.optimizer_sum] if "optimizer_sum" in holder._verbatim else []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_built": None}
-
-    def _update(self, **options: Any) -> None:
-        self._new_optimizer(self._holders, **options)
-        self._options, self._built = self._options | options, None
-
-    def _new_optimizer(self, holders: dict[str, StoredRows], **options: Any) -> Optimizer:
-        lookup = TableBatch({name: holder._current_view().rows for name, holder in holders.items()})
-        return Optimizer(lookup, self._method, **self._options | options)
-
-    def _attach(self) -> None:
-        for holder in self._holders.values():
-            former = holder.fused_optimizer
-            if former is not None:
-                former._release(holder, keep_state=former.method == self._method)
-            holder.fused_optimizer = self
-        self._optimizer()
-
-    def _release(self, holder: StoredRows, keep_state: bool = False) -> None:
-        self._holders = {name: each for name, each in self._holders.items() if each is not holder}
-        self._built = holder.fused_optimizer = None
-        for name in () if keep_state else holder._state_names():
-            delattr(holder, name)
-
-    def _tensors(self) -> list[Any]:
-        holders = self._holders.values()
-        states = [holder._buffers[name] for holder in holders for name in holder._state_names()]
-        return [holder._rows() for holder in holders] + states
-
-    def _optimizer(self) -> Optimizer:
-        """Made anew when torch has moved a table or its state, or a table was frozen or thawed."""
-        thawed = [holder._rows().requires_grad for holder in self._holders.values()]
-        if (
-            self._built is None
-            or self._built[1] != thawed
-            or not self._built[0].show(self._tensors())
-        ):
-            self._built, owners = None, dict[Any, tuple[str, StoredRows]]()
-            for name, holder in self._holders.items():
-                if holder._rows().requires_grad:
-                    owners.setdefault(identity_of(holder._rows()), (name, holder))
-            optimizer = self._new_optimizer(dict(owners.values()))
-            for name, holder in owners.values():
-                self._share_state(optimizer, name, holder)
-            self._built = Views(list(map(View, self._tensors()))), thawed, optimizer
-        return self._built[2]
-
-    @torch.inference_mode(False)
-    def _share_state(self, optimizer: Optimizer, name: str, holder: StoredRows) -> None:
-        if _STEP not in holder._buffers:
-            holder.register_buffer(_STEP, torch.tensor(0))
-        state = {}
-        for key, zeros in optimizer.state[name].items():
-            stored = holder._buffers.get(STATE_PREFIX + key)
-            if stored is None or stored.shape != zeros.shape:
-                stored = _resized(stored, to_tensor(zeros))
-                holder.register_buffer(STATE_PREFIX + key, stored)
-            state[key] = as_array(stored, STATE_PREFIX + key)
-        if STATE_NAMES[self._method]:
-            optimizer._adopt_state(name, state)
-
-    def _step(self, calls: list[tuple[Any, ...]]) -> None:
-        optimizer, holders = self._optimizer(), self._holders.values()
-        counts: list[Any] = [h._buffers[_STEP] for h in holders if _STEP in h._buffers]
-        optimizer.learning_rate, optimizer.steps = self.learning_rate, max(map(int, counts))
-        optimizer._step_together(calls)
-        for count in counts:
-            count.fill_(optimizer.steps)
-        torch.autograd.graph.increment_version([holder._rows() for holder in holders])
+        return super().__getstate__() | {"_kernels": {}}
 
 
-def _resized(state: Tensor | None, zeros: Tensor) -> Tensor:
-    """Rows that were added to a table get fresh state."""
-    if state is not None and state.shape[1:] == zeros.shape[1:]:
-        zeros[: len(state)] = state[: len(zeros)]
-    return zeros
+class SplitTableBatchedEmbeddingBags(Fused):
+    """Stands for FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`, on its memory and with its
+    optimiser. `convert` makes one."""
 
+    def __init__(self, module: Any) -> None:
+        names = list(map(str, range(len(module.embedding_specs))))
+        group, features = group_of(module, names), list(module.feature_table_map)
+        holders = [Embedding(torch.nn.Parameter(each)) for each in module.split_embedding_weights()]
+        share_state(holders, module)
+        pooling = [_peers.pooling_of_tbe(module)] * len(features)
+        plan = Plan(names, features, pooling, **_peers.settings_of_tbe(module))
+        super().__init__(dict(zip(names, holders, strict=True)), plan)
+        for name in "embedding_specs", "feature_table_map", "pooling_mode", "optimizer", "dims":
+            setattr(self, name, getattr(module, name))
+        for name in "weights_precision", "output_dtype", "table_names", "total_D", "max_D":
+            setattr(self, name, getattr(module, name))
+        self._groups = [group]
+        self._starts = {  # of each table in FBGEMM's flat tensors
+            ("weights_host", "weight"): list(module.weights_physical_offsets),
+            ("momentum1_host", "optimizer_sum"): list(
+                getattr(module, "momentum1_physical_offsets", ())
+            ),
+        }
 
-class _Pending:
-    """The calls that one backward has reached. It lives as long as that backward does."""
-
-    _by_backward: ClassVar[Any] = weakref.WeakValueDictionary()
-
-    def __init__(self) -> None:
-        self.calls: list[tuple[Call, Tensor]] = []
-
-    @classmethod
-    def add(cls, calls: Iterable[tuple["Call", Tensor]]) -> None:
-        pending = cls._by_backward.get(number := torch._C._current_graph_task_id())
-        if pending is None:
-            pending = cls._by_backward[number] = cls()
-            torch.autograd.Variable._execution_engine.queue_callback(pending.finish)
-        pending.calls += calls
-
-    def finish(self) -> None:
-        calls, self.calls = self.calls, []
-        if (outer := torch._C._current_autograd_node()) is not None:
-            # A reentrant checkpoint runs a backward inside the user's, which takes the step.
-            def hand_over(*_: Any) -> None:
-                hook.remove()
-                _Pending.add(calls)
-
-            hook = outer.register_hook(hand_over)
-            return
-        steps = defaultdict(list)
-        for call, gradient in calls:
-            call.check()
-            for optimizer in call.optimizers:
-                steps[optimizer].append((call.batch, gradient, *call.bags))
-        for optimizer, arguments in steps.items():
-            optimizer._step(arguments)
-
-
-class Call(NamedTuple):
-    """What backward needs to know of a lookup."""
-
-    batch: TableBatch
-    bags: tuple[Array | None, ...]  # copies of the indices, offsets, weights and lengths
-    optimizers: tuple[FusedOptimizer, ...]
-    views: Views
-    tensors: list[Tensor]
-
-    def check(self) -> None:
-        if not self.views.show(self.tensors):
-            raise RuntimeError("a table was moved or replaced between its lookup and backward")
-
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
     def forward(
-        ctx: Any, result: list[Tensor], call: Call, weights: Any, *tables: Tensor
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: Any = None,
+        total_unique_indices: int | None = None,
     ) -> Tensor:
-        ctx.call, ctx.like = call, None if weights is None else (weights.shape, weights.dtype)
-        return result.pop()
+        weights = per_sample_weights
+        if not is_eager(indices) and self._leaves_the_graph(weights):
+            more = feature_requires_grad, batch_size_per_feature_per_rank
+            return uncompiled(self.forward)(indices, offsets, weights, *more)
+        if batch_size_per_feature_per_rank is not None and not isinstance(indices, torch.fx.Proxy):
+            raise ValueError(
+                "batch_size_per_feature_per_rank is not supported: give one batch size"
+            )
+        if not is_eager(indices):
+            result: Tensor = torch.ops.pyembed.table_batch(
+                *self._operands(), self._plan, indices, offsets, weights
+            )
+            return result
+        if weights is not None and feature_requires_grad is not None and len(offsets) > 1:
+            counts = offsets[:: (len(offsets) - 1) // len(feature_requires_grad)].diff()
+            wanted = feature_requires_grad.bool().repeat_interleave(counts)
+            weights = torch.where(wanted, weights, weights.detach())
+        return self._call(*self._lookup(), indices, offsets, weights, None)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        call, gradient = ctx.call, gradient.reshape(-1, gradient.shape[-1])
-        found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        if ctx.needs_input_grad[2]:  # before any step, so from the rows that the lookup saw
-            call.check()
-            values = batch_weights_gradient(call.batch, gradient, *call.bags)
-            found[2] = to_tensor(values).view(ctx.like[0]).to(ctx.like[1])
-        if call.optimizers:
-            _Pending.add([(call, gradient)])
-        return tuple(found)
+    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
+        if prefix + "weights_host" not in state:
+            return
+        own = [key for key in state if key.startswith(prefix) and "." not in key[len(prefix) :]]
+        saved = {key[len(prefix) :]: state.pop(key) for key in own}
+        for (flat, name), starts in self._starts.items():
+            pairs = list(zip(self._holders().items(), starts, strict=False))
+            total = sum(getattr(holder, name).numel() for (_, holder), _ in pairs)
+            for (number, holder), start in pairs if flat in saved else ():
+                like, values = getattr(holder, name), saved[flat]
+                if len(values) == total:  # or else it is refused for its shape
+                    values = values[start : start + like.numel()].view(like.shape)
+                state[f"{prefix}{self._TABLES}.{number}.{name}"] = values
 
+    def split_embedding_weights(self) -> list[Tensor]:
+        return [holder._rows().detach() for holder in self._holders().values()]
 
-def record(
-    result: Tensor,
-    batch: TableBatch,
-    views: Views,
-    tensors: list[Tensor],
-    holders: Iterable[StoredRows],
-    bags: tuple[Any, Any, Any, Any],
-) -> Tensor:
-    """`result`, which `batch` gave for `bags`, as a part of the autograd graph."""
-    thawed = [holder for holder in holders if holder._rows().requires_grad]
-    optimizers = tuple(dict.fromkeys(holder.fused_optimizer for holder in thawed))
-    copies = tuple(
-        None if each is None else np.array(as_array(each, "bags")).ravel() for each in bags
-    )
-    call = Call(batch, copies, optimizers, views, tensors)
-    weights = bags[2] if isinstance(bags[2], Tensor) else None
-    recorded: Tensor = _Lookup.apply([result], call, weights, *(h._rows() for h in thawed[:1]))  # type: ignore[no-untyped-call]
-    return recorded
+    def split_optimizer_states(self) -> list[list[Tensor]]:
+        return list(filter(None, map(self._sums_of, self._holders().values())))
 
+    def get_optimizer_state(self) -> list[dict[str, Tensor]]:
+        return [{"sum": states[0]} for states in self.split_optimizer_states()]
 
-def record_one_table(
-    result: Tensor,
-    holder: StoredRows,
-    input: Tensor,
-    offsets: Any,
-    weights: Any,
-    mode: str,
-    closed: bool,
-) -> Tensor:
-    view, key = holder._current_view(), (mode, holder.padding_idx)
-    if key not in view.batches:
-        view.batches[key] = TableBatch([view.rows], pooling=mode, padding_idx=holder.padding_idx)
-    if mode == "none":
-        offsets = np.array([0, input.numel()])
-    elif input.dim() == 2:
-        offsets = np.arange(len(input) + 1) * input.shape[1]
-    elif not closed:
-        offsets = np.append(as_array(offsets, "offsets").astype(np.int64), len(input))
-    bags = input, offsets, weights, None
-    return record(result, view.batches[key], Views([view]), [holder._rows()], [holder], bags)
+    def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
+        for weight in self.split_embedding_weights():
+            weight.uniform_(min_val, max_val)
 
+    def get_learning_rate(self) -> float:
+        return float(self._groups[0]["lr"])
 
-def refuse_tracer(module: torch.nn.Module) -> None:
-    if module.training and torch.is_grad_enabled():
-        raise ValueError(
-            "a traced graph cannot take the steps of optimizer=; to trace the model for "
-            "inference, call its eval() or use torch.no_grad()"
-        )
+    def set_learning_rate(self, lr: float) -> None:
+        self._update(self._groups[0], lr=lr)
+
+    def set_optimizer_step(self, step: int) -> None:
+        for holder in self._holders().values():
+            vars(holder).get("optimizer_step", torch.tensor(0)).fill_(step)
+
+    def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
+        for name in params_dict.keys() - {"lr", "eps", "weight_decay", "beta1", "beta2"}:
+            raise NotImplementedError(f"the hyper-parameter {name!r} cannot be set")
+        group = self._groups[0]
+        names = params_dict.keys() & ["lr", "eps", *["weight_decay"] * group["decays"]]
+        self._update(group, **{name: params_dict[name] for name in names})
+
+    def flush(self) -> None:
+        """There is no cache to flush."""

@@ -1,33 +1,61 @@
-"""The lookup as an operator that autograd can differentiate, for `trainable=True`.
+"""The gradients of lookups, for eager calls and for the operators in a graph.
 
-Its mode "none" is that of an Embedding.
+In a lookup of one table, the mode "none" is that of an Embedding.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .._inputs.arrays import as_array
-from .._training.backward import embedding_bag_backward, weights_gradient
+from .._inputs.arrays import Array, as_array
+from .._kernels.update import Pass
+from .._training.backward import batch_weights_gradient, embedding_bag_backward, weights_gradient
+from .._training.batch_call import BatchCall
 from . import _ops
-from ._tensors import to_tensor
+from ._lookups import BatchedLookup, Plan, even_lengths
+from ._tensors import is_eager, needs_gradient, to_tensor
+from ._views import rows_of
 
-_NAME = "pyembed::differentiable_lookup"
 _BAG_KEYWORDS = "per_sample_weights", "mode", "include_last_offset", "padding_idx"
+_WIDE = 256  # values in a row, from which torch adds rows into a dense gradient as fast as we do
 
 
-def _forward(look_up: Any, pool: Any) -> Any:
-    def forward(*arguments: Any) -> Tensor:
-        *rows, offsets, weights, mode, closed, padding, _, _ = arguments
-        weights = None if weights is None else weights.detach()
-        result: Tensor = (
-            look_up(*rows)
-            if mode == "none"
-            else pool(*rows, offsets, weights, mode, closed, padding)
+class _Final(torch.autograd.Function):
+    """Ties a gradient to what it depends on, so that no second derivative can count it as zero."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: list[Tensor], *sources: Any) -> Tensor:
+        return gradient.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> None:
+        raise NotImplementedError("a pooled or batched lookup has no second derivative")
+
+
+def _final(found: Sequence[Any], *sources: Any) -> list[Any]:
+    if not torch.is_grad_enabled():
+        return list(found)
+    return [None if each is None else _Final.apply([each], *sources) for each in found]  # type: ignore[no-untyped-call]
+
+
+def _as_gradient(rows: Array, sums: Array, table: Tensor, sparse: bool) -> Tensor:
+    if sparse:
+        indices, values = to_tensor(rows[None]), to_tensor(sums).to(table.dtype)
+        return torch.sparse_coo_tensor(
+            indices, values, table.shape, is_coalesced=True, check_invariants=False
         )
+    dense = table.new_zeros(table.shape)
+    with np.errstate(over="ignore"):  # loss scaling looks for infinities
+        as_array(dense, "gradient")[rows] = sums
+    return dense
+
+
+def _lookup_with(look_up: Any, pool: Any) -> Any:
+    def forward(*arguments: Any) -> Tensor:
+        result: Tensor = look_up(*arguments[:4]) if arguments[6] == "none" else pool(*arguments[:9])
         return result
 
     return forward
@@ -38,58 +66,154 @@ def _table_gradient(
 ) -> Tensor:
     *bags, scale_grad_by_freq, sparse = rest
     options = dict(zip(_BAG_KEYWORDS, bags, strict=True))
+    ids, values = as_array(input, "input"), as_array(gradient, "gradient")
     if options["mode"] == "none":
         options["mode"] = "sum"
-        input, gradient = input.reshape(-1, 1), gradient.reshape(-1, weight.shape[1])
-    rows, sums = embedding_bag_backward(gradient, input, weight, offsets, **options)
+        ids, values = ids.reshape(-1, 1), values.reshape(ids.size, weight.shape[1])
+    rows, sums = embedding_bag_backward(values, ids, weight, offsets, **options)
     if scale_grad_by_freq:
-        used, counts = np.unique(as_array(input, "input"), return_counts=True)
+        used, counts = np.unique(ids, return_counts=True)
         sums /= counts[np.searchsorted(used, rows), None]
-    indices, values = to_tensor(rows), to_tensor(sums).to(weight.dtype)
-    if sparse:
-        return torch.sparse_coo_tensor(
-            indices[None], values, weight.shape, is_coalesced=True, check_invariants=False
-        )
-    return weight.new_zeros(weight.shape).index_copy_(0, indices, values)
-
-
-def _fake_table_gradient(gradient: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return weight.new_empty(weight.shape)
+    return _as_gradient(rows, sums, weight, sparse)
 
 
 def _weights_gradient(
     gradient: Tensor, input: Tensor, weight: Tensor, row_format: list[int], offsets: Any, *bags: Any
 ) -> Tensor:
     options = dict(zip(_BAG_KEYWORDS, bags, strict=True))
-    found = weights_gradient(gradient, input, _ops.rows_of(weight, row_format), offsets, **options)
+    found = weights_gradient(gradient, input, rows_of(weight, row_format), offsets, **options)
     return to_tensor(found).to(options["per_sample_weights"].dtype)
 
 
-def _fake_weights_gradient(*arguments: Any) -> Tensor:
-    weights: Tensor = arguments[5]
-    return weights.new_empty(weights.shape)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     input, weight, ctx.row_format, _, offsets, weights, *ctx.settings = inputs
     # As in torch, the table may change before backward unless that needs its values.
-    needs_values = ctx.settings[0] == "max" or (weights is not None and weights.requires_grad)
+    needs_values = ctx.settings[0] == "max" or needs_gradient(weights)
     ctx.save_for_backward(input, offsets, weights, weight if needs_values else None)
     ctx.weight = weight
 
 
-@once_differentiable
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    input, offsets, weights, _ = ctx.saved_tensors
-    found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    input, offsets, weights, values = ctx.saved_tensors
+    weight, (mode, _, padding, scales, sparse) = ctx.weight, ctx.settings
+    found: list[Any] = [None] * len(ctx.needs_input_grad)
+    if mode == "none" and (sparse or weight.shape[1] >= _WIDE or torch.is_grad_enabled()):
+        style = len(weight), -1 if padding is None else padding, scales, sparse
+        found[1] = torch.ops.aten.embedding_backward(gradient, input.long(), *style)
+        return tuple(found)
+    ops, is_direct = torch.ops.pyembed, is_eager(gradient)
     if ctx.needs_input_grad[1]:
-        found[1] = torch.ops.pyembed.table_gradient(
-            gradient, input, ctx.weight, offsets, weights, *ctx.settings
+        found[1] = (_table_gradient if is_direct else ops.table_gradient)(
+            gradient, input, weight, offsets, weights, *ctx.settings
         )
     if ctx.needs_input_grad[5]:
-        found[5] = torch.ops.pyembed.weights_gradient(
-            gradient, input, ctx.weight, ctx.row_format, offsets, weights, *ctx.settings[:3]
+        found[5] = (_weights_gradient if is_direct else ops.weights_gradient)(
+            gradient, input, weight, ctx.row_format, offsets, weights, *ctx.settings[:3]
         )
+    return tuple(_final(found, gradient, weights, values))
+
+
+_lookup = _lookup_with(_ops.embedding, _ops.embedding_bag)
+
+
+class Lookup(torch.autograd.Function):
+    """The operator `differentiable_lookup`, without the cost of the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        _remember(ctx, arguments, None)
+        result: Tensor = _lookup(*arguments)
+        return result
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]
+
+
+def _gradients_of_tables(
+    lookup: BatchedLookup, tensors: Any, wanted: Any, sparse: Sequence[int], *call: Any
+) -> list[Any]:
+    """For each of `tensors`, or None. `call` is the gradient of the result, and the bags."""
+    numbers, found = np.flatnonzero(wanted).tolist(), [None] * len(tensors)
+    backward = Pass([BatchCall(lookup.batch, *call).planned], [lookup.rows[n] for n in numbers])
+    for number, each in zip(numbers, backward.sparse_gradients(), strict=True):
+        found[number] = _as_gradient(*each, tensors[number], number in sparse)  # type: ignore[call-overload]
+    return found
+
+
+def _values_needed(plan: Plan, tensors: Sequence[Tensor], weights: Any) -> Sequence[Tensor]:
+    return tensors if "max" in plan.pooling or needs_gradient(weights) else ()
+
+
+class BatchLookup(torch.autograd.Function):
+    """An eager lookup in many tables. They get gradients, unless there is a `step` to take."""
+
+    @staticmethod
+    def forward(ctx: Any, lookup: BatchedLookup, sparse: Any, step: Any, *arguments: Any) -> Tensor:
+        bags, ctx.tensors = arguments[:4], arguments[4:]
+        ctx.lookup, ctx.sparse, ctx.step, result = lookup, sparse, step, lookup(*bags)
+        ctx.save_for_backward(
+            *(None if each is None else torch.as_tensor(each) for each in bags),
+            *(() if step else _values_needed(lookup.plan, ctx.tensors, bags[2])),
+        )
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        bags, lookup = ctx.saved_tensors[:4], ctx.lookup.over(ctx.tensors)
+        found: list[Any] = [None] * len(ctx.needs_input_grad)
+        if ctx.needs_input_grad[5]:  # before any step, so from the rows that the lookup saw
+            values = batch_weights_gradient(lookup.batch, gradient, *bags)
+            found[5] = to_tensor(values).view(bags[2].shape)
+        if ctx.step:
+            ctx.step(lookup.batch, gradient, *bags)
+        else:
+            given = lookup, ctx.tensors, ctx.needs_input_grad[7:], ctx.sparse
+            found[7:] = _gradients_of_tables(*given, gradient, *bags)
+        return tuple(_final(found, gradient, bags[2], *ctx.tensors))
+
+
+def _batch_gradients(
+    gradient: Tensor, wanted: list[bool], sparse: list[int], tensors: list[Tensor], *rest: Any
+) -> list[Tensor]:
+    """Those that are `wanted`, of `tensors` and then of the weights. The other arguments are those
+    of `pool_features` or, with no keys and with offsets for the lengths, those of `table_batch`."""
+    row_formats, plan, keys, ids, lengths, weights, strides, inverse_indices = rest
+    lookup, places = _ops.batched(tensors, row_formats, plan), np.arange(len(ids))
+    bags = ids, lengths, weights, None
+    if keys:
+        lengths, ids, places = lookup.select(keys, ids, even_lengths(lengths, strides), places)
+        gradient = lookup.unpick(gradient, max(strides), inverse_indices)
+        bags = ids, None, None if weights is None else weights[places], lengths
+    found = _gradients_of_tables(lookup, tensors, wanted[:-1], sparse, gradient, *bags)
+    if wanted[-1]:
+        values = to_tensor(batch_weights_gradient(lookup.batch, gradient, *bags)).to(weights.dtype)
+        found.append(weights.new_zeros(weights.shape).index_add_(0, to_tensor(places), values))
+    return [each for each in found if each is not None]
+
+
+def _fake_batch_gradients(_: Tensor, wanted: list[bool], *rest: Any) -> list[Tensor]:
+    pairs = zip([*rest[1], rest[7]], wanted, strict=True)
+    return [like.new_empty(like.shape) for like, is_wanted in pairs if is_wanted]
+
+
+def _remember_batch(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.tensors, ctx.row_formats, ctx.plan, *rest = inputs
+    ctx.keys, *bags, ctx.strides, inverse = rest if len(rest) > 3 else ([], *rest, [], rest[0])
+    values = _values_needed(Plan.from_json(ctx.plan), ctx.tensors, bags[2])
+    ctx.save_for_backward(*bags, inverse, *values)
+
+
+def _batch_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    ids, lengths, weights, inverse, *values = ctx.saved_tensors
+    at, found = 6 if ctx.keys else 5, list[Any]([None] * len(ctx.needs_input_grad))
+    wanted = [*ctx.needs_input_grad[0], ctx.needs_input_grad[at]]
+    sparse = Plan.from_json(ctx.plan).sparse if is_eager(gradient) else []
+    tables, bags = (ctx.tensors, ctx.row_formats, ctx.plan), (ids, lengths, weights)
+    given = torch.ops.pyembed.batch_gradients(
+        gradient.detach(), wanted, sparse, *tables, ctx.keys, *bags, ctx.strides, inverse
+    )
+    gradients = iter(_final(given, gradient, weights, *values))
+    found[1] = None if ctx.row_formats else []  # torch takes an empty list for one of tensors
+    *found[0], found[at] = (next(gradients) if is_wanted else None for is_wanted in wanted)
     return tuple(found)
 
 
@@ -99,17 +223,31 @@ _GIVEN = "Tensor gradient, Tensor input, Tensor weight"
 _ops.register(
     "differentiable_lookup",
     f"{_ops.ROWS}, {_ops.BAGS}, {_STYLE}",
-    _forward(_ops.embedding, _ops.embedding_bag),
-    _forward(_ops.fake_embedding, _ops.fake_embedding_bag),
+    _lookup,
+    _lookup_with(_ops.fake_embedding, _ops.fake_embedding_bag),
     is_differentiable=True,
 )
-torch.library.register_autograd(_NAME, _backward, setup_context=_remember)
 _ops.register(
-    "table_gradient", f"{_GIVEN}, {_ops.BAGS}, {_STYLE}", _table_gradient, _fake_table_gradient
+    "table_gradient",
+    f"{_GIVEN}, {_ops.BAGS}, {_STYLE}",
+    _table_gradient,
+    lambda *given: given[2].new_empty(given[2].shape),
 )
 _ops.register(
     "weights_gradient",
     f"{_GIVEN}, int[] row_format, {_ops.BAGS}",
     _weights_gradient,
-    _fake_weights_gradient,
+    lambda *given: given[5].new_empty(given[5].shape),
 )
+_ops.register(
+    "batch_gradients",
+    f"Tensor gradient, bool[] wanted, int[] sparse, {_ops.TABLES}, {_ops.FEATURES}",
+    _batch_gradients,
+    _fake_batch_gradients,
+    result="Tensor[]",
+)
+torch.library.register_autograd(
+    "pyembed::differentiable_lookup", _backward, setup_context=_remember
+)
+for _name in "pyembed::table_batch", "pyembed::pool_features":
+    torch.library.register_autograd(_name, _batch_backward, setup_context=_remember_batch)

@@ -12,8 +12,10 @@ from .._inputs.arrays import Array, as_array
 from .._ops.jagged import permute_features
 from .._ops.lookup import embedding, embedding_bag
 from .._table.table import Table
-from ._tensors import needs_gradient, refuse_gradients, to_tensor
-from ._views import View, Views
+from ._tensors import needs_gradient, to_tensor
+from ._views import Anchor, rows_of
+
+_FORMAT_LENGTH = 5
 
 
 def computed_as(dtype: torch.dtype | None, rows: Table | Array) -> torch.dtype | None:
@@ -39,7 +41,6 @@ def pool(
     include_last_offset: bool,
     padding_idx: int | None,
 ) -> torch.Tensor:
-    refuse_gradients(weights)
     pooled = embedding_bag(
         input,
         rows,
@@ -66,6 +67,7 @@ class Plan(NamedTuple):
     prunes: bool = False  # whether -1 is a pruned entry, as to FBGEMM, or an error, as to torch
     remapped: Sequence[int] = ()  # the tables that have an index remapping
     keys: Sequence[str] = ()  # of a KeyedJaggedTensor: the one that each feature reads
+    sparse: Sequence[int] = ()  # the tables whose gradients are sparse, in a graph
 
     def to_json(self) -> str:
         return json.dumps(self._asdict())
@@ -75,12 +77,26 @@ class Plan(NamedTuple):
         return Plan(**json.loads(text))
 
 
+def split_formats(row_formats: Sequence[int], count: int) -> list[Sequence[int]]:
+    parts = [row_formats[_FORMAT_LENGTH * n : _FORMAT_LENGTH * (n + 1)] for n in range(count)]
+    return [part if any(part) else () for part in parts]
+
+
+def even_lengths(lengths: torch.Tensor, strides: list[int]) -> torch.Tensor:
+    """Keys that have fewer bags than others get empty ones."""
+    if len(set(strides)) > 1:
+        lengths = torch.nn.utils.rnn.pad_sequence(list(torch.split(lengths, strides)), True)
+    return lengths.reshape(-1)
+
+
 class BatchedLookup:
     """A TableBatch over tensors: the tables, and after them the index remappings."""
 
-    def __init__(self, plan: Plan, views: list[View]) -> None:
-        self.views, self._keys = Views(views), list(plan.keys)
-        rows = self.views.rows
+    def __init__(self, plan: Plan, tensors: Sequence[Any], row_formats: Sequence[int]) -> None:
+        """`row_formats` joins those of the tables, with zeros for a float matrix."""
+        self.plan, self._formats, self._keys = plan, row_formats, list(plan.keys)
+        self.anchor = Anchor(tensors)
+        self.rows = rows = list(map(rows_of, tensors, split_formats(row_formats, len(tensors))))
         remapped = [plan.tables[number] for number in plan.remapped]
         is_named = len(set(plan.keys)) == len(plan.feature_tables)
         features = dict(zip(plan.keys, plan.feature_tables, strict=True)) if is_named else None
@@ -94,10 +110,15 @@ class BatchedLookup:
             on_missing="prune" if plan.prunes else "raise",
         )
 
+    def over(self, tensors: Sequence[Any]) -> "BatchedLookup":
+        """Itself, unless the tensors have moved."""
+        if self.anchor.holds(tensors):
+            return self
+        return BatchedLookup(self.plan, tensors, self._formats)
+
     def __call__(
         self, indices: Any, offsets: Any, weights: Any, lengths: Any = None
     ) -> torch.Tensor:
-        refuse_gradients(weights)
         return to_tensor(self.batch(indices, offsets, weights, lengths=lengths))
 
     def select(self, keys: list[str], ids: Any, lengths: Any, weights: Any) -> tuple[Any, Any, Any]:
@@ -126,9 +147,7 @@ class BatchedLookup:
     ) -> torch.Tensor:
         """Each key has its own number of bags, and `inverse_indices`, unless it is empty, picks
         one of them for each feature and sample."""
-        if len(set(strides)) > 1:
-            lengths = torch.nn.utils.rnn.pad_sequence(list(torch.split(lengths, strides)), True)
-        lengths, ids, weights = self.select(keys, ids, lengths.reshape(-1), weights)
+        lengths, ids, weights = self.select(keys, ids, even_lengths(lengths, strides), weights)
         pooled = self(ids, None, weights, lengths)
         counts = [strides[keys.index(key)] for key in self._keys]
         if inverse_indices.dim() == 2:
@@ -137,3 +156,12 @@ class BatchedLookup:
         if len(set(counts)) > 1:
             raise ValueError(f"features has the strides {counts}, but no inverse_indices")
         return pooled[: counts[0]]
+
+    def unpick(self, gradient: torch.Tensor, bags: int, inverse_indices: Any) -> torch.Tensor:
+        """From the gradient of `pool_uneven_features` to that of the `bags` of each feature."""
+        if inverse_indices.dim() != 2:
+            return torch.nn.functional.pad(gradient, (0, 0, 0, bags - len(gradient)))
+        whole = gradient.new_zeros(bags, gradient.shape[1])
+        for part, at in zip(self.batch.columns, inverse_indices, strict=True):
+            whole[:, part].index_add_(0, at, gradient[:, part])
+        return whole

@@ -2,21 +2,31 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._jit_internal import is_scripting
+from torch.nn import functional
 
 from .._inputs.arrays import as_choice, as_flag
 from .._ops.lookup import MODES
-from . import _fused, _gradients, _peers  # noqa: F401 (_gradients registers the operators)
+from . import _peers
+from ._gradients import Lookup
 from ._lookups import look_up, pool
 from ._rows import StoredRows
-from ._tensors import is_compiling_only, is_eager, needs_gradient, to_tensor, uncompiled
-from ._views import describe
+from ._tensors import (
+    is_compiling,
+    is_compiling_only,
+    is_eager,
+    needs_gradient,
+    refuse_tangents,
+    refuse_tracer,
+    to_tensor,
+    uncompiled,
+)
+from ._views import describe, rows_of
 
-
-def _is_nested(input: Any) -> bool:
-    return isinstance(input, Tensor) and input.is_nested
+_FEW_IDS = 4096  # bytes of them
 
 
 class _OneTable(StoredRows):
@@ -26,65 +36,108 @@ class _OneTable(StoredRows):
         self, input: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: str, closed: bool
     ) -> Tensor:
         if not is_scripting():
-            if is_eager(input) and not (self._is_trainable and self._gives_gradients(weights)):
+            if is_eager(input):
                 return self._run_eagerly(input, offsets, weights, mode, closed)
-            if _is_nested(input):
-                return self._run_nested(input, weights, mode)
-            if self._is_trainable and self._is_outside_graphs(input):
-                run = uncompiled(self._run) if is_compiling_only() else self._run_fused
+            run = self._detour(input, weights, mode)
+            if run is not None:
                 return run(input, offsets, weights, mode, closed)
         (rows, format, dtype), padding = self._operands(), self.padding_idx
-        if self._is_trainable:
-            style = self.scale_grad_by_freq, self.sparse
-            result: Tensor = torch.ops.pyembed.differentiable_lookup(
-                input, rows, format, dtype, offsets, weights, mode, closed, padding, *style
-            )
-        elif mode == "none":
+        style = self.scale_grad_by_freq, self.sparse
+        if mode == "none" and len(format) == 0:  # which a compiler can fuse with its neighbours
+            result = torch.embedding(rows, input, -1 if padding is None else padding, *style)
+            return result if self._result_like is None else result.to(dtype)
+        if mode == "none":
             result = torch.ops.pyembed.embedding(input, rows, format, dtype)
-        else:
+        elif len(format) > 0 and weights is None:
             result = torch.ops.pyembed.embedding_bag(
                 input, rows, format, dtype, offsets, weights, mode, closed, padding
             )
+        else:
+            result = torch.ops.pyembed.differentiable_lookup(
+                input, rows, format, dtype, offsets, weights, mode, closed, padding, *style
+            )
         return result
 
-    def _gives_gradients(self, weights: Any) -> bool:
-        return torch.is_grad_enabled() and (self._rows().requires_grad or needs_gradient(weights))
-
-    def _is_outside_graphs(self, input: Any) -> bool:
-        """No graph can hold a fused step, and no compiled one a sparse gradient."""
-        is_fused = self.fused_optimizer is not None
-        if not ((is_fused or self.sparse) and self._gives_gradients(None)):
-            return False
-        if is_compiling_only():
-            return True
-        if is_fused and not is_eager(input):
-            _fused.refuse_tracer(self)
-            return False
-        return is_fused
+    def _detour(self, input: Any, weights: Any, mode: str) -> Any:
+        """What to run in place of an operator, if anything."""
+        if isinstance(input, Tensor) and input.is_nested:
+            return self._run_nested
+        has_store = "store" in self._modules
+        if has_store or self.sparse:  # no compiled graph can give a sparse gradient
+            learns = self.store.learns() if has_store else self._rows().requires_grad
+            if learns and is_compiling_only() and torch.is_grad_enabled():
+                return uncompiled(self._run)
+            if learns and has_store:
+                refuse_tracer(self)
+        if mode != "none" and not is_compiling():
+            if not self._row_format and torch._C._are_functorch_transforms_active():
+                return self._run_in_torch
+            refuse_tangents(self._rows(), weights)
+        return None
 
     def _run_eagerly(
         self, input: Any, offsets: Any, weights: Any, mode: str, closed: bool
     ) -> Tensor:
-        rows, dtype = self._current_view().rows, self._asked_dtype()
+        rows, format, dtype = self._rows(), self._row_format, self._asked_dtype()
+        padding, sparse = self.padding_idx, self.sparse
+        if torch.is_grad_enabled():
+            if "store" in self._modules and (self.store.learns() or needs_gradient(weights)):
+                rows, counts = self.store.gather(input, padding)
+                if mode == "none":
+                    return rows.view(*input.shape, self.embedding_dim).to(dtype)
+                (input, padding), format, sparse = _places(input, counts), (), False
+            if rows.requires_grad or needs_gradient(weights):
+                bags = _as_tensor(offsets), _as_tensor(weights), mode, closed, padding
+                style = self.scale_grad_by_freq, sparse
+                return Lookup.apply(input, rows, format, dtype, *bags, *style)  # type: ignore[no-any-return,no-untyped-call]
         if mode == "none":
-            return look_up(input, rows, dtype)
-        return pool(input, rows, dtype, offsets, weights, mode, closed, self.padding_idx)
+            return look_up(input, rows_of(rows, format), dtype)
+        return pool(input, rows_of(rows, format), dtype, offsets, weights, mode, closed, padding)
 
-    def _run_fused(self, *arguments: Any) -> Tensor:
-        with torch.no_grad():
-            result = self._run_eagerly(*arguments)
-        return _fused.record_one_table(result, self, *arguments)
+    def _run_in_torch(
+        self, input: Any, offsets: Any, weights: Any, mode: str, closed: bool
+    ) -> Tensor:
+        """For torch.func, which cannot see through our gradients."""
+        style = None, 2, self.scale_grad_by_freq, mode, self.sparse, weights, closed
+        pooled = functional.embedding_bag(input, self.weight, offsets, *style, self.padding_idx)
+        return pooled.to(self._asked_dtype())
 
-    def _run_nested(self, input: Any, weights: Any, mode: str) -> Tensor:
+    def _run_nested(self, input: Any, offsets: Any, weights: Any, mode: str, _: bool) -> Tensor:
         if mode != "none":
             return self._run(*_flat_bags(input, weights), mode, True)
         values = self._run(input.values(), None, None, mode, False)
         return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths())
 
     def __prepare_scriptable__(self) -> Any:
-        if self.fused_optimizer is not None:
-            _fused.refuse_tracer(self)
+        if "store" in self._modules and self.store.learns():
+            refuse_tracer(self)
         return self
+
+
+def _few_rows(module: Any, input: Any) -> Tensor | None:
+    """torch's own lookup, where that costs less than a call to ours."""
+    if is_compiling() or type(input) is not Tensor or input.nbytes >= _FEW_IDS:
+        return None
+    weight, padding = module._parameters.get("weight"), module.padding_idx
+    if weight is None or module._buffers["_result_like"] is not None:
+        return None
+    padding = -1 if padding is None else padding
+    try:
+        return torch.embedding(weight, input, padding, module.scale_grad_by_freq, module.sparse)
+    except (IndexError, RuntimeError):  # ours takes more types of id, and names a bad one
+        return None
+
+
+def _as_tensor(values: Any) -> Any:
+    return values if values is None or isinstance(values, Tensor) else torch.as_tensor(values)
+
+
+def _places(input: Tensor, counts: Any) -> tuple[Tensor, int | None]:
+    """Ids and a padding_idx for the rows that were gathered for `input`."""
+    places, padding = np.arange(input.numel()), None
+    if counts is not None and not counts.all():
+        places[~counts] = padding = int(counts.argmin())
+    return to_tensor(places.reshape(input.shape)), padding
 
 
 class Embedding(_OneTable, torch.nn.Embedding):
@@ -99,6 +152,10 @@ class Embedding(_OneTable, torch.nn.Embedding):
         super().__init__(weight, padding_idx, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not is_scripting():
+            rows = _few_rows(self, input)
+            if rows is not None:
+                return rows
         return self._run(input, None, None, "none", False)
 
 

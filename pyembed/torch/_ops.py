@@ -8,38 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from ._lookups import BatchedLookup, Plan, look_up, pool
-from ._tensors import refuse_gradients
-from ._views import View
-
-# For a graph's table, or the first of its tables: what has been built over it, by its settings.
-_BUILT: Any = WeakIdKeyDictionary()
-_FORMAT_LENGTH = 5
+from ._lookups import BatchedLookup, Plan, look_up, pool, split_formats
+from ._tensors import needs_gradient
+from ._views import notes_on, rows_of
 
 
-def rows_of(weight: Tensor, row_format: Sequence[int]) -> Any:
-    built, key = _BUILT.setdefault(weight, {}), tuple(row_format)
-    view = built.get(key)
-    if view is None or not view.shows(weight):
-        view = built[key] = View(weight, row_format)
-    return view.rows
-
-
-def _split_formats(row_formats: Sequence[int], count: int) -> list[Sequence[int]]:
-    """`row_formats` joins those of the tables, with zeros for a float matrix."""
-    parts = [row_formats[_FORMAT_LENGTH * n : _FORMAT_LENGTH * (n + 1)] for n in range(count)]
-    return [part if any(part) else () for part in parts]
-
-
-def _batched(tensors: list[Tensor], row_formats: Sequence[int], plan: str) -> BatchedLookup:
-    built, key = _BUILT.setdefault(tensors[0], {}), (plan, *row_formats)
-    lookup: BatchedLookup | None = built.get(key)
-    if lookup is None or not lookup.views.show(tensors):
-        views = list(map(View, tensors, _split_formats(row_formats, len(tensors))))
-        lookup = built[key] = BatchedLookup(Plan.from_json(plan), views)
-    return lookup
+def batched(tensors: list[Tensor], row_formats: Sequence[int], plan: str) -> BatchedLookup:
+    notes, key = notes_on(tensors[0]), (plan, *row_formats)
+    lookup = notes.get(key) or BatchedLookup(Plan.from_json(plan), tensors, row_formats)
+    notes[key] = current = lookup.over(tensors)
+    return current
 
 
 def _width(weight: Tensor, row_format: Sequence[int]) -> int:
@@ -58,6 +37,12 @@ def embedding_bag(input: Tensor, weight: Tensor, row_format: list[int], *rest: A
     return pool(input, rows_of(weight, row_format), *rest)
 
 
+def _frozen_embedding_bag(*arguments: Any) -> Tensor:
+    if needs_gradient(arguments[5]) and torch.is_grad_enabled():
+        raise ValueError("per_sample_weights needs a gradient, which this graph cannot give")
+    return embedding_bag(*arguments)
+
+
 def fake_embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -69,20 +54,19 @@ def fake_embedding_bag(
     include_last_offset: bool,
     padding_idx: int | None,
 ) -> Tensor:
-    refuse_gradients(weights)
     bags = input.shape[0] if offsets is None else offsets.shape[0] - int(include_last_offset)
     return weight.new_empty((bags, _width(weight, row_format)), dtype=dtype)
 
 
 def _fake_result(tensors: list[Tensor], row_formats: list[int], plan: Plan, rows: int) -> Tensor:
-    formats = _split_formats(row_formats, len(tensors))
+    formats = split_formats(row_formats, len(tensors))
     widths = [_width(tensors[table], formats[table]) for table in plan.feature_tables]
     width = widths[0] if "none" in plan.pooling else sum(widths)
     return tensors[0].new_empty((rows, width), dtype=getattr(torch, plan.dtype))
 
 
 def _table_batch(tensors: list[Tensor], row_formats: list[int], plan: str, *bags: Any) -> Tensor:
-    return _batched(tensors, row_formats, plan)(*bags)
+    return batched(tensors, row_formats, plan)(*bags)
 
 
 def _fake_table_batch(
@@ -93,7 +77,6 @@ def _fake_table_batch(
     offsets: Tensor,
     weights: Tensor | None,
 ) -> Tensor:
-    refuse_gradients(weights)
     read = Plan.from_json(plan)
     bags = (offsets.shape[0] - 1) // len(read.feature_tables)
     return _fake_result(
@@ -102,7 +85,7 @@ def _fake_table_batch(
 
 
 def _pool_features(tensors: list[Tensor], row_formats: list[int], plan: str, *rest: Any) -> Tensor:
-    return _batched(tensors, row_formats, plan).pool_uneven_features(*rest)
+    return batched(tensors, row_formats, plan).pool_uneven_features(*rest)
 
 
 def _fake_pool_features(
@@ -116,7 +99,6 @@ def _fake_pool_features(
     strides: list[int],
     inverse_indices: Tensor,
 ) -> Tensor:
-    refuse_gradients(weights)
     read = Plan.from_json(plan)
     for missing in set(read.keys) - set(keys):
         raise ValueError(f"features has no key {missing!r}")
@@ -126,10 +108,15 @@ def _fake_pool_features(
 
 
 def register(
-    name: str, arguments: str, real: Any, fake: Any, is_differentiable: bool = False
+    name: str,
+    arguments: str,
+    real: Any,
+    fake: Any,
+    is_differentiable: bool = False,
+    result: str = "Tensor",
 ) -> None:
     name = f"pyembed::{name}"
-    torch.library.define(name, f"({arguments}) -> Tensor")
+    torch.library.define(name, f"({arguments}) -> {result}")
     torch.library.impl(name, "cpu", real)
     if not is_differentiable:  # even if the table is a Parameter that asks for a gradient
         torch.library.impl(name, "Autograd", torch.library.fallthrough_kernel)
@@ -138,14 +125,14 @@ def register(
 
 ROWS = "Tensor input, Tensor weight, int[] row_format, ScalarType dtype"
 BAGS = "Tensor? offsets, Tensor? weights, str mode, bool include_last_offset, int? padding_idx"
-_TABLES = "Tensor[] tensors, int[] row_formats, str plan"
+TABLES = "Tensor[] tensors, int[] row_formats, str plan"
+FEATURES = (
+    "str[] keys, Tensor ids, Tensor lengths, Tensor? weights, SymInt[] strides, "
+    "Tensor inverse_indices"
+)
 _BATCH = "Tensor indices, Tensor offsets, Tensor? weights"
-_FEATURES = "str[] keys, Tensor ids, Tensor lengths, Tensor? weights"
-_STRIDES = "SymInt[] strides, Tensor inverse_indices"
 
 register("embedding", ROWS, embedding, fake_embedding)
-register("embedding_bag", f"{ROWS}, {BAGS}", embedding_bag, fake_embedding_bag)
-register("table_batch", f"{_TABLES}, {_BATCH}", _table_batch, _fake_table_batch)
-register(
-    "pool_features", f"{_TABLES}, {_FEATURES}, {_STRIDES}", _pool_features, _fake_pool_features
-)
+register("embedding_bag", f"{ROWS}, {BAGS}", _frozen_embedding_bag, fake_embedding_bag)
+register("table_batch", f"{TABLES}, {_BATCH}", _table_batch, _fake_table_batch, True)
+register("pool_features", f"{TABLES}, {FEATURES}", _pool_features, _fake_pool_features, True)

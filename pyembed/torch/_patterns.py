@@ -27,7 +27,7 @@ class Tree:
                 for name, table in members_of(module).items():
                     self._names[table] += [name, *(f"{path}.{name}" for path in paths), *paths]
                     self.tables.append(table)
-            elif kind:
+            elif kind and kind != "interaction":
                 self.tables.append(module)
 
     def ancestors(self, module: Module) -> list[Module]:

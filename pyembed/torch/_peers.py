@@ -67,7 +67,7 @@ def settings_of_tbe(module: Any) -> dict[str, Any]:
     output = SparseType.from_int(module.output_dtype).value
     if output not in OUTPUT_DTYPES:
         raise ValueError(f"its output_dtype is {output}; TableBatch.take gives undecoded rows")
-    repairs = BoundsCheckMode(module.bounds_check_mode_int).name.endswith(("WARNING", "IGNORE"))
+    repairs = BoundsCheckMode(module.bounds_check_mode_int).name.endswith("IGNORE")
     policy = "row0" if repairs else "raise"
     return {"dtype": OUTPUT_DTYPES[output], "on_bad_index": policy, "prunes": True}
 

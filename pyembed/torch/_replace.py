@@ -1,13 +1,15 @@
 """Builds the stand-in for each kind of module, and says what it cannot take over."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from . import _peers
 from ._batched import ManyTables, TableBatchedEmbeddingBags
+from ._fused import group_of, share_state
+from ._interaction import InteractionArch
 from ._lookups import Plan
 from ._modules import Embedding, EmbeddingBag, QuantizedEmbedding, QuantizedEmbeddingBag
 from ._rows import StoredRows
@@ -37,6 +39,9 @@ _KINDS = [
     ("torchrec.modules.embedding_modules", "EmbeddingCollection", "collection"),
     ("torchrec.quant.embedding_modules", "EmbeddingBagCollection", "quantized collection"),
     ("torchrec.quant.embedding_modules", "EmbeddingCollection", "quantized collection"),
+    ("torchrec.modules.fused_embedding_modules", "FusedEmbeddingBagCollection", "fused collection"),
+    ("torchrec.distributed.types", "ShardedModule", "sharded"),
+    ("torchrec.models.dlrm", "InteractionArch", "interaction"),
 ]
 _OTHER_HOOKS = (
     *("_state_dict_hooks", "_state_dict_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
@@ -80,18 +85,16 @@ def check_replaceable(module: Any, base: Any, warn: Warn) -> None:
         warn(f"loses what {type(module).__name__} adds to its class: {', '.join(lost)}")
 
 
-def _take_over(new: Any, old: Any) -> Any:
+def take_over(new: Any, old: Any, without: Iterable[str] = ()) -> Any:
     """Gives `new` whatever a user or a library has attached to `old`."""
-    for name, value in vars(old).items():
-        # A qconfig has served its purpose, and often cannot be pickled.
-        if name not in vars(new) and name not in ("weight", "qconfig", "_compiled_call_impl"):
-            vars(new)[name] = value
-    state = old._state_names() if isinstance(old, StoredRows) else ()
-    for store in "_parameters", "_buffers", "_modules":
+    # A qconfig has served its purpose, and often cannot be pickled.
+    left = {"weight", "parametrizations", "qconfig", "_compiled_call_impl", *without}
+    left.update(vars(old).get("_verbatim", ()))
+    for store in "__dict__", "_parameters", "_buffers", "_modules":
         for name, value in getattr(old, store).items():
-            if name not in ("weight", "parametrizations", *state):
+            if name not in left:
                 getattr(new, store).setdefault(name, value)
-    new._non_persistent_buffers_set |= old._non_persistent_buffers_set - {"weight"}
+    new._non_persistent_buffers_set |= old._non_persistent_buffers_set - left
     return new
 
 
@@ -107,7 +110,17 @@ def from_float(module: Any, rows: Any) -> StoredRows:
         new = EmbeddingBag(rows, mode=module.mode, include_last_offset=closed, **options)
     for name in "norm_type", "scale_grad_by_freq", "sparse":
         setattr(new, name, getattr(module, name))
-    return _take_over(new, module)  # type: ignore[no-any-return]
+    return take_over(new, module)  # type: ignore[no-any-return]
+
+
+def from_interaction(module: Any, base: Any) -> Any:
+    """None if anything would be lost: it holds no table, so it may as well stay."""
+    hooks = "_forward_hooks", "_forward_pre_hooks", *_OTHER_HOOKS
+    if type(module) is not base or "forward" in vars(module):
+        return None
+    if any(getattr(module, name) for name in hooks):
+        return None
+    return take_over(InteractionArch(module), module)
 
 
 def from_torch_ao(module: Any, warn: Warn) -> StoredRows:
@@ -141,7 +154,7 @@ def _collection(
     module: Any, tables: dict[str, Any], configs: list[Any], names: list[str], **settings: Any
 ) -> torch.nn.Module:
     """`configs` and `names` are in the order of the result."""
-    from ._torchrec import EmbeddingBagCollection, EmbeddingCollection
+    from ._torchrec import EmbeddingBagCollection, EmbeddingCollection, FusedEmbeddingBagCollection
 
     order = list(tables)
     features = [(config.name, key) for config in configs for key in config.feature_names]
@@ -154,7 +167,9 @@ def _collection(
     )
     if _pools(module):
         configs, weighted = module.embedding_bag_configs(), module.is_weighted()
-        return EmbeddingBagCollection(tables, plan, configs, names, weighted)
+        is_fused = kind_of(module)[0] == "fused collection"
+        kind = FusedEmbeddingBagCollection if is_fused else EmbeddingBagCollection
+        return kind(tables, plan, configs, names, weighted)
     return EmbeddingCollection(
         tables, plan, module.embedding_configs(), names, module.need_indices()
     )
@@ -162,6 +177,8 @@ def _collection(
 
 def can_join(collection: Any, tables: dict[str, Any]) -> bool:
     """Whether one lookup in `tables` gives what the float collection gets from each in turn."""
+    if any("store" in table._modules for table in tables.values()):
+        return False
     if not _pools(collection):
         return bool(tables) and all(type(table) is Embedding for table in tables.values())
     return bool(tables) and all(
@@ -176,7 +193,7 @@ def from_collection(module: Any, tables: dict[str, Any]) -> torch.nn.Module:
     else:
         configs = module.embedding_configs()
         names = [name for group in module.embedding_names_by_table() for name in group]
-    return _take_over(_collection(module, tables, configs, names), module)  # type: ignore[no-any-return]
+    return take_over(_collection(module, tables, configs, names), module)  # type: ignore[no-any-return]
 
 
 def from_quantized_collection(module: Any) -> torch.nn.Module:
@@ -197,3 +214,26 @@ def from_quantized_collection(module: Any) -> torch.nn.Module:
         names = [n for group in module._embedding_names_by_batched_tables.values() for n in group]
     settings = _peers.settings_of_tbe(module._emb_modules[0])
     return _collection(module, tables, configs, names, **settings)
+
+
+def from_fused_collection(module: Any) -> Any:
+    """It has one of FBGEMM's modules for each kind of pooling, and their results in that order."""
+    tables: dict[str, Any] = {}
+    configs, groups = [], []
+    for own, lookups in zip(module._key_to_tables.values(), module._emb_modules, strict=True):
+        inner, names = lookups._emb_module, [config.name for config in own]
+        groups.append(group_of(inner, names))
+        for name, rows in zip(names, inner.split_embedding_weights(), strict=True):
+            weight = module.embedding_bags[name].weight
+            if weight.data_ptr() != rows.data_ptr():  # in a copy, the lookups no longer read it
+                weight = torch.nn.Parameter(rows, weight.requires_grad)
+            mode = _peers.pooling_of_tbe(inner)
+            tables[name] = EmbeddingBag(weight, mode=mode, include_last_offset=True)
+            # TorchRec has these in the state dict of `fused_optimizer()`.
+            tables[name]._non_persistent_buffers_set |= {"optimizer_sum", "optimizer_step"}
+        share_state([tables[name] for name in names], inner)
+        configs += own
+    settings = _peers.settings_of_tbe(inner)
+    new: Any = _collection(module, tables, configs, module._embedding_names, **settings)
+    new._groups, new._widths = groups, module._length_per_key
+    return take_over(new, module, ["_emb_modules", "_key_to_tables"])

@@ -5,11 +5,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 
 from .._inputs.arrays import Array
 
 _Function = TypeVar("_Function")
+is_compiling = torch.compiler.is_compiling
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -30,11 +32,12 @@ def is_eager(value: Any) -> bool:
     """Whether `value` holds real numbers and no tracer is watching, so that a call may go around
     the dispatcher."""
     return type(value) is torch.Tensor and not (
-        torch.compiler.is_compiling()
+        is_compiling()
         or _symbolic_trace._is_fx_tracing_flag
         or torch._C._get_tracing_state()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
         or value.is_meta
     )
 
@@ -55,9 +58,17 @@ def needs_gradient(weights: Any) -> bool:
     return isinstance(weights, torch.Tensor) and weights.requires_grad
 
 
-def refuse_gradients(weights: Any) -> None:
-    if weights is not None and needs_gradient(weights) and torch.is_grad_enabled():
+def refuse_tangents(*tensors: Any) -> None:
+    """An operator would drop them, and so give a derivative of zero."""
+    for tensor in tensors if forward_ad._current_level >= 0 else ():
+        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError("a pooled or batched lookup has no forward derivative")
+
+
+def refuse_tracer(module: torch.nn.Module) -> None:
+    """For a module that learns only in eager calls."""
+    if module.training and torch.is_grad_enabled():
         raise ValueError(
-            "per_sample_weights has requires_grad=True, but this module gives no gradients; "
-            "convert it with trainable=True, detach the weights or use torch.no_grad()"
+            f"this {type(module).__name__} cannot learn in a traced graph; to trace it for "
+            "inference, freeze it, call its eval() or use torch.no_grad()"
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,18 +10,18 @@ import torchrec
 from torch import Tensor
 from torch._jit_internal import is_scripting
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
-from torchrec.modules.embedding_modules import (
-    get_embedding_names_by_table,
-    process_pooled_embeddings,
-    reorder_inverse_indices,
-)
+from torchrec.modules.embedding_modules import get_embedding_names_by_table, reorder_inverse_indices
+from torchrec.modules.fused_embedding_modules import EmbeddingFusedOptimizer
+from torchrec.optim.fused import FusedOptimizerModule
+from torchrec.optim.keyed import CombinedOptimizer
 
 from .. import _public
 from . import _peers
 from ._batched import ManyTables
+from ._fused import Fused
 from ._lookups import Plan
 from ._rows import StoredRows
-from ._tensors import is_compiling_only, is_eager, uncompiled
+from ._tensors import is_eager, uncompiled
 
 try:
     from torchrec.sparse.tensor_dict import maybe_td_to_kjt
@@ -30,7 +31,6 @@ except ImportError:  # TorchRec 1.1, which goes with torch 2.6, takes no TensorD
         return features
 
 
-torch.fx.wrap("process_pooled_embeddings")
 torch.fx.wrap("reorder_inverse_indices")
 
 
@@ -54,14 +54,7 @@ class _Collection(ManyTables):
 
     def __init__(self, tables: dict[str, StoredRows], plan: Plan, configs: list[Any]) -> None:
         super().__init__(tables, plan)
-        self._inputs, self._feature_tables, self._modes = (
-            list(plan.keys),
-            plan.feature_tables,
-            plan.pooling,
-        )
-        self._set_configs(configs)
-
-    def _set_configs(self, configs: list[Any]) -> None:
+        self._inputs, self._feature_tables = list(plan.keys), plan.feature_tables
         setattr(self, self._CONFIGS, configs)
         self._feature_names = [config.feature_names for config in configs]
 
@@ -75,23 +68,11 @@ class _Collection(ManyTables):
         dtype: torch.dtype = getattr(torch, Plan.from_json(self._plan).dtype)
         return dtype
 
-    def _is_one_call(self) -> bool:
-        """False if a table wants a `grad`, which its own module gives."""
-        if not (self._is_trainable and torch.is_grad_enabled()):
-            return True
-        holders = self._holders().values()
-        return not any(h._rows().requires_grad and h.fused_optimizer is None for h in holders)
-
-    def _leaves_the_graph(self) -> bool:
-        """Fused tables would each break a compiled graph, so the collection does it once."""
-        is_fused = any(holder.fused_optimizer is not None for holder in self._holders().values())
-        return is_fused and is_compiling_only() and torch.is_grad_enabled()
-
     def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
         for name, holder in self._holders().items():
             start = f"{prefix}{self._TABLES}.{name}."
             is_bytes = getattr(state.get(start + "weight"), "dtype", None) == torch.uint8
-            if is_bytes and holder._row_format and holder.table.layout == "tbe":  # type: ignore[union-attr]
+            if is_bytes and holder._row_format and holder.table.layout == "tbe":
                 row_bytes = holder._rows().shape[1]
                 state[start + "packed"] = _peers.pop_torchrec_rows(state, start, row_bytes)
                 state[start + "row_format"] = holder.row_format
@@ -125,36 +106,19 @@ class EmbeddingBagCollection(_Collection, torchrec.EmbeddingBagCollection):  # t
     def _pool_at_once(self, features: Any) -> Any:
         keys, ids, lengths = features.keys(), features.values(), features.lengths()
         weights = features.weights() if self._weighted else None
-        lookup = self._lookup()
+        lookup, tensors = self._lookup()
         lengths, ids, weights = lookup.select(keys, ids, lengths, weights)
-        return KeyedTensor(
-            self._keys, self._widths, self._call(lookup, ids, None, weights, lengths)
-        )
-
-    def _pool_each(self, features: KeyedJaggedTensor, inverse_indices: Tensor) -> Tensor:
-        by_key = features.to_dict()
-        parts: list[Tensor] = []
-        for number, holder in enumerate(self.embedding_bags.values()):
-            for at, table in enumerate(self._feature_tables):  # which are in the tables' order
-                if table == number:
-                    bags, mode = by_key[self._inputs[at]], self._modes[at]
-                    weights = bags.weights() if self._weighted else None
-                    parts.append(
-                        holder._run(bags.values(), bags.offsets(), weights, mode, True).float()
-                    )
-        pooled: Tensor = process_pooled_embeddings(parts, inverse_indices)
-        return pooled
+        pooled = self._call(lookup, tensors, ids, None, weights, lengths)
+        return KeyedTensor(self._keys, self._widths, pooled)
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         if not is_scripting():
-            if _is_plain(features) and self._is_one_call():
+            if _is_plain(features):
                 return self._pool_at_once(features)
-            if self._leaves_the_graph():
+            if self._leaves_the_graph(getattr(features, "_weights", None)):
                 return uncompiled(self.forward)(features)
         features = maybe_td_to_kjt(features, None)
         inverse = reorder_inverse_indices(features.inverse_indices_or_none(), self._inputs)
-        if self._is_trainable:
-            return KeyedTensor(self._keys, self._widths, self._pool_each(features, inverse))
         keys, ids, lengths = features.keys(), features.values(), features.lengths()
         weights = features.weights() if self._weighted else None
         tensors, formats = self._operands()
@@ -163,18 +127,6 @@ class EmbeddingBagCollection(_Collection, torchrec.EmbeddingBagCollection):  # t
             tensors, formats, self._plan, keys, ids, lengths, weights, strides, inverse
         )
         return KeyedTensor(self._keys, self._widths, pooled)
-
-    def _upgrade(self, settings: dict[str, Any], keys: Sequence[str] = ()) -> None:
-        super()._upgrade(settings, self._inputs)
-        plan, configs = Plan.from_json(self._plan), []
-        for number, (name, holder) in enumerate(self._holders().items()):
-            features = [at for at, table in enumerate(plan.feature_tables) if table == number]
-            config = torchrec.EmbeddingBagConfig(holder.num_embeddings, holder.embedding_dim, name)
-            config.feature_names = [plan.keys[at] for at in features]
-            config.pooling = torchrec.PoolingType[plan.pooling[features[0]].upper()]
-            configs.append(config)
-        self._set_configs(configs)
-        self._feature_tables, self._modes = plan.feature_tables, plan.pooling
 
 
 class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: ignore[misc]
@@ -199,7 +151,11 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
         # A graph cannot know where one call's result splits, so it makes a call for each feature.
         self._feature_plans = [
             plan._replace(
-                tables=[plan.tables[table]], feature_tables=[0], pooling=["none"], keys=[key]
+                tables=[name := plan.tables[table]],
+                feature_tables=[0],
+                pooling=["none"],
+                keys=[key],
+                sparse=[0] * tables[name].sparse,
             ).to_json()
             for key, table in zip(plan.keys, plan.feature_tables, strict=True)
         ]
@@ -208,9 +164,9 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
         return JaggedTensor(rows, ids if self._need_indices else None, lengths)
 
     def _look_up_at_once(self, features: Any) -> dict[str, Any]:
-        lookup, keys = self._lookup(), features.keys()
+        (lookup, tensors), keys = self._lookup(), features.keys()
         lengths, ids, _ = lookup.select(keys, features.values(), features.lengths(), None)
-        rows = self._call(lookup, ids, None, None, lengths)
+        rows = self._call(lookup, tensors, ids, None, None, lengths)
         lengths = torch.as_tensor(lengths).view(len(self._keys), -1)
         sizes = lengths.sum(1).tolist()
         all_ids = (
@@ -222,9 +178,9 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         features = maybe_td_to_kjt(features, None)
         if not is_scripting():
-            if _is_plain(features) and self._is_one_call():
+            if _is_plain(features):
                 return self._look_up_at_once(features)
-            if self._leaves_the_graph():
+            if self._leaves_the_graph(None):
                 return uncompiled(self.forward)(features)
         by_key = features.to_dict()
         result: dict[str, JaggedTensor] = {}
@@ -233,14 +189,44 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
             for at, table in enumerate(self._feature_tables):  # which are in the tables' order
                 if table == number:
                     bags, plan = by_key[self._inputs[at]], self._feature_plans[at]
-                    if self._is_trainable and len(format) == 0:
-                        rows = holder(bags.values()).float()
-                    else:
-                        rows = torch.ops.pyembed.table_batch(
-                            [stored], format, plan, bags.values(), bags.offsets(), None
-                        )
+                    rows = torch.ops.pyembed.table_batch(
+                        [stored], format, plan, bags.values(), bags.offsets(), None
+                    )
                     result[self._keys[at]] = self._jagged(rows, bags.lengths(), bags.values())
         return result
 
 
+class FusedEmbeddingBagCollection(Fused, EmbeddingBagCollection, FusedOptimizerModule):  # type: ignore[misc]
+    """Stands for TorchRec's, on its memory and with its optimiser. `convert` makes one."""
+
+    def optimizer_type(self) -> Any:
+        return self._optimizer_type
+
+    def optimizer_kwargs(self) -> Any:
+        return self._optimizer_kwargs
+
+    def _handle(self, group: dict[str, Any]) -> Any:
+        """What TorchRec's optimiser needs of FBGEMM's module."""
+        holders = [self._holders()[name] for name in group["tables"]]
+        return SimpleNamespace(
+            get_learning_rate=lambda: group["lr"],
+            set_learning_rate=lambda lr: self._update(group, lr=lr),
+            split_embedding_weights=lambda: [holder._rows().detach() for holder in holders],
+            split_optimizer_states=lambda: [self._sums_of(holder) for holder in holders],
+        )
+
+    def fused_optimizer(self) -> Any:
+        if self._optim is None:
+            configs = {config.name: config for config in self._embedding_bag_configs}
+            parts = [([configs[n] for n in each["tables"]], each) for each in self._groups]
+            self._optim: Any = CombinedOptimizer(
+                [("", EmbeddingFusedOptimizer(own, self._handle(group))) for own, group in parts]
+            )
+        return self._optim
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_optim": None}
+
+
 _public.publish(__package__, EmbeddingBagCollection, EmbeddingCollection)
+_public.publish(__package__, FusedEmbeddingBagCollection)

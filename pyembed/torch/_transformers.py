@@ -28,30 +28,36 @@ def is_position_table(module: Module, tree: Tree) -> bool:
     return any(map(_POSITIONS.search, names)) and _is_theirs(module, tree)
 
 
+def _models_in(tree: Tree) -> list[Any]:
+    return [each for each in tree.paths if hasattr(each, "get_expanded_tied_weights_keys")]
+
+
 def ties_of(tree: Tree) -> dict[Any, dict[str, str]]:
     """For each transformers model, the names of its tied tensors and their sources."""
-    models: list[Any] = [m for m in tree.paths if hasattr(m, "get_expanded_tied_weights_keys")]
-    return {model: model.get_expanded_tied_weights_keys() for model in models}
+    return {model: model.get_expanded_tied_weights_keys() for model in _models_in(tree)}
 
 
 def _retie(model: Any, former: dict[str, str]) -> None:
-    """transformers ties tensors, and saves them once, by a map of their names. Packed rows have
-    another name, and are tied only to each other."""
+    """transformers ties tensors by a map of their names, which must leave out packed rows."""
     groups = defaultdict(list)
     for target, source in former.items():
         groups[source].append(target)
-    ties, is_changed = {}, False
+    floats, packed = dict[str, str](), dict[str, str]()
     for source, targets in groups.items():
         first: dict[Any, str] = {}
         for name in source, *targets:
-            path = name.rpartition(".")[0]
-            owner, kind = model.get_submodule(path), None
-            if isinstance(owner, StoredRows) and owner._row_format:
-                name, kind, is_changed = f"{path}.packed", owner._row_format, True
+            kind = getattr(model.get_submodule(name.rpartition(".")[0]), "_row_format", ())
             if first.setdefault(kind, name) != name:
-                ties[name] = first[kind]
-    if is_changed:
-        model._tied_weights_keys = ties
+                (packed if kind else floats)[name] = first[kind]
+    if floats != former:
+        model._tied_weights_keys = floats
+        model._packed_ties = vars(model).get("_packed_ties", {}) | packed
+
+
+def _expand_ties(models: list[Any]) -> None:
+    for model in models:
+        if any("_tied_weights_keys" in vars(part) for part in model.modules()):
+            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 def adapt(tree: Tree, ties: dict[Any, dict[str, str]]) -> None:
@@ -64,6 +70,16 @@ def adapt(tree: Tree, ties: dict[Any, dict[str, str]]) -> None:
             module._loads_packed = not module._row_format and is_position_table(module, tree)
     for model, former in ties.items():
         _retie(model, former)
-    for model in ties:
-        if any("_tied_weights_keys" in vars(part) for part in model.modules()):
-            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+        first: dict[int, str] = {}  # packed rows that modules share are saved once
+        for path, part in model.named_modules(remove_duplicate=False):
+            if "packed" in vars(part) and first.setdefault(id(part.packed), path) != path:
+                ignored = model._keys_to_ignore_on_save or ()
+                model._keys_to_ignore_on_save = {*ignored, f"{path}.packed"}
+    _expand_ties(list(ties))
+
+
+def restore_ties(tree: Tree) -> None:
+    for model in (models := _models_in(tree)):
+        if packed := vars(model).pop("_packed_ties", None):
+            model._tied_weights_keys = model._tied_weights_keys | packed
+    _expand_ties(models)

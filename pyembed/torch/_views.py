@@ -3,29 +3,25 @@
 A `row_format` is empty for a float matrix. For packed rows it holds what `describe` gives.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._inputs.arrays import Array, as_array
-from .._inputs.tensors import Anchor
 from .._table.formats import FORMATS, LAYOUTS
 from .._table.table import Table
 
-# The tensors that stand for a LiveTable. A graph hands its operator no more than the tensor.
-LIVE_TABLES: Any = WeakIdKeyDictionary()
 
-
-def describe(table: Table) -> tuple[int, ...]:
+def describe(table: Any) -> tuple[int, ...]:
     # Saved state dicts hold these numbers, so FORMATS and LAYOUTS may only grow at the end.
     format, layout = FORMATS.index(table.format), LAYOUTS.index(table.layout)
     return table.shape[1], format, layout, table.exponent_bits, table.exponent_bias
 
 
-def view_rows(stored: torch.Tensor | Array, row_format: Sequence[int]) -> Table | Array:
+def view_rows(stored: torch.Tensor | Array, row_format: Sequence[int], method: str = "auto") -> Any:
     if not row_format:
         return as_array(stored, "weight")
     dim, format, layout, bits, bias = row_format
@@ -36,6 +32,7 @@ def view_rows(stored: torch.Tensor | Array, row_format: Sequence[int]) -> Table 
         layout=LAYOUTS[layout],
         exponent_bits=bits,
         exponent_bias=bias,
+        method=method,
     )
 
 
@@ -49,48 +46,54 @@ def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return address_of(tensor) or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 
-class View:
-    """A tensor as `rows` for the kernels. It keeps that memory alive, but not the tensor."""
-
-    __slots__ = ("_anchor", "_layout", "batches", "is_given", "rows")
-
-    def __init__(
-        self, tensor: torch.Tensor, row_format: Sequence[int] = (), rows: Table | None = None
-    ) -> None:
-        """`rows` is the Table that `tensor` was made from, if there is one."""
-        rows = LIVE_TABLES.get(tensor, rows)
-        alias = tensor.data  # holds the GIL, unlike detach(), so no load can swap it meanwhile
-        self._anchor = Anchor(alias, "weight")
-        self._layout = alias.shape, alias.stride(), alias.dtype
-        self.is_given = rows is not None
-        self.batches: dict[Any, Any] = {}  # TableBatches over the rows, by their settings
-        # Over an array, since callers ask `shows`; a Table over a tensor would check once more.
-        self.rows = view_rows(as_array(alias, "weight"), row_format) if rows is None else rows
-
-    def shows(self, tensor: torch.Tensor) -> bool:
-        """False once to(), share_memory(), a load or a resize has given `tensor` other memory."""
-        layout = tensor.shape, tensor.stride(), tensor.dtype
-        return self._anchor.holds(tensor) and layout == self._layout
-
-
 _ADDRESS, _SIZE, _STRIDES = torch.Tensor.data_ptr, attrgetter("nbytes"), torch.Tensor.stride
 
 
-class Views:
-    """Many views, checked together: a Python call for each would cost more than a small lookup."""
+class Anchor:
+    """Notices when to(), share_memory(), a load or a resize gives some tensors other memory."""
 
-    __slots__ = ("_are_packed", "_places", "_views", "rows")
+    __slots__ = ("_are_bytes", "_places", "tensors")
 
-    def __init__(self, views: list[View]) -> None:
-        self._views, self.rows = views, [view.rows for view in views]
-        self._are_packed = all(isinstance(rows, Table) for rows in self.rows)
-        self._places = self._places_of([view._anchor.tensor for view in views])
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        # `data` holds the GIL, unlike detach(), so no load can swap the memory meanwhile.
+        self.tensors = [tensor.data for tensor in tensors]
+        self._are_bytes = all(tensor.element_size() == 1 for tensor in self.tensors)
+        self._places = self._places_of(self.tensors)
 
-    def _places_of(self, tensors: Iterable[Any]) -> list[Any]:
-        if self._are_packed:  # these move, but never change their shape
+    def _places_of(self, tensors: Sequence[Any]) -> list[Any]:
+        if self._are_bytes:  # packed rows move, but never change their shape
             return list(map(_ADDRESS, tensors))
-        tensors = list(tensors)
         return [*map(_ADDRESS, tensors), *map(_SIZE, tensors), *map(_STRIDES, tensors)]
 
-    def show(self, tensors: Iterable[Any]) -> bool:
+    def holds(self, tensors: Sequence[Any]) -> bool:
         return self._places_of(tensors) == self._places
+
+
+class _Notes(dict[Any, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()  # they are of this tensor's memory, which no copy has
+
+
+def notes_on(tensor: torch.Tensor) -> dict[Any, Any]:
+    """What was built over a tensor, since a graph hands its operator no more than that. A weak
+    dictionary would stop torch from swapping the tensor in a load."""
+    notes = vars(tensor).get("_pyembed")
+    if type(notes) is not _Notes:
+        notes = vars(tensor)["_pyembed"] = _Notes()
+    return notes
+
+
+def rows_of(tensor: torch.Tensor, row_format: Sequence[int]) -> Any:
+    """The matrix or the Table that `tensor` holds, or the changing table that it stands for."""
+    if not row_format:
+        return as_array(tensor, "weight")
+    notes, key = notes_on(tensor), tuple(row_format)
+    if "store" in notes:
+        return notes["store"]
+    anchor, table = notes.get(key, (None, None))
+    if anchor is None or not anchor.holds((tensor,)):
+        anchor = Anchor([tensor])
+        # Over an array, since a Table over a tensor would check its place once more.
+        table = view_rows(as_array(anchor.tensors[0], "packed"), row_format)
+        notes[key] = anchor, table
+    return table

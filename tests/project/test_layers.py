@@ -82,5 +82,4 @@ def python_imports():
 def test_there_is_no_circle_of_imports():
     graph = python_imports()
     assert "pyembed._files.table_file" in graph["pyembed._stored"]  # which is inside a function
-    graph = {name: used for name, used in graph.items() if not name.startswith("pyembed.torch")}
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(graph)

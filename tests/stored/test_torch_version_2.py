@@ -28,10 +28,13 @@ from torch_models import (
 )
 
 import pyembed as pe
-from pyembed.torch import EmbeddingBag, convert
+from pyembed.torch import EmbeddingBag, Optimizer, convert, tables
 
 FIXTURE = ROOT / "tests/data/version-2-modules.pt.gz"
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(grow|deprecated)")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*(grow|deprecated|no longer steps)"),
+]
 
 
 def on_sequences(module):
@@ -108,10 +111,20 @@ def test_a_run_goes_on_from_its_optimisers_state(stored, kind, source):
     if source == "module":
         module = opened(stored[kind]["module"])
     else:
-        module = convert(build(), optimizer=method, learning_rate=0.25)
+        module = convert(build())
         module.load_state_dict(opened(stored[kind]["state"]))
+    weights = dict.fromkeys(module.get_submodule(name).weight for name in tables(module))
+    optimizer = Optimizer(list(weights), method, lr=0.25)
     loss_of(run(module)).backward()
+    optimizer.step()
     torch.testing.assert_close(run(module), stored[kind]["next output"])
+
+
+def test_a_module_that_stepped_in_backward_says_how_to_go_on(stored):
+    with pytest.warns(UserWarning, match=r"Optimizer\(its parameters, 'adam', lr=0.25\)"):
+        module = opened(stored["adam"]["module"])
+    state = Optimizer(opened(saved(module)).bag.parameters(), "adam").state_dict()["state"][0]
+    assert (state["step"], sorted(state)) == (2, ["exp_avg", "exp_avg_sq", "step"])
 
 
 @pytest.mark.parametrize("kind", TRACED)

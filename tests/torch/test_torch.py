@@ -103,24 +103,30 @@ def test_what_cannot_be_honoured_is_refused_and_nothing_changes(module, message)
     assert (type(model[0]), model[1]) == (Embedding, module)
 
 
-def test_gradients_are_refused():
+def test_an_array_cannot_learn_but_sample_weights_can():
     module, weights = EmbeddingBag(W, mode="sum"), torch.ones(1, 2, requires_grad=True)
     with pytest.raises(ValueError, match="requires_grad"):
         module.requires_grad_()
-    with pytest.raises(ValueError, match="per_sample_weights has requires_grad"):
-        module(torch.tensor([[0, 1]]), per_sample_weights=weights)
-    with torch.no_grad():
-        assert module(torch.tensor([[0, 1]]), per_sample_weights=weights)[0, 0] == 11
+    module(torch.tensor([[0, 1]]), per_sample_weights=weights).mean().backward()
+    assert weights.grad.tolist() == [[1, 10]]
 
 
-def test_a_float_module_keeps_its_parameter_and_gives_no_gradient():
+@pytest.mark.parametrize("count", [1, 1000])
+def test_ids_of_any_type_and_out_of_range(count):
+    module, ids = convert(nn.Embedding(10, 4)), IDS.repeat(count)
+    assert torch.equal(module(ids.to(torch.uint8)), module.weight[ids])
+    for bad in -1, 10:
+        with pytest.raises(IndexError, match=f"= {bad} "):
+            module(torch.tensor([bad] * count))
+
+
+def test_a_float_module_keeps_its_parameter():
     model = Model()
     before = dict(model.named_parameters())
     convert(model).requires_grad_()
     assert all(before[name] is each for name, each in model.named_parameters())
     assert (len(before), list(model.buffers())) == (len(list(model.parameters())), [])
     assert isinstance(model.bag, nn.EmbeddingBag) and isinstance(model.more[0], nn.Embedding)
-    assert model.bag(IDS, OFFSETS).numpy().shape == (3, 16)
 
 
 CHANGES = {
@@ -177,16 +183,9 @@ class Nearest(nn.Embedding):
         return (self.weight @ query).argmax()
 
 
-class ReadsWeight(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.words = nn.Embedding(10, 16)
-
-    def logits(self, rows):
-        return rows @ self.words.weight.T
-
-    def forward(self, ids):
-        return self.logits(self.words(ids))
+def test_reading_the_weight_of_a_quantised_table_says_what_to_do():
+    with pytest.raises(AttributeError, match=r"no float weight.*the format None"):
+        _ = convert(nn.Embedding(10, 16), "int8").weight
 
 
 def parametrized():
@@ -207,10 +206,9 @@ def with_state_hook():
         (shared_model, {"0": "int8", "1": "int4"}, r"model\.1 is tied to a table.*grow"),
         (lambda: nn.Embedding(10, 1), "int8", "grow: a row takes 9 bytes as int8, against 4"),
         (lambda: nn.Embedding(10, 16).half(), "fp32", "grow: a row takes 64 bytes"),
-        (ReadsWeight, "int8", r"model\.words has no weight .* ReadsWeight reads"),
         (lambda: Nearest(4, 16), None, "loses what Nearest adds to its class: nearest"),
         (with_state_hook, None, "loses its state-dict"),
-        (parametrized, None, "loses its parametrizations"),
+        (parametrized, "fp16", "loses its parametrizations"),
     ],
 )
 def test_a_loss_is_announced_before_anything_changes(build, format, message):
@@ -272,6 +270,9 @@ def test_skip_leaves_modules_and_what_is_in_them():
         ({"skip": ["item", "nothing"]}, ValueError, "'nothing' in skip matches nothing"),
         ({"format": {"item": "int3"}}, ValueError, r"format\['item'\] must be one of"),
         ({"format": {0: "int8"}}, TypeError, "must be strings"),
+        ({"format": "int8", "skip": "*"}, ValueError, "'int8' reaches no table"),
+        ({"format": {"item": "int8"}, "skip": "item"}, ValueError, "reaches no table"),
+        ({"optimizer": "sgd"}, TypeError, "unexpected keyword argument 'optimizer'"),
         ({"skip": 3}, TypeError, "skip must be a list"),
     ],
 )
@@ -280,6 +281,13 @@ def test_bad_patterns_change_nothing(arguments, error, message):
     with pytest.raises(error, match=message):
         convert(model, **arguments)
     assert not tables(model)
+
+
+def test_a_format_needs_a_table():
+    model = nn.Linear(2, 2)
+    assert convert(model) is model
+    with pytest.raises(ValueError, match="reaches no table"):
+        convert(model, "int8")
 
 
 def test_converting_again_quantises_the_float_tables():

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torchrec
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from helpers import ROOT, make_bags, make_table, run_python
 from peers import assert_close, make_tbe
 from tensordict import TensorDict
@@ -83,6 +84,7 @@ def test_torchs_quantised_modules_load_the_originals_state():
 def test_fbgemms_module(rng, pooling, remapping):
     tables = [make_table(rng, fmt, 20, "tbe") for fmt in ["int4", "int8", "fp16"]]
     options = {"row_alignment": 16, "use_array_for_index_remapping": remapping != "hash"}
+    options["bounds_check_mode"] = BoundsCheckMode.IGNORE
     options["index_remapping"] = remapping and [
         torch.randint(-1, 50, (50,), dtype=torch.int32) for _ in tables
     ]

@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+import torchrec
 from helpers import W
 from torch import nn
 from torch_models import (
@@ -15,6 +16,8 @@ from torch_models import (
     Model,
     assert_same,
     bag_collection,
+    fbgemm_module,
+    loss_of,
     make_features,
     opened,
     saved,
@@ -184,4 +187,47 @@ def test_a_module_follows_a_live_table(trace):
     live.update(1, np.full(8, 6.0))
     assert (copied(ids)[:, 0].tolist(), copied.num_embeddings) == ([5, 7], 100_004)
     module.load_state_dict(state)
-    assert (traced(ids)[0, 0], live.dequantize()[1, 0]) == (5, 6)
+    assert (traced(ids)[0, 0], live.dequantize()[1, 0]) == (5, 5)
+    live.update(1, np.full(8, 4.0))
+    assert traced(ids)[0, 0] == 4
+
+
+def test_a_live_table_grows_in_a_load_but_cannot_shrink():
+    small, large = (Embedding(pe.LiveTable(rows)) for rows in (-W[:2], W))
+    with pytest.raises(RuntimeError, match="cannot shrink"):
+        large.load_state_dict(small.state_dict())
+    small.load_state_dict(large.state_dict())
+    assert np.array_equal(small.table.dequantize(), W)
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: convert(Model(), "int8"), lambda: convert(fbgemm_module("sum", "array"))]
+)
+def test_torch_does_not_take_packed_rows_for_numbers(build):
+    model = build()
+    before, expected = copy.deepcopy(model.state_dict()), model(IDS, OFFSETS)
+    assert all(each.is_floating_point() and each.numel() == 1 for each in model.buffers())
+    averaged = torch.optim.swa_utils.AveragedModel(model, use_buffers=True)
+    for _ in range(3):
+        averaged.update_parameters(model)
+    torch.testing.assert_close(averaged.module.state_dict(), before)
+    assert_same(
+        model.type(torch.float16)(IDS, OFFSETS).float(), expected.float(), atol=0.02, rtol=0
+    )
+
+
+@pytest.mark.parametrize("trace", [lambda module: module, torchrec.fx.symbolic_trace])
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_a_load_may_swap_tensors(trace, format):
+    for build, inputs in (Model, (IDS, OFFSETS)), (bag_collection, (make_features(),)):
+        model, source = convert(build(), format), convert(build(), format)
+        loss = loss_of(trace(model)(*inputs))
+        if loss.requires_grad:
+            loss.backward()
+        del loss
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        try:
+            model.load_state_dict(source.state_dict())
+        finally:
+            torch.__future__.set_swap_module_params_on_conversion(False)
+        assert_same(model(*inputs), source(*inputs))

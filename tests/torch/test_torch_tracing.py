@@ -184,12 +184,14 @@ def test_a_graph_follows_a_load(kind, trace):
 
 
 @pytest.mark.parametrize("tracer", ["compile", "export", "fx"])
-def test_graphs_treat_gradients_as_eager_calls_do(tracer):
-    module = convert(nn.EmbeddingBag(10, 4, mode="sum", include_last_offset=True))
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_a_frozen_graph_gives_sample_weights_their_gradient(tracer, format):
+    bag = nn.EmbeddingBag(10, 16, mode="sum", include_last_offset=True)
+    module, weights = convert(bag, format, trainable=False), torch.rand(6, requires_grad=True)
     traced = TRACERS[tracer](module, (IDS, OFFSETS, torch.rand(6)))
     assert not traced(IDS, OFFSETS, torch.rand(6)).requires_grad
-    with pytest.raises(Exception, match="per_sample_weights has requires_grad"):
-        traced(IDS, OFFSETS, torch.rand(6, requires_grad=True))
+    traced(IDS, OFFSETS, weights).sum().backward()
+    assert_same(weights.grad, bag.weight[IDS].sum(1), atol=0.1, rtol=0)
 
 
 def test_vmap():

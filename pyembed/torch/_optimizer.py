@@ -1,0 +1,226 @@
+"""A torch optimiser over the update kernel."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _stored
+from .._batched.batch import TableBatch
+from .._inputs.arrays import Array, as_array
+from .._training import optimizer
+from .._training.settings import STATE_NAMES, Settings, as_amount
+from ._stores import unpooled
+from ._tensors import to_tensor
+from ._views import Anchor
+
+State = dict[str, Any]
+_DTYPES = torch.float32, torch.float16, torch.bfloat16
+_OPTIONS = ["lr" if name == "learning_rate" else name for name in Settings._fields]
+
+
+def settings_of(group: Mapping[str, Any]) -> Settings:
+    as_amount(group["lr"], "lr")
+    return Settings(*(group[name] for name in _OPTIONS)).checked()
+
+
+def _as_matrix(tensor: Tensor) -> Array:
+    """A row is what the first dimension counts."""
+    return as_array(tensor, "a parameter").reshape(len(tensor) if tensor.dim() else 1, -1)
+
+
+class Kernel:
+    """`pyembed.Optimizer` over some Parameters, or one changing table, and their states.
+
+    The states of Parameters are used in place, and filled in where they are empty.
+    """
+
+    def __init__(self, tables: Sequence[Any], states: Sequence[State], method: str) -> None:
+        self.method, self._names = method, STATE_NAMES[method]
+        self._options: list[Any] = []
+        self.store = getattr(tables[0], "store", None)
+        rows = list(map(_as_matrix, tables)) if self.store is None else [self.store]
+        self.optimizer = optimizer.Optimizer(TableBatch(rows), method)
+        self.lookups = dict(zip(tables, map(unpooled, rows), strict=False))
+        for number, state in enumerate(states[: len(rows)] if self._names else ()):
+            if self._names[0] in state:
+                given = {name: as_array(state[name], name) for name in self._names}
+                self.optimizer._adopt_state(number, given)
+        if self.store is None:
+            for state, arrays in zip(states, self.optimizer.state.values(), strict=True):
+                for name, array in arrays.items():
+                    if name not in state or state[name].shape != array.shape:
+                        state[name] = to_tensor(array)
+            self._anchor = Anchor(self._tensors(tables, states))
+        else:  # it holds the state from here on, since that moves with the rows
+            self.lookups = dict.fromkeys(tables, self.lookups[tables[0]])
+            for state in states:
+                for name in state.keys() - {"step"}:
+                    del state[name]
+
+    def _tensors(self, tables: Sequence[Any], states: Sequence[State]) -> list[Any]:
+        return [*tables, *(state[name] for name in self._names for state in states)]
+
+    def is_over(self, tables: Sequence[Any], states: Sequence[State], method: str) -> bool:
+        if method != self.method or list(map(id, tables)) != list(map(id, self.lookups)):
+            return False
+        try:
+            return self.store is not None or self._anchor.holds(self._tensors(tables, states))
+        except KeyError:  # a state was cleared
+            return False
+
+    def state_of_store(self) -> State:
+        return {name: torch.tensor(array) for name, array in self.optimizer.state[0].items()}
+
+    def step(self, group: Mapping[str, Any], count: int, calls: Iterable[Any]) -> None:
+        """Takes the step after `count` others, with the options of a parameter group."""
+        options = [group[name] for name in _OPTIONS]
+        if isinstance(group["lr"], Tensor) or options != self._options:
+            self.optimizer._settings, self._options = settings_of(group), options
+        self.optimizer.steps = count
+        self.optimizer._step_together(calls)
+
+
+def _touched(gradient: Tensor, group: Mapping[str, Any]) -> tuple[Array, Array]:
+    """The values and the numbers of the rows that have a gradient."""
+    if gradient.is_sparse and gradient.sparse_dim() == 1:
+        if group["max_gradient"] is not None:  # it limits a row's sum, as in a dense gradient
+            gradient = gradient.coalesce()
+        values = gradient._values()
+        matrix = as_array(values, "a gradient").reshape(len(values), gradient.shape[1:].numel())
+        return matrix, gradient._indices().numpy()[0]
+    matrix = _as_matrix(gradient.to_dense())
+    rows = np.flatnonzero(matrix.any(1))
+    return matrix.take(rows, 0), rows
+
+
+class Optimizer(torch.optim.Optimizer):
+    """`pyembed.Optimizer` as a torch optimiser: `step` applies the gradients that backward left.
+
+    Only rows that have a gradient change, with their state. In a dense gradient, a row of zeros
+    has none. A gradient that is not finite raises, and changes nothing.
+
+    Args:
+        params: Parameters or parameter groups, in float32, float16 or bfloat16, of any module.
+        method: "sgd", "adagrad", "rowwise_adagrad" or "adam", which is torch's `SparseAdam`.
+        lr: The learning rate.
+        max_gradient: Each value of a gradient is first clamped to plus or minus this.
+
+    The other arguments are those of `pyembed.Optimizer`. A group may have its own of each.
+    """
+
+    _takes_stores = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        method: str,
+        lr: float = 0.01,
+        *,
+        eps: float = 1e-8,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        weight_decay_mode: str = "decoupled",
+        max_gradient: float | None = None,
+        stochastic_rounding: bool = True,
+        seed: int = 0,
+    ) -> None:
+        given = locals()
+        self._kernels: dict[Any, Kernel] = {}
+        super().__init__(params, {name: given[name] for name in _OPTIONS})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        settings_of(self.defaults | param_group)
+        super().add_param_group(param_group)
+        for each in param_group["params"]:
+            if each.dtype not in _DTYPES or not each.is_cpu:
+                self.param_groups.pop()
+                raise ValueError(
+                    "params must be float32, float16 or bfloat16 on the CPU, not "
+                    f"{each.dtype} on {each.device}"
+                )
+
+    def _state_of(self, parameter: Tensor) -> State:
+        if resumed := vars(parameter).pop(_stored.RESUMED, None):
+            self.state[parameter] = resumed
+        state: State = self.state[parameter]
+        state.setdefault("step", 0)
+        return state
+
+    def _kernel(self, number: int, store: Any) -> Kernel:
+        """Over those of a group's Parameters that have learnt, and are over `store` or none."""
+        group, kernel = self.param_groups[number], self._kernels.get((number, id(store)))
+        tables = [
+            each
+            for each in dict.fromkeys(group["params"])
+            if vars(each).get("store") is store and (store is not None or self.state.get(each))
+        ]
+        given = tables, [self.state[each] for each in tables], group["method"]
+        if kernel is None or not kernel.is_over(*given):
+            if any(each.dim() > 2 and not each.is_contiguous() for each in tables):
+                raise ValueError("a parameter of more than 2 dimensions must be contiguous")
+            kernel = self._kernels[number, id(store)] = Kernel(*given)
+        return kernel
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        together = defaultdict(list)  # as in torch, each Parameter counts its own steps
+        for number, group in enumerate(self.param_groups):
+            for each in group["params"]:
+                if (gradient := each.grad) is not None and each.numel():
+                    key = number, id(vars(each).get("store")), self._state_of(each)["step"]
+                    together[key].append((each, *_touched(gradient, group)))
+        steps = []
+        for (number, _, count), parts in together.items():
+            kernel = self._kernel(number, vars(parts[0][0]).get("store"))
+            if len(together) > 1 and not all(np.isfinite(part[1]).all() for part in parts):
+                raise ValueError("a gradient is not finite; nothing was changed")
+            steps.append((kernel, self.param_groups[number], count, parts))
+        for kernel, group, count, parts in steps:
+            calls = [
+                (kernel.lookups[each], values, rows, np.array([0, len(rows)]))
+                for each, values, rows in parts
+            ]
+            kernel.step(group, count, calls)
+            for each, _, _ in parts:
+                self.state[each]["step"] = count + 1
+        return loss
+
+    def _whole_state(self) -> Any:
+        """With what `self.state` lacks: that of changing tables, and what is still to resume."""
+        for each in (each for group in self.param_groups for each in group["params"]):
+            if _stored.RESUMED in vars(each):
+                self._state_of(each)
+        whole = self.state.copy()
+        for kernel in self._kernels.values():
+            for each in () if kernel.store is None else kernel.lookups:
+                whole[each] = self._state_of(each) | kernel.state_of_store()
+        return whole
+
+    def state_dict(self) -> dict[str, Any]:
+        self.state, own = self._whole_state(), self.state
+        try:
+            return super().state_dict()
+        finally:
+            self.state = own
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups = state_dict["param_groups"]
+        if any("method" not in group for group in groups):
+            raise ValueError("state_dict is that of another kind of optimiser")
+        # torch would round the state to the type of its Parameter, and keep the caller's tensors.
+        super().load_state_dict(state_dict | {"state": {}})
+        for saved, group in zip(groups, self.param_groups, strict=True):
+            for key, each in zip(saved["params"], group["params"], strict=True):
+                vars(each).pop(_stored.RESUMED, None)
+                for name, value in state_dict["state"].get(key, {}).items():
+                    self.state[each][name] = int(value) if name == "step" else value.clone()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"state": self._whole_state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_kernels": {}})
