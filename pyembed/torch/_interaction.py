@@ -134,10 +134,8 @@ class InteractionArch(torch.nn.Module):
             result = _forward_by_kernels(dense_features, sparse_features, self.F)
             if result is not None:
                 return result
-        features, pairs = (
-            torch.cat([dense_features[:, None], sparse_features], 1),
-            self.triu_indices,
-        )
+        features = torch.cat([dense_features[:, None], sparse_features], 1)
+        pairs = self.triu_indices
         return torch.cat([dense_features, features.bmm(features.mT)[:, pairs[0], pairs[1]]], 1)
 
     def extra_repr(self) -> str:
