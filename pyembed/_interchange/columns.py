@@ -29,6 +29,7 @@ class _Cells:
         self._path, self._name, self._start = path, name, start
         values = getattr(values, "storage", values)
         self._values = values.dictionary_decode() if hasattr(values, "dictionary") else values
+        self.holds_lists = pa.types.is_nested(values.type)
         self._refuse_nulls(self._values)
 
     def _error(self, at: int, cause: str) -> ValueError:
@@ -197,7 +198,7 @@ class _Reader:
             self.source.keys[key] = Keys(path, key, request, is_guess, is_spelt)
 
     def _values(self, cells: list[_Cells], is_wide: bool, dim: int | None) -> Array:
-        if not is_wide:
+        if not is_wide or (len(cells) == 1 and cells[0].holds_lists):
             return cells[0].vectors(dim)
         check_width(len(cells), self._path)
         return np.ascontiguousarray(np.array([each.numbers() for each in cells]).T)
@@ -214,7 +215,7 @@ class _Reader:
                 if not (count := len(columns[names[0]])):
                     continue
                 cells = {n: _Cells(frame.path, n, values, start) for n, values in columns.items()}
-                values = self._values([cells[name] for name in names], is_wide, dim)
+                values = self._values([cells[n] for n in names if n in cells], is_wide, dim)
                 is_new: Array | slice = slice(None)
                 if key is not None:
                     found = cells[key].keys(key in frame.spelt, self._request.key_type)

@@ -7,15 +7,16 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from .base import VOCABULARY_NAME, Request, first_line
 from .csv_layout import INDEX, Cell, Layout, kind_of_cell, layout_of, rows_of
+from .csv_rows import end_of_rows, read_plain_rows
 from .frames import Frame, Wanted, add_column, columns_of
 from .text import Chunk, chunks_of, end_of_lines, labels_beside, parse_ahead, refuse_cut_number
-from .word_vectors import end_of_rows
 
 _TYPES = {
     Cell.EMPTY: pa.null(),
@@ -52,8 +53,8 @@ class _File:
             where = f"{self._path}, line {row.line}"
             if len(row.cells) != len(layout.columns):
                 return ValueError(
-                    f"{where}: it has {len(row.cells)} fields, not {len(layout.columns)}; "
-                    "look for a missing value, or a stray separator or quote"
+                    f"{where}: it has {len(row.cells)} fields, not {len(layout.columns)}, from "
+                    f"{row.cells[0]!r:.40} on; look for a missing value, or a stray separator or quote"
                 )
             cells = dict(zip(layout.columns, row.cells, strict=True))
             for name in numbers:
@@ -65,9 +66,26 @@ class _File:
                     )
         return ValueError(f"{self._path} cannot be read as CSV: {first_line(error)}")
 
-    def _parse(self, wanted: Wanted, chunk: Chunk) -> dict[str, Any]:
+    def _parse_plain(self, wanted: Wanted, data: bytes) -> dict[str, Any] | None:
+        """pyarrow converts a column at a time, which is slow for hundreds of them."""
+        layout, place_of = self._layout, {name: at for at, name in enumerate(wanted.floats)}
+        places = [place_of.get(name, -1) for name in layout.columns]
+        if not (found := read_plain_rows(data, ord(layout.separator), places)):
+            return None
+        (values, spans), rest = found, [name for name in layout.columns if name not in place_of]
+        vectors = pa.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])
+        columns = {wanted.floats[0]: vectors}
+        for name in wanted.others:
+            # Every other string is what lies between one field and the next.
+            ends = np.r_[spans[:, rest.index(name)].ravel(), len(data)]
+            texts = pa.LargeStringArray.from_buffers(
+                len(ends) - 1, *map(pa.py_buffer, (ends, data))
+            )
+            columns[name] = texts.take(np.arange(0, len(texts), 2))
+        return columns
+
+    def _parse_any(self, wanted: Wanted, chunk: Chunk, numbers: list[str]) -> dict[str, Any]:
         layout = self._layout
-        numbers = [name for name in wanted.floats if layout.columns[name] is not Cell.VECTOR]
         types = dict.fromkeys([*wanted.floats, *wanted.others], pa.string())
         blanks = f' \t"{layout.separator}'
         try:
@@ -93,13 +111,20 @@ class _File:
             )
         except pa.ArrowInvalid as error:
             raise self._why_wrong(chunk, numbers, error) from None
-        columns = columns_of(table)
-        for name in types.keys() - numbers if layout.is_spaced else ():
+        return _without_empty_rows(columns_of(table), wanted.floats[0])
+
+    def _parse(self, wanted: Wanted, chunk: Chunk) -> dict[str, Any]:
+        layout = self._layout
+        numbers = [name for name in wanted.floats if layout.columns[name] is not Cell.VECTOR]
+        may_be_plain = numbers and layout.decimal_point == "."
+        columns = self._parse_plain(wanted, chunk.data) if may_be_plain else None
+        columns = columns or self._parse_any(wanted, chunk, numbers)
+        for name in columns.keys() - numbers if layout.is_spaced else ():
             is_first = name == next(iter(layout.columns))
             columns[name] = columns[name] if is_first else pc.ascii_ltrim(columns[name], " ")
         for name in wanted.others:
             self._refuse_swallowed_rows(columns[name])
-        return _without_empty_rows(columns, wanted.floats[0])
+        return columns
 
     def _refuse_swallowed_rows(self, texts: Any) -> None:
         """After a quote that is a word, as in GloVe, all up to the next one is a single field."""

@@ -13,11 +13,12 @@ from .base import TABLE_NAME, VOCABULARY_NAME, Request, check_width
 from .keys import is_named_like_key
 from .text import MAX_LINE_BYTES, NUMBER, WHOLE, counts_up
 
-_SAMPLED_ROWS = 100
+_SAMPLED_CELLS, _LEAST_ROWS, _MOST_ROWS = 2000, 24, 100
 _NUMBER = re.compile(NUMBER)
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?")
 _IN_BRACKETS = re.compile(rf"[\[{{]\s*{NUMBER}.*[\]}}]|\(\s*{NUMBER},.*\)", re.DOTALL)
 _BARE_VECTOR = re.compile(rf"(?=.*\.){NUMBER}[\s,]+{NUMBER}([\s,][-+.,0-9eE\s]*)?", re.DOTALL)
+_MISSPELT = re.compile(r"\W{0,2}\d[\d\s,.']{0,30}[.,]\d+\W?")  # as (1.5) and 1,234.5 are
 INDEX = "index"  # the name for a first column that has none, as pandas and R write their row labels
 
 
@@ -58,6 +59,15 @@ def rows_of(lines: Iterable[bytes], separator: str, first_line: int = 1) -> Iter
         line = first_line + reader.line_num
 
 
+def _sample(lines: Sequence[bytes], separator: str) -> list[Row]:
+    rows: list[Row] = []
+    for row in rows_of(lines, separator):
+        rows.append(row)
+        if len(rows) >= min(max(_SAMPLED_CELLS // len(row.cells), _LEAST_ROWS), _MOST_ROWS):
+            break
+    return rows
+
+
 def kind_of_cell(cell: str, separator: str) -> Cell:
     if not cell:
         return Cell.EMPTY
@@ -70,7 +80,9 @@ def kind_of_cell(cell: str, separator: str) -> Cell:
 def _separator_of(lines: Sequence[bytes]) -> str:
     """A comma comes last, since it also lies within numbers and vectors."""
     for separator in "\t;|":
-        rows = list(itertools.islice(rows_of(lines, separator), _SAMPLED_ROWS))
+        if not any(separator.encode() in line for line in lines[:_MOST_ROWS]):
+            continue
+        rows = _sample(lines, separator)
         has_values = [
             len(cells) > 1 and any(kind_of_cell(cell, separator) in _VALUES for cell in cells)
             for _, cells, _ in rows[len(rows) // 2 :]  # far from any title
@@ -82,7 +94,11 @@ def _separator_of(lines: Sequence[bytes]) -> str:
 
 def _kind_of_column(cells: Iterable[str], separator: str, is_first: bool) -> Cell:
     """A wrong cell must get an error later, and not turn a column of values into text."""
-    found = Counter(kind_of_cell(cell, separator) for cell in cells)
+    found = Counter(
+        Cell.FRACTION if kind is Cell.TEXT and _MISSPELT.fullmatch(cell) else kind
+        for cell in cells
+        for kind in [kind_of_cell(cell, separator)]
+    )
     numbers, text = found[Cell.WHOLE] + found[Cell.FRACTION], found[Cell.TEXT]
     if found[Cell.VECTOR] and found[Cell.VECTOR] >= max(text, numbers):
         return Cell.VECTOR
@@ -98,6 +114,8 @@ class _Sample:
         self._path, self._rows, self._separator, self._request = path, rows, separator, request
         self._kinds = {row.line: [kind_of_cell(c, separator) for c in row.cells] for row in rows}
         numeric = [row for row in rows if _VALUES & set(self._kinds[row.line])]
+        if len(rows) == 1 and not numeric and len(rows[0].cells) > 1:
+            raise ValueError(f"{path} has a header, but no rows")
         if not numeric:
             raise ValueError(
                 f"{path} has no row with numbers in columns of their own; if its lines are words "
@@ -241,7 +259,7 @@ def layout_of(
 ) -> Layout | None:
     """From the file's first lines. None if it is empty, or a part that has only a header."""
     separator = _separator_of(lines)
-    rows = list(itertools.islice(rows_of(lines, separator), _SAMPLED_ROWS + 1))
+    rows = _sample(lines, separator)
     if not is_all and len(rows) > 2:
         rows.pop()  # it may stop inside quotes
     if is_part and len(rows) == 1 and not re.search(r"[0-9]\.|\.[0-9]", " ".join(rows[0].cells)):

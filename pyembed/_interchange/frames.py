@@ -22,7 +22,8 @@ class Frame:
     # As far as the start of the file shows. A column of text that spells vectors may pass for
     # lists of floats, and one that spells numbers for numbers.
     types: dict[str, Any]
-    # Each batch comes with the bytes of the file that it took.
+    # Each batch comes with the bytes of the file that it took. Columns of single values may come
+    # already joined, as lists under the name of the first.
     batches: Callable[[Wanted], Iterator[tuple[dict[str, Any], int]]]
     spelt: Collection[str] = ()  # columns that come as text, unless they are wanted as floats
     indexes: Collection[str] = ()  # columns that the file marks as its keys

@@ -94,6 +94,10 @@ def _parse(path: Path, types: dict[str, Any], chunk: Chunk) -> dict[str, Any]:
                 parsed(lines[number - chunk.first_line])
             except pa.ArrowInvalid as its_own:
                 where, cause = f", line {number}", its_own
+                for odd in re.findall(
+                    rb"[\[,:]\s*(-?Infinity|NaN)", lines[number - chunk.first_line]
+                )[:1]:
+                    cause = ValueError(f"it holds {odd.decode()}, which is no number in JSON")
                 break
         raise ValueError(f"{path}{where}: {first_line(cause).removesuffix(' in row 0')}") from None
 

@@ -13,7 +13,8 @@ from .base import Request, reading
 from .frames import Frame, Wanted, add_column, columns_of
 
 _BUFFER_BYTES = 1 << 20
-_MOST_ROWS = 1 << 16  # in a batch
+# In a batch. Decoding takes several times its size, and Arrow is slow to give that back.
+_MOST_ROWS, _MOST_VALUES = 1 << 16, 1 << 19
 
 
 def _open(path: Path) -> Any:
@@ -34,7 +35,7 @@ def _batches(path: Path, wanted: Wanted) -> Iterator[tuple[dict[str, Any], int]]
     names = [*wanted.floats, *wanted.others]
     with reading(path, "Parquet"), _open(path) as file:
         first = next(file.iter_batches(1, columns=wanted.floats))
-        rows = wanted.values_per_batch // max(1, sum(map(_width, first.columns)))
+        rows = min(wanted.values_per_batch, _MOST_VALUES) // max(1, sum(map(_width, first.columns)))
         size, total = path.stat().st_size, file.metadata.num_rows
         for batch in file.iter_batches(min(max(rows, 1), _MOST_ROWS), columns=names):
             yield columns_of(batch), size * len(batch) // total

@@ -6,30 +6,36 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, TypeAlias
 
+import numpy as np
+
 from .._files.format import Entry
 from .._files.replacing import saving_to
 from .._files.saving import BYTES_PER_STEP, Streamed
 from .._inputs.arrays import UINT8, Array
 from .._kernels.buffers import allocate
+from .._store.mapping import advise_huge_pages
 from .._store.vocabulary import Vocabulary
 from .._table.table import Table
 from .mapped import map_bytes, release_pages
 
+_HELD_BYTES = 1 << 24
 # Takes a table's bytes in pieces. What it returns gives them whole, once all tables are stored.
 Store: TypeAlias = Callable[[Iterable[Array]], Callable[[], Array]]
 
 
 def in_memory(pieces: Iterable[Array]) -> Callable[[], Array]:
-    """Each piece has pages of its own, which go back to the system as the whole is filled."""
-    held = []
-    for piece in pieces:
-        if piece.size:
-            held.append(mmap.mmap(-1, piece.nbytes, mmap.MAP_PRIVATE))
-            held[-1].write(piece.data)
-    whole, at = allocate((sum(map(len, held)),), UINT8), 0
+    """The pieces wait in mappings, which go back to the system one by one as the whole is filled."""
+    held: list[mmap.mmap] = []
+    size = 0
+    for piece in filter(len, pieces):
+        if not held or held[-1].tell() + len(piece) > len(held[-1]):
+            held.append(mmap.mmap(-1, max(len(piece), min(size, _HELD_BYTES)), mmap.MAP_PRIVATE))
+            advise_huge_pages(np.frombuffer(held[-1], UINT8), True)
+        size += held[-1].write(piece.data)
+    whole, at = allocate((size,), UINT8), 0
     for each in held:
-        with each:
-            whole.data[at : (at := at + len(each))] = each
+        whole[at : (at := at + each.tell())] = np.frombuffer(each, UINT8, each.tell())
+        each.close()
     return lambda: whole
 
 

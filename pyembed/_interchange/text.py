@@ -114,7 +114,8 @@ def chunks_of(
     data, line, position, is_last = b"", 1, 0, False
     with open_contents(path) as (file, contents):
         while not is_last:
-            is_last = not (read := contents.read(_BYTES_PER_CHUNK))
+            # A chunk that happens to end with a row is not copied again.
+            is_last = not (read := contents.read(_BYTES_PER_CHUNK) + contents.readline(1 << 16))
             try:
                 data += decoder.decode(read, is_last).encode()
             except UnicodeError as error:
@@ -138,7 +139,7 @@ def parse_ahead(
     with ThreadPoolExecutor(count) as parsers:
         for chunk in chunks:
             pending.append((parsers.submit(parse, chunk), chunk.nbytes))
-            if len(pending) > count:
+            if len(pending) > 2 * count:
                 parsed, nbytes = pending.popleft()
                 yield parsed.result(), nbytes
         for parsed, nbytes in pending:

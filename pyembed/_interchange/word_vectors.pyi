@@ -1,8 +1,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-def end_of_rows(data: bytes, separator: int) -> int: ...
-
 class Records:
     line: int
     @property

@@ -1,86 +1,19 @@
 # cython: boundscheck=False, wraparound=False
-"""Splits the text and binary records of word-vector files into words and floats, and finds
-where the rows of quoted text end."""
+"""Splits the text and binary records of word-vector files into words and floats."""
 
-from libc.math cimport isfinite, pow
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memchr, memcpy
 
-ctypedef const uint8_t *cursor
+from .decimals cimport cursor, read_number
 
 cdef enum:
-    EXACT_POWERS = 23  # of ten, in a double
-    MOST_DIGITS = 19  # that fit in 64 bits
     LONGEST_REST = 128  # of a binary word, after a space
     ODD = 16  # wildness that few ordinary vectors have
     TAME = 24  # and that hardly any exceed
 
-cdef double[EXACT_POWERS] POWERS = [float(10 ** n) for n in range(23)]
-
 
 cdef inline bint is_blank(uint8_t byte) noexcept nogil:
     return byte == b" " or byte == b"\t" or byte == b"\r"
-
-
-cdef inline bint is_digit(uint8_t byte) noexcept nogil:
-    return <unsigned>(byte - 48) < 10
-
-
-cdef void read_long_mantissa(
-    cursor at, cursor end, uint64_t *mantissa, int64_t *exponent
-) noexcept nogil:
-    """Keeps the first digits that are not zero."""
-    cdef bint is_fraction = False
-    mantissa[0] = exponent[0] = 0
-    while at < end:
-        if at[0] == b".":
-            is_fraction = True
-        elif mantissa[0] < 1000000000000000000ULL:
-            mantissa[0] = mantissa[0] * 10 + (at[0] - 48)
-            exponent[0] -= is_fraction
-        else:
-            exponent[0] += not is_fraction
-        at += 1
-
-
-cdef inline cursor read_number(cursor at, cursor end, float *value) noexcept nogil:
-    """Returns where it ends, or NULL. strtod is several times slower, and heeds the locale."""
-    cdef bint is_negative = at[0] == b"-", is_small
-    cdef uint64_t mantissa = 0
-    cdef int64_t exponent = 0, written = 0, digits
-    at += is_negative | (at[0] == b"+")
-    cdef cursor first = at, fraction
-    while at < end and is_digit(at[0]):
-        mantissa = mantissa * 10 + (at[0] - 48)
-        at += 1
-    digits = at - first
-    if at < end and at[0] == b".":
-        fraction = at = at + 1
-        while at < end and is_digit(at[0]):
-            mantissa = mantissa * 10 + (at[0] - 48)
-            at += 1
-        exponent = fraction - at
-        digits -= exponent
-    if not digits:
-        return NULL
-    if digits > MOST_DIGITS:
-        read_long_mantissa(first, at, &mantissa, &exponent)
-    if end - at > 1 and at[0] | 32 == b"e":
-        is_small = at[1] == b"-"
-        first = at = at + 1 + (is_small | (at[1] == b"+"))
-        while at < end and is_digit(at[0]):
-            written = min(written * 10 + (at[0] - 48), 1000000000)
-            at += 1
-        if at == first:
-            return NULL
-        exponent += -written if is_small else written
-    cdef double size = <double>mantissa
-    if -EXACT_POWERS < exponent <= 0:
-        size /= POWERS[-exponent]
-    elif mantissa:
-        size *= pow(10, <double>exponent)
-    value[0] = <float>(size * (1 - 2 * is_negative))
-    return at if isfinite(value[0]) and (at == end or is_blank(at[0])) else NULL
 
 
 cdef bint read_vector(cursor at, cursor end, float *values, int64_t dim) noexcept nogil:
@@ -91,7 +24,7 @@ cdef bint read_vector(cursor at, cursor end, float *values, int64_t dim) noexcep
         if at == end:
             return False
         at = read_number(at, end, values + column)
-        if not at:
+        if not at or (at < end and not is_blank(at[0])):
             return False
     return at == end
 
@@ -139,23 +72,6 @@ cdef bint continues_word(cursor vector, cursor end, int64_t dim) noexcept nogil:
             if later <= TAME and wildness(vector, dim) > max(later + 4, ODD):
                 return True
     return False
-
-
-def end_of_rows(const uint8_t[::1] data not None, uint8_t separator):
-    """Where the last line that ends outside quotes does. A quote opens only a whole field."""
-    cdef int64_t at, end = 0, size = len(data)
-    cdef bint is_quoted = False, may_open = True
-    cdef uint8_t byte
-    with nogil:
-        for at in range(size):
-            byte = data[at]
-            if byte == b'"' and (is_quoted or may_open):
-                is_quoted, may_open = not is_quoted, True  # or a doubled quote would end the field
-            elif not is_quoted:
-                may_open = byte == separator or byte == b"\n" or byte == b"\r"
-                if byte == b"\n" or (byte == b"\r" and at + 1 < size):
-                    end = at + 1
-    return end
 
 
 cdef class Records:

@@ -8,9 +8,11 @@ from .._ops.search import top_k
 from .._table.table import Table
 
 NEIGHBOURS = 10
-_MOST_QUERIES, _LEAST_QUERIES = 200, 32
-_SEARCHED_BYTES = 1 << 34  # of the source, by all the queries together
+_MOST_QUERIES, _LEAST_QUERIES = 200, 16
+# Of the source, by all the queries together. Searching must not slow the import of word files.
+_SEARCHED_BYTES, _SEARCHED_STREAM_BYTES = 1 << 35, 1 << 31
 _HELD_VALUES = 1 << 22
+_MOST_RESULTS = 16  # of blocks, before they are merged
 
 
 def _nearest(queries: Array, own: Array, rows: Array | Table, start: int) -> tuple[Array, Array]:
@@ -18,6 +20,12 @@ def _nearest(queries: Array, own: Array, rows: Array | Table, start: int) -> tup
     scores, found = top_k(queries, rows, min(NEIGHBOURS + 1, len(rows)), metric="cosine")
     found = found + start
     return np.where(found == own[:, None], -np.inf, scores), found
+
+
+def _best_of(results: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    scores, rows = map(np.hstack, zip(*results, strict=True))
+    order = np.argsort(-scores, kind="stable")[:, :NEIGHBOURS]
+    return np.take_along_axis(scores, order, 1), np.take_along_axis(rows, order, 1)
 
 
 class Recall:
@@ -31,7 +39,7 @@ class Recall:
         self._matrix, self._num_seen, self._is_exact = matrix, 0, False
         self._held: list[tuple[Array, Table, int]] = []
         self._queries: tuple[Array, Array] | None = None
-        self._best: list[tuple[Array, Array]] = []  # scores and rows, before and after
+        self._found: list[list[tuple[Array, Array]]] = [[], []]  # before and after quantising
 
     def add(self, values: Array, table: Table) -> None:
         start, self._num_seen = self._num_seen, self._num_seen + len(values)
@@ -46,7 +54,8 @@ class Recall:
 
     def _choose_queries(self) -> tuple[Array, Array]:
         matrix = self._matrix
-        count = min(max(_SEARCHED_BYTES // max(1, matrix.nbytes), _LEAST_QUERIES), _MOST_QUERIES)
+        budget = _SEARCHED_BYTES if matrix.sample else _SEARCHED_STREAM_BYTES
+        count = min(max(budget // max(1, matrix.nbytes), _LEAST_QUERIES), _MOST_QUERIES)
         if matrix.sample and matrix.rows:
             # A row that is not finite is refused when its turn comes.
             with np.errstate(over="ignore"):
@@ -59,14 +68,10 @@ class Recall:
     def _search(self) -> None:
         self._queries = self._queries or self._choose_queries()
         for values, table, start in self._held:
-            latest = [_nearest(*self._queries, rows, start) for rows in (values, table)]
-            for side, best in enumerate(self._best):
-                latest[side] = tuple(map(np.hstack, zip(best, latest[side], strict=True)))
-            orders = [np.argsort(-scores, kind="stable")[:, :NEIGHBOURS] for scores, _ in latest]
-            self._best = [
-                (np.take_along_axis(scores, order, 1), np.take_along_axis(rows, order, 1))
-                for (scores, rows), order in zip(latest, orders, strict=True)
-            ]
+            for found, rows in zip(self._found, (values, table), strict=True):
+                found.append(_nearest(*self._queries, rows, start))
+                if len(found) > _MOST_RESULTS:
+                    found[:] = [_best_of(found)]
         self._held.clear()
 
     def recall(self) -> float | None:
@@ -76,5 +81,5 @@ class Recall:
         if self._is_exact:
             return 1.0
         self._search()
-        (_, true), (_, found) = self._best
+        (_, true), (_, found) = map(_best_of, self._found)
         return float((true[:, :, None] == found[:, None]).any(2).mean())

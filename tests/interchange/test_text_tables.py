@@ -158,7 +158,8 @@ def test_a_column_that_is_not_named_like_keys_is_not_copied():
     ("content", "message"),
     [
         ("", "is empty"),
-        ("word,d0,d1/", "no row with numbers"),
+        ("word,d0,d1/", "a header, but no rows"),
+        ("word,x,y/tea,1.5,\u22122.5/", "in column 'y' is not a number"),
         (CSV + "oat,1.5/", "line 4: it has 2 fields, not 3"),
         (CSV + "/oat,1,234.5,2/", "line 5: it has 4 fields, not 3"),
         ("tea,1.5/" + BODY, "line 1: it has 2 fields"),
@@ -281,6 +282,26 @@ def test_any_damage_gives_a_table_or_names_the_file(case, at, cut, new):
         assert name in str(error)
     else:
         assert len({len(each) for each in found.values()}) == 1
+
+
+@quick
+@given(
+    rows=st.lists(
+        st.lists(
+            st.floats(width=32, allow_nan=False, allow_infinity=False) | st.floats(-11, 11),
+            min_size=3,
+            max_size=3,
+        ),
+        min_size=1,
+    ),
+    style=st.sampled_from(["{!r}", "{:.9f}", "{:+.8E}", "{:.3f}", "{:.15f}", "{:.40f}"]),
+)
+def test_plain_rows_are_read_as_any_others_are(rows, style):
+    cells = [list(map(style.format, row)) for row in rows]
+    body = "".join(f'{c},"w{n}",x,{a},{b}\r/' for n, (a, b, c) in enumerate(cells))
+    expected = {f"w{n}": np.float32(list(map(float, row))).tolist() for n, row in enumerate(cells)}
+    for ending in "", ",,,,/":  # which only pyarrow reads
+        assert contents(pe.read(put(f"d2,id,note,d0,d1/{body}{ending}"))) == expected
 
 
 def test_the_command_reads_many_chunks_as_the_function_does(monkeypatch):
