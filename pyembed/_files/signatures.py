@@ -36,7 +36,7 @@ _SIGNATURES = [
     (rb"...[\0-\x07]\0\0\0\0\s*\{", FileKind.SAFETENSORS),
     (rb"\x93NUMPY", FileKind.NPY),
     (rb"GGUF(.\0\0\0|\0\0\0.)", FileKind.GGUF),
-    (rb"PAR1[\0-\x1f]", FileKind.PARQUET),
+    (rb"PAR1[\0-\x1f&]", FileKind.PARQUET),
     (rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19", FileKind.TORCH),
     (rb"\x80[\x02-\x05][^\0]", FileKind.PICKLE),
     (rb"\x1f\x8b\x08", FileKind.GZIP),

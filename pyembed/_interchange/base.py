@@ -17,6 +17,7 @@ from .._inputs.arrays import Array
 SOURCE_FORMATS = ("csv", "tsv", "jsonl", "words", "fvecs")  # which have no magic numbers
 KEY_TYPES = ("int", "str", "stripped")
 TABLE_NAME, VOCABULARY_NAME = "vectors", "words"  # where the source gives no names
+VECTOR_NAMES = "embedding", "embeddings", "vector"  # a column of text so named must spell vectors
 MAX_WIDTH = 65_536
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from .base import TABLE_NAME, ChoiceNeeded, Request, listed
+from .base import TABLE_NAME, VECTOR_NAMES, ChoiceNeeded, Request, listed
 from .frames import Frame
 from .keys import is_named_like_key, likeliest_keys
 
-_VECTOR_NAME = re.compile(r"emb|vec", re.IGNORECASE)
+_VECTOR_NAME = re.compile(r"(?i:embed|vector|(?<![a-z])(emb|vec))|Emb|Vec")
 _NUMBERED = re.compile(r"(.*\D|)([0-9]{1,9})(\D*)", re.DOTALL)
 
 
@@ -107,7 +107,7 @@ class Roles:
         if pa.types.is_nested(kind) and hasattr(kind, "value_type"):
             is_spelt = is_number(kind.value_type) or is_text(kind.value_type)
             return _is_fractional(kind.value_type) or (is_meant and is_spelt)
-        is_named_so = name in self._request.names or name.lower() in ("embedding", "vector")
+        is_named_so = name in self._request.names or name.lower() in VECTOR_NAMES
         return is_text(kind) and is_named_so and not self._frame.is_delimited
 
     def _value_columns(self) -> list[str]:

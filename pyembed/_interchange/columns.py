@@ -1,5 +1,6 @@
 """Takes vectors, keys and other columns from Arrow batches, whatever they were parsed from."""
 
+import dataclasses
 import functools
 import re
 import urllib.parse
@@ -98,6 +99,9 @@ class _Cells:
             return self._spark_vectors(dim)
         if is_text(lists.type):
             text = lists.cast(pa.large_string())
+            if "(" in text[0].as_py():  # as Python prints NumPy's scalars, arrays and tensors
+                text = pc.replace_substring_regex(text, r"np\.float\d+\(([^)]*)\)", r"\1")
+                text = pc.replace_substring_regex(text, r"(?s)^(?:array|tensor)\((.*\]).*", r"\1")
             is_open = pc.match_substring_regex(text, r"^\s*[\[{(][^\]})]*$")
             self._refuse(is_open, "its bracket is not closed")
             self._refuse(pc.match_substring_regex(text, r",\s*,"), "it lacks a value")
@@ -168,9 +172,13 @@ def _united(frames: Sequence[Frame]) -> Frame:
             known = types.get(name, pa.null())
             is_wider = pa.types.is_integer(known) and pa.types.is_floating(kind)
             types[name] = kind if pa.types.is_null(known) or is_wider else known
-    marks = ({n for f in frames for n in getattr(f, mark)} for mark in ("spelt", "indexes"))
-    labels = {name for frame in frames for name in frame.row_labels}
-    return Frame(frames[0].path, types, frames[0].batches, *marks, labels, frames[0].is_delimited)
+    return dataclasses.replace(
+        frames[0],
+        types=types,
+        spelt={name for frame in frames for name in frame.spelt},
+        indexes={name for frame in frames for name in frame.indexes},
+        row_labels={name for frame in frames for name in frame.row_labels},
+    )
 
 
 class _Reader:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -30,6 +31,10 @@ _TYPES = {
 class _File:
     def __init__(self, path: Path, layout: Layout, request: Request) -> None:
         self._path, self._layout, self._request = path, layout, request
+        self._header = None  # if it would pass for a row
+        names = list(layout.columns)
+        if layout.has_header and not names[0].isdigit() and "".join(names[1:]).isdigit():
+            self._header = re.escape(f"\n{layout.separator.join(names)}".encode()) + rb"\r?\n"
 
     def _end_of_rows(self, data: bytes) -> int:
         has_quotes = b'"' in data
@@ -54,7 +59,7 @@ class _File:
             if len(row.cells) != len(layout.columns):
                 return ValueError(
                     f"{where}: it has {len(row.cells)} fields, not {len(layout.columns)}, from "
-                    f"{row.cells[0]!r:.40} on; look for a missing value, or a stray separator or quote"
+                    f"{row.cells[0]!r:.40} on; look for a stray separator or quote"
                 )
             cells = dict(zip(layout.columns, row.cells, strict=True))
             for name in numbers:
@@ -116,6 +121,8 @@ class _File:
     def _parse(self, wanted: Wanted, chunk: Chunk) -> dict[str, Any]:
         layout = self._layout
         numbers = [name for name in wanted.floats if layout.columns[name] is not Cell.VECTOR]
+        if self._header and re.search(self._header, chunk.data):
+            raise ValueError(f"{self._path} repeats its header, as files that were joined do")
         may_be_plain = numbers and layout.decimal_point == "."
         columns = self._parse_plain(wanted, chunk.data) if may_be_plain else None
         columns = columns or self._parse_any(wanted, chunk, numbers)
@@ -204,6 +211,9 @@ def _open(path: Path, request: Request, is_part: bool) -> Frame:
     if layout.has_header and next(iter(types)) == INDEX:
         has_text = layout.columns[INDEX] is Cell.TEXT
         frame.indexes, frame.row_labels = ([INDEX], []) if has_text else ([], [INDEX])
+    for name in ("0", "1") if layout.has_header else ():  # pandas numbers a column of words too
+        if layout.columns.get(name) is Cell.TEXT and str(int(name) - 1) not in types:
+            frame.indexes = [*frame.indexes, name]
     if labels:
         _add_labels(frame, labels, request)
     return frame

@@ -9,14 +9,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .base import TABLE_NAME, VOCABULARY_NAME, Request, check_width
+from .base import TABLE_NAME, VECTOR_NAMES, VOCABULARY_NAME, Request, check_width
 from .keys import is_named_like_key
 from .text import MAX_LINE_BYTES, NUMBER, WHOLE, counts_up
 
 _SAMPLED_CELLS, _LEAST_ROWS, _MOST_ROWS = 2000, 24, 100
 _NUMBER = re.compile(NUMBER)
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?")
-_IN_BRACKETS = re.compile(rf"[\[{{]\s*{NUMBER}.*[\]}}]|\(\s*{NUMBER},.*\)", re.DOTALL)
+_IN_BRACKETS = re.compile(
+    r"((array|tensor)\()?\[[\[\s]*([-+.0-9]|np\.|nan).*[])]|\{\s*[-+.0-9].*}|\([-+.0-9]+,.*\)",
+    re.DOTALL,
+)
 _BARE_VECTOR = re.compile(rf"(?=.*\.){NUMBER}[\s,]+{NUMBER}([\s,][-+.,0-9eE\s]*)?", re.DOTALL)
 _MISSPELT = re.compile(r"\W{0,2}\d[\d\s,.']{0,30}[.,]\d+\W?")  # as (1.5) and 1,234.5 are
 INDEX = "index"  # the name for a first column that has none, as pandas and R write their row labels
@@ -123,6 +126,10 @@ class _Sample:
             )
         self._width = Counter(len(row.cells) for row in reversed(numeric)).most_common(1)[0][0]
         check_width(self._width - 1, path)
+        if re.fullmatch(rf"[1-9][0-9]*[ \t]{self._width - 1}", separator.join(rows[0].cells)):
+            cause = "it looks like word2vec's header; if so, give --source-format 'words'"
+            if request.header is None and self._width > 2:
+                raise self._error(rows[0], cause)
         usual = [row for row in numeric if len(row.cells) == self._width]
         kinds = self._kinds_of(usual[len(usual) // 2 :])  # far from any title
         self._valued = [at for at, kind in enumerate(kinds) if kind in _VALUES]
@@ -226,7 +233,10 @@ class _Sample:
         else:
             names[0] = names[0] if names[0] not in ("", "Unnamed: 0") or INDEX in names else INDEX
             names = [name or f"column {at + 1}" for at, name in enumerate(names)]
-            columns = dict(zip(names, kinds, strict=True))
+            columns = {
+                name: Cell.VECTOR if kind is Cell.TEXT and name.lower() in VECTOR_NAMES else kind
+                for name, kind in zip(names, kinds, strict=True)
+            }
             if len(columns) < len(names):
                 ((name, _),) = Counter(names).most_common(1)
                 raise ValueError(f"{self._path} has a header with two columns named {name!r:.80}")

@@ -69,7 +69,9 @@ cdef inline bint ends_line(uint8_t byte) noexcept nogil:
     return byte == b"\n" or byte == b"\r"
 
 
-cdef inline cursor read_field(cursor at, cursor end, uint8_t separator, cursor *span) noexcept nogil:
+cdef inline cursor read_field(
+    cursor at, cursor end, uint8_t separator, cursor *span
+) noexcept nogil:
     """Returns where it ends, or NULL. `span` gets the ends of its text."""
     if at[0] == b'"':
         span[0], span[1] = at + 1, <cursor>memchr(at + 1, b'"', end - at - 1)
@@ -97,6 +99,7 @@ def read_plain_rows(const uint8_t[::1] data not None, uint8_t separator, places)
     cdef int64_t[:, :, ::1] others = spans
     cdef cursor start = &data[0], at = start, end = start + len(data)
     cdef cursor[2] span
+    cdef bint is_last
     with nogil:
         while at and at < end:
             if ends_line(at[0]):
@@ -114,9 +117,10 @@ def read_plain_rows(const uint8_t[::1] data not None, uint8_t separator, places)
                         others[rows, other, 0] = span[0] - start
                         others[rows, other, 1] = span[1] - start
                     other += 1
-                if not at or (at == end and column == width - 1):
+                is_last = column == width - 1
+                if not at or (at == end and is_last):
                     break
-                if at == end or not (at[0] == separator if column < width - 1 else ends_line(at[0])):
+                if at == end or not (ends_line(at[0]) if is_last else at[0] == separator):
                     at = NULL
                     break
                 at += 1

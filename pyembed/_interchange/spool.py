@@ -24,7 +24,7 @@ Store: TypeAlias = Callable[[Iterable[Array]], Callable[[], Array]]
 
 
 def in_memory(pieces: Iterable[Array]) -> Callable[[], Array]:
-    """The pieces wait in mappings, which go back to the system one by one as the whole is filled."""
+    """The pieces wait in mappings, which go back to the system as the whole is filled."""
     held: list[mmap.mmap] = []
     size = 0
     for piece in filter(len, pieces):

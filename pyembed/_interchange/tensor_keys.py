@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from .._inputs.arrays import Array
-from .base import Checkpoint, Matrix, Request, Source, Tensor
+from .base import Checkpoint, Matrix, Request, Source, Tensor, reading
 from .keys import Keys, is_named_like_key, likeliest_keys
 
 _KEYS_PER_STEP = 1 << 16
@@ -27,7 +27,8 @@ def _read_keys(path: Path, name: str, tensor: Tensor, request: Request) -> tuple
     for start in range(0, len(is_kept), _KEYS_PER_STEP):
         part = np.asarray(stored[start : start + _KEYS_PER_STEP])
         if tensor.dtype == "bytes":
-            part = np.char.decode(part, request.encoding, request.errors)
+            with reading(path, f"{request.encoding} in {name!r}"):
+                part = np.char.decode(part, request.encoding, request.errors)
         if tensor.dtype in ("str", "bytes") and request.key_type == "stripped":
             part = np.char.strip(part)
         rows = np.arange(start, start + len(part))
@@ -76,6 +77,8 @@ def with_keys(
             for name, tensor in arrays.items()
             if tensor.shape in lengths and tensor.dtype.startswith((*_KEY_DTYPES, "object"))
         ]
+        for name in (n for n in names if n not in fitting and n not in matrices):
+            request.warn(f"{name!r} is not stored as keys: its shape is {arrays[name].shape}")
         if usable:
             request.warn(f"no keys are stored; to store some, give --key one of {usable}")
     return source

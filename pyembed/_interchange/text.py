@@ -60,7 +60,7 @@ def refuse_cut_number(path: Path) -> None:
         start = max(0, file.seek(0, os.SEEK_END) - (1 << 14))
         tail = os.pread(file.fileno(), 1 << 14, start).decode("latin-1")
     last = re.search(r"(?<=[\s,;|])[-+]?([0-9]+)(\.[0-9]*(?:[eE][-+]?[0-9]+)?)?\Z", tail[-99:])
-    if not last:
+    if not last or not (start or re.search(r"[\r\n]", tail)):  # one line shows nothing either way
         return
     others = _FRACTION.findall(tail[: -len(last[0])])
     shape, *shapes = (

@@ -17,6 +17,7 @@ from .word_vectors import Records
 
 _SAMPLED_LINES, _SAMPLED_BYTES = 64, 4096
 _HEADER = re.compile(rb"\s*(-?\d+)[ \t]+(-?\d+)[ \t]*(\r*\n|\r|\Z)")
+_VALUE_IN_WORD = re.compile(rb"[\s,;|]\S{0,3}[0-9]\.[0-9]")
 NUMBER = re.compile(text.NUMBER.encode())
 
 
@@ -50,7 +51,9 @@ def _sampled_lines(data: bytes, newline: bytes) -> list[bytes]:
 
 def _has_tabs(lines: list[bytes]) -> bool:
     """After each word, so that a space is a part of it, as in "aisle 7"."""
-    return bool(lines) and all(b"\t" in line for line in lines)
+    words = [line.partition(b"\t")[0] for line in lines]
+    is_mixed = len(lines) > 1 and all(map(_VALUE_IN_WORD.search, words))
+    return bool(lines) and all(b"\t" in line for line in lines) and not is_mixed
 
 
 def _is_delimited(line: bytes) -> bool:
@@ -61,11 +64,15 @@ def _is_delimited(line: bytes) -> bool:
     return len(cells) > 1 and all(map(NUMBER.fullmatch, filter(None, cells[1:]))) and any(cells[1:])
 
 
+def _holds_columns(word: list[bytes], has_tabs: bool) -> bool:
+    return len(word) > 1 if has_tabs else bool(_VALUE_IN_WORD.search(b" ".join(word)))
+
+
 def _usual_width(lines: list[bytes]) -> int:
     """Any one line may have a word like "route 66", or be wrong."""
     if 2 * sum(map(_is_delimited, lines)) >= len(lines) > 0:
         raise ValueError("looks like a CSV file, not word vectors; give --source-format 'csv'")
-    if _has_tabs(lines):
+    if has_tabs := _has_tabs(lines):
         fields = [[word, *fields_of(rest)] for word, rest in (n.split(b"\t", 1) for n in lines)]
     else:
         fields = list(map(fields_of, lines))
@@ -75,7 +82,14 @@ def _usual_width(lines: list[bytes]) -> int:
             "holds only numbers, and no words; if it is a matrix, give --source-format 'csv'"
         )
     widths = Counter(len(list(takewhile(NUMBER.fullmatch, line[:0:-1]))) for line in fields)
-    return next((width for width, _ in widths.most_common() if width), 0)
+    dim = next((width for width, _ in widths.most_common() if width), 0)
+    odd = [line for line in fields if dim and _holds_columns(line[:-dim], has_tabs)]
+    if 2 * len(odd) > len(lines) > 1:
+        raise ValueError(
+            f"would give words like {b' '.join(odd[0][:-dim]).decode(errors='replace')!r:.60}, "
+            "which seem to hold other columns; if it is a table, give --source-format 'csv'"
+        )
+    return dim
 
 
 def _may_name_columns(lines: list[bytes], dim: int) -> bool:

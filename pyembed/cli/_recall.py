@@ -68,7 +68,8 @@ class Recall:
     def _search(self) -> None:
         self._queries = self._queries or self._choose_queries()
         for values, table, start in self._held:
-            for found, rows in zip(self._found, (values, table), strict=True):
+            sides: list[Array | Table] = [values, table]
+            for found, rows in zip(self._found, sides, strict=True):
                 found.append(_nearest(*self._queries, rows, start))
                 if len(found) > _MOST_RESULTS:
                     found[:] = [_best_of(found)]

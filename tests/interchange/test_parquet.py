@@ -44,7 +44,7 @@ def read(columns, options=""):
     ids=lambda vectors: str(vectors.type)[:20],
 )
 def test_vectors_alone(vectors):
-    loaded, _ = read({"v": vectors, "score": MATRIX[:, 0]})
+    loaded, _ = read({"v": vectors, "score": MATRIX[:, 0], "members": [[1]] * 300})
     assert list(loaded) == ["v"]
     assert_array_equal(loaded["v"].dequantize(), MATRIX)
 
