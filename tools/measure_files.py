@@ -83,5 +83,20 @@ def words(kind: str, count: int) -> None:
     print(f"{kind}: {ours:.2f} s against {theirs:.2f} s, {theirs / ours:.1f} times as fast")
 
 
+@main.command()
+def csv() -> None:
+    """Imports a CSV file of 200,000 words of 128 values, and lets pandas read it."""
+    import pandas as pd
+    import pyarrow as pa
+    import pyarrow.csv
+
+    values = np.random.default_rng(0).standard_normal((128, 200_000), np.float32)
+    words = {"word": [f"w{number}" for number in range(values.shape[1])]}
+    columns = {f"d{number}": column for number, column in enumerate(values)}
+    pyarrow.csv.write_csv(pa.table(words | columns), "words.csv")
+    for reader in pe.read, quantize, pd.read_csv:
+        print(f"{reader.__name__}: {seconds(reader, 'words.csv'):.2f} s")
+
+
 if __name__ == "__main__":
     main()

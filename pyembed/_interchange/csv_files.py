@@ -37,8 +37,7 @@ class _File:
             self._header = re.escape(f"\n{layout.separator.join(names)}".encode()) + rb"\r?\n"
 
     def _end_of_rows(self, data: bytes) -> int:
-        has_quotes = b'"' in data
-        return end_of_rows(data, ord(self._layout.separator)) if has_quotes else end_of_lines(data)
+        return end_of_rows(data, ord(self._layout.separator))
 
     def _chunks(self) -> Iterator[Chunk]:
         skipped = self._layout.first_line - 1

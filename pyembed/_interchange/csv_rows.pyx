@@ -13,21 +13,38 @@ cdef extern from * nogil:
     int __builtin_ctzll(uint64_t)
 
 
+cdef inline bint ends_line(uint8_t byte) noexcept nogil:
+    return byte == b"\n" or byte == b"\r"
+
+
+cdef inline cursor next_quote(cursor at, cursor end) noexcept nogil:
+    cdef cursor found = <cursor>memchr(at, b'"', end - at)
+    return found if found else end
+
+
 def end_of_rows(const uint8_t[::1] data not None, uint8_t separator):
     """Where the last line that ends outside quotes does. A quote opens only a whole field."""
-    cdef int64_t at, end = 0, size = len(data)
-    cdef bint is_quoted = False, may_open = True
-    cdef uint8_t byte
+    cdef int64_t size = len(data)
+    size -= size and data[size - 1] == b"\r"  # which may be the first half of a line end
+    if not size:
+        return 0
+    cdef cursor start = &data[0], at = start, end = start + size, last = start, quote
     with nogil:
-        for at in range(size):
-            byte = data[at]
-            if byte == b'"' and (is_quoted or may_open):
-                is_quoted, may_open = not is_quoted, True  # or a doubled quote would end the field
-            elif not is_quoted:
-                may_open = byte == separator or byte == b"\n" or byte == b"\r"
-                if byte == b"\n" or (byte == b"\r" and at + 1 < size):
-                    end = at + 1
-    return end
+        while at < end:
+            quote = next_quote(at, end)
+            if memchr(at, b"\n", quote - at) or memchr(at, b"\r", quote - at):
+                last = quote
+            if quote == end:
+                break
+            at = quote + 1
+            if quote == start or (quote - 1)[0] == separator or ends_line((quote - 1)[0]):
+                at = next_quote(at, end)
+                while end - at > 1 and at[1] == b'"':
+                    at = next_quote(at + 2, end)
+                at += at < end
+        while last > start and not ends_line((last - 1)[0]):
+            last -= 1
+    return last - start
 
 
 cdef inline uint64_t first_other(uint64_t digits) noexcept nogil:
@@ -63,10 +80,6 @@ cdef inline cursor read_value(cursor at, cursor end, float *value) noexcept nogi
     whole = whole * 10000000 + value_of((low & low_end - 1) << 8)
     value[0] = <float>(whole / 1e15 * (1 - 2 * is_negative))
     return first
-
-
-cdef inline bint ends_line(uint8_t byte) noexcept nogil:
-    return byte == b"\n" or byte == b"\r"
 
 
 cdef inline cursor read_field(
