@@ -43,6 +43,7 @@ def test_large_calls_release_it(rng, tmp_path):
     records = Block(40_000, 64, len(text)).records
     calls = {
         "embedding_bag": lambda: pe.embedding_bag(rows.reshape(-1, 100), matrix),
+        "interact": lambda: pe.interact(matrix[:2000], matrix.reshape(2000, -1)),
         "quantize": lambda: pe.quantize(matrix, "int4", method="mse"),
         "index_remapping": lambda: pe.TableBatch([matrix], index_remapping=[(ids, rows)]),
         "Vocabulary": lambda: pe.Vocabulary(ids),

@@ -106,8 +106,8 @@ PE_INLINE void read_features(const pe_interaction *job, int64_t sample, vec *roo
 
 /* Lines that are needed after the tiles, which each prefetch a share of them. */
 typedef struct {
-    uint64_t next, end;
-    int64_t share; /* in bytes */
+    uint64_t next;       /* past the last sample, this can be any number */
+    int64_t left, share; /* in bytes */
 } upcoming;
 
 /* Rows with gaps between them are left to the hardware. */
@@ -116,10 +116,12 @@ PE_INLINE upcoming rows_ahead(const pe_samples *array, int64_t sample, int64_t c
     const int64_t row_bytes = width * size_of(array->type);
     const int64_t size = count == 1 || array->row_stride == row_bytes ? count * row_bytes : 0;
     const uint64_t start = (uintptr_t)array->data + sample * array->sample_stride;
-    return (upcoming){start, start + size, size / max64(tiles, 1) + 1};
+    return (upcoming){start, size, size / max64(tiles, 1) + 1};
 }
 
 PE_INLINE void prefetch_share(upcoming *lines) {
-    const uint64_t stop = min64(lines->next + lines->share, lines->end);
-    for (; lines->next < stop; lines->next += LINE) prefetch(TO_L1, lines->next);
+    const int64_t size = min64(lines->share, lines->left);
+    int64_t done = 0;
+    for (; done < size; done += LINE) prefetch(TO_L1, lines->next + done);
+    lines->next += done, lines->left -= done;
 }
