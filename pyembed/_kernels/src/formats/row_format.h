@@ -4,7 +4,8 @@
 #include "runtime/compiler.h"
 
 /* The constant, its name, the bits in a value, the bytes of scale and bias, and the type of number
-   that the stored bytes are. E4M3 is fp8 with the default exponent, which decodes faster. */
+   that the stored bytes are. E4M3 is fp8 with 4 exponent bits and a bias of 7 or more, which
+   decodes faster. */
 /* clang-format off */
 #define PE_EACH_FLOAT_FORMAT(apply)                                                                \
     apply(PE_ROW_F64,      "fp64",      64, 0, PE_F64)                                             \
@@ -49,4 +50,6 @@ typedef struct {
     int64_t codes_at, params_at; /* where the values, and the scale and bias, start in a row */
     pe_format format;
     int exponent_bits, exponent_bias;
+    /* NULL, unless the table changes. Its rows then go by id, and lookup/slots.h finds them. */
+    const struct pe_slots *slots;
 } pe_rows;

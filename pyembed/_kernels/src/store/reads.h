@@ -1,0 +1,75 @@
+/* What a reader can ask of the view that it has pinned, beyond finding keys and rows. */
+#pragma once
+
+#include "store/journal.h"
+
+/* Sets a bit for each slot that holds a row. The slots now, less the changes since, are those. */
+static inline void pe_filled_slots(const pe_view *view, uint64_t *bits) {
+    const pe_slots *slots = &view->keys.slots;
+    const int64_t count = view->num_slots;
+    for (int64_t at = 0; at < ceil_div(count, 64); at++)
+        bits[at] = __atomic_load_n(view->generation->filled + at, __ATOMIC_ACQUIRE);
+    /* A slot that was filled and left again is in both passes, so the clearing one comes last. */
+    for (int clears = 0; clears < 2; clears++) {
+        for (const pe_journal *run = slots->journal; run; run = next_run(run)) {
+            const int64_t end = __atomic_load_n(&run->count, __ATOMIC_ACQUIRE);
+            for (int64_t at = max64(slots->position - run->first, 0); at < end; at++) {
+                const pe_change *change = run->changes + at;
+                const int64_t slot =
+                    clears ? change->slot : slot_in(change->head_before, change->id);
+                if (slot >= count) continue;
+                const uint64_t bit = UINT64_C(1) << slot % 64;
+                bits[slot / 64] = clears ? bits[slot / 64] & ~bit : bits[slot / 64] | bit;
+            }
+        }
+    }
+    if (count % 64) bits[count / 64] &= (UINT64_C(1) << count % 64) - 1;
+}
+
+/* `ids` has room for all the rows. */
+static inline void pe_list_ids(const pe_view *view, int64_t *ids) {
+    for (int64_t id = 0; id < view->keys.num_ids; id++)
+        if (slot_of(&view->keys.slots, id) != PE_NO_SLOT) *ids++ = id;
+}
+
+/* An id that is out of range or has no row gets `absent`, but the least int64 stays. */
+static inline void pe_find_slots(const pe_view *view, int64_t *ids, int64_t count, int64_t absent) {
+    const pe_slots slots = view->keys.slots;
+    const uint64_t num_ids = view->keys.num_ids;
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t later = ids[min64(i + 2 * CHANGES_AHEAD, count - 1)];
+        __builtin_prefetch(slots.heads + (later < num_ids ? later : 0));
+        const uint32_t slot = (uint64_t)ids[i] < num_ids ? slot_of(&slots, ids[i]) : PE_NO_SLOT;
+        ids[i] = slot != PE_NO_SLOT ? slot : ids[i] == INT64_MIN ? INT64_MIN : absent;
+    }
+}
+
+/* Counts the rows that were written after a version, and lists as many as `ids` has room for. */
+static inline int64_t pe_written_since(const pe_view *view, int64_t version, int64_t *ids,
+                                       int64_t room) {
+    const pe_slots *slots = &view->keys.slots;
+    int64_t count = 0;
+    for (int64_t first = 0; first < view->num_slots; first += 64) {
+        if (__atomic_load_n(view->generation->last_born + first / 64, __ATOMIC_RELAXED) <= version)
+            continue;
+        for (int64_t slot = first; slot < min64(first + 64, view->num_slots); slot++) {
+            /* The version may be read while it is written, but not if the slot proves to be ours.
+             */
+            if (born_in(slots->notes + slot) <= version) continue;
+            const int64_t id = owner_of_slot(slots, slot);
+            if (id >= view->keys.num_ids || slot_of(slots, id) != slot) continue;
+            if (count < room) ids[count] = id;
+            count++;
+        }
+    }
+    return count;
+}
+
+/* How many writes and admissions ago each of these rows was last used. */
+static inline void pe_find_ages(const pe_store *store, const pe_view *view, const int64_t *ids,
+                                int64_t count, uint32_t *ages) {
+    for (int64_t i = 0; i < count; i++)
+        ages[i] = __atomic_load_n(view->generation->last_used + ids[i], __ATOMIC_ACQUIRE);
+    const uint32_t clock = __atomic_load_n(&store->clock, __ATOMIC_RELAXED);
+    for (int64_t i = 0; i < count; i++) ages[i] = clock - ages[i];
+}
