@@ -1,5 +1,6 @@
 """Look up, search and train embeddings on a CPU, in float and 8-, 4- and 2-bit tables."""
 
+import sys as _sys
 from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
@@ -28,6 +29,7 @@ from ._ops.search import score, top_k
 from ._runtime.dispatch import available_isas, get_isa, use_isa
 from ._runtime.info import show_runtime
 from ._runtime.threads import get_num_threads, set_num_threads
+from ._store.collection import Collection
 from ._store.live import LiveTable
 from ._store.vocabulary import Vocabulary
 from ._table.table import Table
@@ -63,6 +65,7 @@ else:
 
 __all__ = [
     "NO_ROW",
+    "Collection",
     "LiveTable",
     "Optimizer",
     "Table",
@@ -103,3 +106,4 @@ __all__ = [
 
 _public.publish(__name__, *filter(callable, map(globals().get, __all__)))
 _stored.keep_readable(__name__)
+Collection._files = staticmethod(lambda: _sys.modules[__name__])

@@ -17,7 +17,7 @@ def live_update(rng: Any, format: str, rows: int, dim: int, changed: int) -> Job
 
     def ours(numbers: Any) -> Any:
         table.update(numbers, values)
-        return table.packed[numbers[0]]
+        return table.take(numbers[:1]).packed[0]
 
     def peer() -> Call:
         encode, packed = quantized_op(format, "prepack"), tensor(source.packed)

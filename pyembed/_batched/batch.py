@@ -19,14 +19,16 @@ from .._inputs.arrays import (
 )
 from .._inputs.tensors import Anchor, is_tensor
 from .._kernels.bag import Features
-from .._kernels.live import LiveRows
 from .._kernels.runtime import KernelFault
+from .._store.collection import Collection
 from .._store.id_map import IdMap
+from .._store.live import LiveTable
 from .._store.vocabulary import Vocabulary
-from .._table.table import Table, as_rows, as_table
+from .._table.table import AnyTable, Table, as_rows, as_table
 from .calls import Call, CallReader
 from .faults import explain_call
 from .features import (
+    MISSING_POLICIES,
     HasFeatures,
     Name,
     Remapping,
@@ -38,14 +40,16 @@ from .features import (
     read_on_missing,
     read_padding,
     read_remapping,
+    split_off_keys,
 )
+from .pinning import Pinner
 
 # What each `on_bad_index` is called in a state. There "skip" is an index that every mean counts.
 POLICIES = {"raise": "raise", "skip": "drop", "row0": "row0"}
 
 
-def _as_matrix(table: Any, name: str) -> Table | Array:
-    if isinstance(table, Table):
+def _as_matrix(table: Any, name: str) -> AnyTable | Array:
+    if isinstance(table, AnyTable):
         return table
     array = as_array(table, name).view()
     if array.ndim != 2:
@@ -53,7 +57,7 @@ def _as_matrix(table: Any, name: str) -> Table | Array:
     return array
 
 
-def _as_given(table: Table | Array, given: Any) -> Any:
+def _as_given(table: AnyTable | Array, given: Any) -> Any:
     """The caller's own array in place of our view, so that a pickle keeps it shared."""
     if type(given) is np.ndarray and isinstance(table, np.ndarray):
         ours, theirs = ((each.dtype, each.__array_interface__) for each in (table, given))
@@ -82,7 +86,8 @@ class TableBatch(HasFeatures):
     It may be called from many threads, and pickles.
 
     Args:
-        tables: A sequence, or a mapping by name, of `Table`s or float matrices. None is copied.
+        tables: A sequence, or a mapping by name, of `Table`s, `Collection`s or float matrices.
+            None is copied. A collection's ids, padding and substitute are keys.
         feature_table_map: Each feature's table, by position or name; a mapping also names the
             features. By default there is one feature for each table.
         pooling: "sum", "mean", "max" or "none"; or one of the first three for each feature.
@@ -107,7 +112,7 @@ class TableBatch(HasFeatures):
         index_remapping: Vocabulary | Sequence[Any] | Mapping[str, Any] | None = None,
         on_bad_index: str = "raise",
         on_missing: str | int | Sequence[Any] | Mapping[Any, str | int] = "drop",
-        padding_idx: int | Sequence[int | None] | Mapping[Any, int | None] | None = None,
+        padding_idx: int | str | Sequence[Any] | Mapping[Any, Any] | None = None,
     ) -> None:
         self._configure(
             tables,
@@ -119,6 +124,17 @@ class TableBatch(HasFeatures):
             on_missing,
             padding_idx,
         )
+        for name, policy in self._on_missing.items():
+            table = self._tables[name]
+            if (
+                isinstance(table, Collection)
+                and policy not in MISSING_POLICIES
+                and policy not in table
+            ):
+                raise ValueError(
+                    f"on_missing={policy!r} is none of {MISSING_POLICIES}, "
+                    f"nor a key of table {name!r}"
+                )
         for name, remapping in self._maps.items():
             if isinstance(remapping, Vocabulary) and len(remapping) > len(self._tables[name]):
                 raise ValueError(
@@ -151,16 +167,21 @@ class TableBatch(HasFeatures):
         if index_remapping is None or isinstance(index_remapping, Vocabulary):
             index_remapping = [index_remapping] * len(names)
         remappings = one_for_each(names, index_remapping, "index_remapping", "table")
+        for name, entry in zip(names, remappings, strict=True):
+            if entry is not None and isinstance(self._tables[name], Collection):
+                raise ValueError(
+                    f"index_remapping[{name!r}] must be None: a Collection has keys of its own"
+                )
         self._maps = {
             name: read_remapping(entry, f"index_remapping[{name!r}]", len(self._tables[name]))
             for name, entry in zip(names, remappings, strict=True)
         }
         self._on_missing = {
-            name: read_on_missing(policy, name, len(self._tables[name]))
+            name: read_on_missing(policy, name, self._tables[name])
             for name, policy in for_each_table(names, on_missing, "on_missing").items()
         }
         self._paddings = {
-            name: read_padding(row, name, len(self._tables[name]))
+            name: read_padding(row, name, self._tables[name])
             for name, row in for_each_table(names, padding_idx, "padding_idx").items()
         }
         self._anchors = [
@@ -175,41 +196,34 @@ class TableBatch(HasFeatures):
             column_slices(widths) if self._pooled else (slice(0, widths[0]),) * len(widths)
         )
         maps = [self._maps[name] for name in used]
-        self._reader = CallReader(self._features, [self._tables[name] for name in used], maps)
-        self._native, self._live = self._describe()
+        self._describe(used, maps)
 
-    def _describe(self) -> tuple[Features, list[tuple[Table, LiveRows]]]:
-        """The features as the kernels take them, and the rows that they have of each live table."""
-        rows = {name: as_rows(table, "tables") for name, table in self._tables.items()}
-        used = [feature.table for feature in self._features]
-        native = Features(
+    def _describe(self, used: list[Name], maps: list[Remapping]) -> None:
+        """As the kernels take them. A Collection's keys become ids anew in each call."""
+        tables = [self._tables[name] for name in used]
+        rows = {name: as_rows(self._tables[name], "tables") for name in set(used)}
+        settings = [
+            split_off_keys(self._tables[name], self._paddings[name], self._on_missing[name])
+            for name in used
+        ]
+        paddings, policies, padding_keys, substitutes = map(list, zip(*settings, strict=True))
+        self._native = Features(
             [rows[name] for name in used],
             [f"tables[{name!r}]" for name in used],
-            [each if isinstance(each := self._maps[name], IdMap) else None for name in used],
+            [each if isinstance(each, IdMap) else None for each in maps],
             [feature.pooling for feature in self._features],
-            [self._paddings[name] for name in used],
-            [self._on_missing[name] for name in used],
+            paddings,
+            policies,
             self._policy,
         )
-        return native, [
-            (table, each)
-            for table, each in zip(self._tables.values(), rows.values(), strict=True)
-            if isinstance(table, Table) and isinstance(each, LiveRows)
-        ]
-
-    def _current_features(self) -> Features:
-        """With every row that has been appended so far."""
-        native, live = self._native, self._live
-        for table, rows in live:
-            if table._live_rows() is not rows:
-                native, live = self._describe()
-                native.share_counts_of(self._native)
-                self._native, self._live = native, live
-                break
-        return native
+        pinner = Pinner(self._native, tables, padding_keys, substitutes)
+        self._reader = CallReader(self._features, tables, maps, padding_keys, pinner)
+        for table, remapping in zip(tables, maps, strict=True):
+            if isinstance(table, LiveTable) and isinstance(remapping, Vocabulary):
+                table._has_vocabulary = True
 
     @property
-    def tables(self) -> Mapping[Name, Table | Array]:
+    def tables(self) -> Mapping[Name, AnyTable | Array]:
         """The tables, by name or position. They are not copies."""
         return MappingProxyType(self._tables)
 
@@ -293,7 +307,10 @@ class TableBatch(HasFeatures):
 
         All tables must share a format, a layout and a width.
         """
-        used = [as_table(self._tables[feature.table], "each table") for feature in self._features]
+        tables = (self._tables[feature.table] for feature in self._features)
+        used = [
+            each if isinstance(each, AnyTable) else as_table(each, "each table") for each in tables
+        ]
         kinds = {(table._format, table.shape[1]) for table in used}
         if len(kinds) > 1:
             raise ValueError("take needs tables of one format, layout and width")
@@ -305,7 +322,7 @@ class TableBatch(HasFeatures):
         for anchor in self._anchors:
             anchor.check()
         try:
-            return (self._current_features() if self._live else self._native).look_up(
+            return call.features.look_up(
                 call.ids,
                 call.offsets,
                 call.weights,

@@ -7,16 +7,20 @@ from libc.stdint cimport int64_t
 from .._inputs.arrays cimport as_flag, as_integer_vector
 from .._inputs.bags cimport Bags, add_up, checked, read_bags
 from .._kernels.buffers cimport allocate, describe_ints
-from .._kernels.bag cimport batch_size
+from .._kernels.bag cimport Features, batch_size
 from .._kernels.contract cimport int_at, pe_vector
+from .._kernels.store cimport is_keyed
 from .._store.id_map cimport IdMap
 from .._store.key_index cimport KeyIndex, describe_run, pe_key_run, resolve
+from .._store.live_keys cimport describe_live_run
+from .pinning cimport Pinner
 
 from collections.abc import Mapping, Set
 
 import numpy as np
 
 from .._ops.reorder import reorder_requests
+from .._store.collection import Collection
 from .._store.vocabulary import Vocabulary
 from .features import one_for_each, read_offsets
 from .frames import columns_named
@@ -32,7 +36,8 @@ cdef class Call:
     """Bags for `Features`, feature by feature; or, with `candidates`, request by request.
 
     Attributes:
-        ids: 1-D integers. Vocabularies have been applied, and give -1 for an unknown key.
+        features: Those of the TableBatch, with the version of each table that the ids are for.
+        ids: 1-D integers. Keys have been looked up, and an unknown one gives -1.
         offsets: One more than there are bags. The kernel checks them.
         weights: None, or a float for each id.
         candidates: None, or how many each request has. One with none has no bags.
@@ -64,70 +69,89 @@ cdef cnp.ndarray room_for_runs(int64_t count):
 
 
 cdef class CallReader:
-    """`tables` and `remappings` have an entry for each feature."""
+    """The lists have an entry for each feature. `paddings` are a Collection's keys, or None."""
 
-    cdef list features, tables, remappings, vocabularies, names, labels, weight_labels
+    cdef list features, remappings, vocabularies, paddings, takes_keys, names, labels, weight_labels
+    cdef Pinner pinner
     cdef int64_t count
-    cdef bint has_vocabularies, takes_weights, is_pooled
+    cdef bint has_keys, takes_weights, is_pooled
 
-    def __init__(self, list features, list tables, list remappings):
-        self.features, self.tables, self.remappings = features, tables, remappings
+    def __cinit__(
+        self, list features, list tables, list remappings, list paddings, Pinner pinner not None
+    ):
+        self.features, self.remappings = features, remappings
+        self.paddings, self.pinner = paddings, pinner
         self.vocabularies = [each if isinstance(each, Vocabulary) else None for each in remappings]
         self.count, self.names = len(features), [feature.name for feature in features]
         self.labels = [f"indices[{name!r}]" for name in self.names]
         self.weight_labels = [f"per_sample_weights[{name!r}]" for name in self.names]
-        self.has_vocabularies = any([each is not None for each in self.vocabularies])
+        self.takes_keys = [
+            vocabulary is not None or isinstance(table, Collection)
+            for vocabulary, table in zip(self.vocabularies, tables)
+        ]
+        self.has_keys = any(self.takes_keys)
         self.takes_weights = all([feature.pooling in ("sum", "mean") for feature in features])
         self.is_pooled = features[0].pooling != "none"
 
-    def read(self, indices, offsets, weights, lengths, bint may_pool=True):
-        """The arguments of `TableBatch.__call__`."""
+    def read(self, indices, offsets, weights, lengths, bint may_pool=True, dict pinned=None):
+        """The arguments of `TableBatch.__call__`. `pinned` has snapshots to use, by store."""
+        cdef Call call = Call.__new__(Call)
+        call.features = self.pinner.pin(pinned)
         if offsets is None and lengths is None:
-            return self.read_columns(indices, weights, may_pool and self.is_pooled)
-        cdef Call call = self.read_flat(indices, "indices", weights, "per_sample_weights")
+            return self.read_columns(call, indices, weights, may_pool and self.is_pooled)
+        self.read_flat(call, indices, "indices", weights, "per_sample_weights")
         keys = (<Bags>call.parts[0]).indices
         if lengths is None:
             call.offsets = as_integer_vector(offsets, "offsets")
         else:
             call.offsets = read_offsets(offsets, lengths, self.count, len(keys))
-        call.ids = self.resolve_features(keys, call.offsets) if self.has_vocabularies else keys
+        call.ids = self.resolve_features(call, keys) if self.has_keys else keys
         return call
 
-    cdef Call read_flat(self, values, str name, weights, str weights_name):
+    cdef int read_flat(self, Call call, values, str name, weights, str weights_name) except -1:
         if weights is not None and not self.takes_weights:
             raise ValueError(f"{weights_name} needs 'sum' or 'mean' pooling on all features")
         if not cnp.PyArray_CheckExact(values) and isinstance(values, Mapping):
             raise TypeError(f"{name} must be flat, not a mapping, when offsets or lengths is given")
         cdef Bags bags = read_bags(
-            values, None, None, None, weights, False, name, weights_name, self.has_vocabularies,
+            values, None, None, None, weights, False, name, weights_name, self.has_keys,
             True, True,
         )
         if bags.count >= 0:
             raise ValueError(f"{name} must have 1 dimension, not 2")
-        cdef Call call = Call.__new__(Call)
         call.parts, call.weights = [bags], bags.weights
-        return call
+        return 0
 
-    cdef KeyIndex describe_feature(self, int64_t feature, keys, str name, pe_key_run *run):
+    cdef KeyIndex describe_feature(
+        self, Features features, int64_t feature, keys, str name, pe_key_run *run
+    ):
         """The result must stay alive while the run is used."""
-        vocabulary = self.vocabularies[feature]
+        vocabulary, rows = self.vocabularies[feature], features.arrays[feature]
         cdef KeyIndex index = None if vocabulary is None else vocabulary._index
         try:
-            describe_run(keys, name, index, run)
+            if is_keyed(rows):
+                describe_live_run(keys, name, rows, self.paddings[feature], run)
+            else:
+                describe_run(keys, name, index, run)
         except TypeError as error:
             raise TypeError(f"{error} (feature {self.names[feature]!r})") from None
         if index is not None:
-            run.num_rows = len(self.tables[feature])
+            run.num_rows = features.features[feature].rows.count
         elif self.remappings[feature] is not None:
             run.goes_to_hash = (<IdMap?>self.remappings[feature]).ids is not None
         return index
 
-    cdef cnp.ndarray resolve_features(self, keys, cnp.ndarray offsets):
-        cdef int64_t batch = batch_size(len(offsets), self.count)
-        offsets = checked(offsets, True, len(keys), "indices")
-        return self.resolve_runs(keys, "indices", offsets, np.arange(self.count + 1) * batch)
+    cdef cnp.ndarray resolve_features(self, Call call, keys):
+        cdef int64_t at, batch = batch_size(len(call.offsets), self.count)
+        cdef cnp.ndarray firsts = allocate((self.count + 1,), INT64)
+        for at in range(self.count + 1):
+            int64s(firsts)[at] = at * batch
+        offsets = checked(call.offsets, True, len(keys), "indices")
+        return self.resolve_runs(call.features, keys, "indices", offsets, firsts)
 
-    cdef cnp.ndarray resolve_runs(self, keys, str name, cnp.ndarray offsets, cnp.ndarray firsts):
+    cdef cnp.ndarray resolve_runs(
+        self, Features features, keys, str name, cnp.ndarray offsets, cnp.ndarray firsts
+    ):
         """`firsts` are the bags at which features take turns. Both arrays are private and sound."""
         cdef int64_t at, count = len(firsts) - 1
         cdef cnp.ndarray memory = room_for_runs(count)
@@ -135,13 +159,13 @@ cdef class CallReader:
         indexes = []
         for at in range(count + 1):
             if at < min(count, self.count):
-                indexes.append(self.describe_feature(at, keys, name, runs + at))
+                indexes.append(self.describe_feature(features, at, keys, name, runs + at))
             elif at < count:
                 runs[at] = runs[at - self.count]
             runs[at].first = runs[at].position = int64s(offsets)[int64s(firsts)[at]]
         return resolve(runs, count, -1)
 
-    cdef Call read_columns(self, indices, weights, bint pools):
+    cdef Call read_columns(self, Call call, indices, weights, bint pools):
         if type(indices) is dict and all([name in <dict>indices for name in self.names]):
             columns = [(<dict>indices)[name] for name in self.names]  # as below, but quicker
         else:
@@ -154,7 +178,6 @@ cdef class CallReader:
             weight_columns = columns_named(weights, self.names, name, needs_all=False)
             if weight_columns is None:
                 raise TypeError("per_sample_weights must be a mapping by feature, as indices is")
-        cdef Call call = Call.__new__(Call)
         call.parts = [
             self.read_column(f, columns[f], weight_columns[f], pools) for f in range(self.count)
         ]
@@ -164,7 +187,7 @@ cdef class CallReader:
     cdef Bags read_column(self, int64_t feature, column, weights, bint pools):
         cdef Bags bags = read_bags(
             column, None, None, None, weights, False, self.labels[feature],
-            self.weight_labels[feature], self.vocabularies[feature] is not None, True, True, pools,
+            self.weight_labels[feature], self.takes_keys[feature], True, True, pools,
         )
         if bags.weights is not None and self.features[feature].pooling not in ("sum", "mean"):
             raise ValueError(f"{bags.name} has weights, which need 'sum' or 'mean' pooling")
@@ -184,7 +207,9 @@ cdef class CallReader:
         call.offsets = allocate((self.count * batch + 1,), INT64)
         indexes, weighted = [], []
         for feature, part in enumerate(call.parts):
-            indexes.append(self.describe_feature(feature, part.indices, part.name, runs + feature))
+            indexes.append(self.describe_feature(
+                call.features, feature, part.indices, part.name, runs + feature
+            ))
             runs[feature].position = total
             starts = int64s(call.offsets) + feature * batch
             for sample in range(batch):
@@ -215,7 +240,9 @@ cdef class CallReader:
 
     def read_requests(self, lengths, values, candidates, weights, broadcast):
         """The arguments of `TableBatch.for_requests`."""
-        cdef Call call = self.read_flat(values, "values", weights, "weights")
+        cdef Call call = Call.__new__(Call)
+        call.features = self.pinner.pin(None)
+        self.read_flat(call, values, "values", weights, "weights")
         keys = (<Bags>call.parts[0]).indices
         sizes = as_integer_vector(lengths, "lengths")
         call.broadcast = self.read_broadcast(broadcast)
@@ -230,13 +257,13 @@ cdef class CallReader:
             )
             call.candidates, keys = None, keys[call.kept]
             call.weights = None if call.weights is None else call.weights[call.kept]
-            call.ids = self.resolve_features(keys, call.offsets) if self.has_vocabularies else keys
+            call.ids = self.resolve_features(call, keys) if self.has_keys else keys
             return call
         if has_idle_bags(call):
             drop_idle_bags(call)
             keys = keys[call.kept]
-        if self.has_vocabularies:
-            keys = self.resolve_runs(keys, "values", call.offsets, first_bags(call))
+        if self.has_keys:
+            keys = self.resolve_runs(call.features, keys, "values", call.offsets, first_bags(call))
         call.ids = keys
         return call
 

@@ -1,7 +1,7 @@
 """Reads the arguments that say which table, pooling and remapping each feature has."""
 
 import itertools
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set, Sized
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,7 +10,9 @@ from .._inputs.arrays import Array, as_choice, as_int, as_integer_vector, as_int
 from .._inputs.errors import describe_item, first_outside
 from .._inputs.libraries import set_refused
 from .._ops.jagged import closed_offsets
+from .._store.collection import Collection
 from .._store.id_map import IdMap
+from .._store.live_keys import one_key
 from .._store.vocabulary import Vocabulary
 
 Name: TypeAlias = str | int
@@ -158,7 +160,23 @@ def for_each_table(tables: Sequence[Name], given: Any, argument: str) -> dict[Na
     return dict(zip(tables, one_for_each(tables, given, argument, "table"), strict=True))
 
 
-def read_padding(padding_idx: Any, table: Name, num_rows: int) -> int | None:
+def _as_key(key: Any, argument: str) -> Any:
+    listed = one_key(key, argument)
+    return None if listed is None else listed.to_array().item()
+
+
+def split_off_keys(table: Any, padding: Any, on_missing: Any) -> tuple[Any, Any, Any, Any]:
+    """The padding row and the policy for the kernels, and then those that are keys instead."""
+    if not isinstance(table, Collection):
+        return padding, on_missing, None, None
+    substitute = None if on_missing in MISSING_POLICIES else one_key(on_missing, "on_missing")
+    return None, "raise" if substitute else on_missing, one_key(padding, "padding_idx"), substitute
+
+
+def read_padding(padding_idx: Any, table: Name, rows: Sized) -> Any:
+    if isinstance(rows, Collection):
+        return _as_key(padding_idx, "padding_idx")
+    num_rows = len(rows)
     row = None if padding_idx is None else as_int(padding_idx, "padding_idx")
     if row is not None and not -num_rows <= row < num_rows:
         raise ValueError(
@@ -167,7 +185,10 @@ def read_padding(padding_idx: Any, table: Name, num_rows: int) -> int | None:
     return None if row is None else row % num_rows  # so that it stays put if the table grows
 
 
-def read_on_missing(policy: Any, table: Name, num_rows: int) -> str | int:
+def read_on_missing(policy: Any, table: Name, rows: Sized) -> Any:
+    if isinstance(rows, Collection) and policy is not None:
+        return _as_key(policy, "on_missing")
+    num_rows = len(rows)
     if policy is None or isinstance(policy, str):
         return as_choice("drop" if policy is None else policy, "on_missing", MISSING_POLICIES)
     row = as_int(policy, "on_missing, unless it is 'prune', 'drop' or 'raise',")

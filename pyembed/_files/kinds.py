@@ -1,15 +1,20 @@
 """The kinds of object that a file holds beside tables and arrays. To add one, add it to KINDS."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._batched.batch import TableBatch
+from .._kernels.store import Snapshot, Store
+from .._store.changes import Changes
+from .._store.collection import Collection
 from .._store.id_map import IdMap
 from .._store.vocabulary import Vocabulary
 from .._table.table import Table
 from .._training.optimizer import Optimizer
+
+Pinned = Mapping[Store, Snapshot]  # the version of each live table that is being saved
 
 
 class Kind(NamedTuple):
@@ -21,12 +26,12 @@ class Kind(NamedTuple):
 
     name: str
     type: type  # whose instances take weak references
-    state_of: Callable[[Any], dict[str, Any]]
+    state_of: Callable[[Any, Pinned], dict[str, Any]]
     restore: Callable[[dict[str, Any]], Any]  # may raise ValueError, TypeError or LookupError
     writes: bool = False  # to its tables and arrays, which are then read into memory, not mapped
 
 
-def _vocabulary_state(vocabulary: Vocabulary) -> dict[str, Any]:
+def _vocabulary_state(vocabulary: Vocabulary, _: Pinned) -> dict[str, Any]:
     arrays, seed = vocabulary._to_arrays()
     return {**arrays, "seed": seed}
 
@@ -44,7 +49,7 @@ def _restored_remapping(stored: Any) -> Any:
     return stored
 
 
-def _batch_state(lookup: TableBatch) -> dict[str, Any]:
+def _batch_state(lookup: TableBatch, _: Pinned) -> dict[str, Any]:
     state = {key: value for key, value in lookup.__getstate__().items() if key not in _COUNTS}
     for name, remapping in lookup._maps.items():
         if isinstance(remapping, IdMap) and (with_hash_table := remapping.stored()):
@@ -60,9 +65,21 @@ def _restore_batch(state: dict[str, Any]) -> TableBatch:
     return lookup
 
 
+def _collection_state(items: Collection, pinned: Pinned) -> dict[str, Any]:
+    return items._state(pinned[items._store])
+
+
+def _restore_collection(state: dict[str, Any]) -> Collection:
+    items = object.__new__(Collection)
+    items.__setstate__(state)
+    return items
+
+
 def _as_floats(stored: Any) -> Any:
+    if isinstance(stored, dict):
+        return stored  # a Collection's keys
     is_matrix = isinstance(stored, Table) and stored.format == "fp32"
-    return stored._live_rows().array.view(np.float32) if is_matrix else np.asarray(stored)
+    return stored.packed.view(np.float32) if is_matrix else np.asarray(stored)
 
 
 def _restore_optimizer(state: dict[str, Any]) -> Optimizer:
@@ -79,5 +96,7 @@ _COUNTS = "bad_index_count", "missing_counts"  # of one process's calls; they ar
 KINDS = [
     Kind("vocabulary", Vocabulary, _vocabulary_state, _restore_vocabulary),
     Kind("batch", TableBatch, _batch_state, _restore_batch),
-    Kind("optimizer", Optimizer, Optimizer.__getstate__, _restore_optimizer, writes=True),
+    Kind("optimizer", Optimizer, Optimizer._state, _restore_optimizer, writes=True),
+    Kind("collection", Collection, _collection_state, _restore_collection),
+    Kind("changes", Changes, lambda changes, _: vars(changes), Changes.restore),
 ]

@@ -113,6 +113,12 @@ def _bytes_of(
     return found | {name: doubted(found[name], {_doubt(file, name, None)}) for name in damaged}
 
 
+def _served(contents: Contents) -> set[str]:
+    """What users look up in, unlike an optimiser's state or the rows of a Collection."""
+    batches = (entry.state for entry in contents.objects.values() if entry.kind == "batch")
+    return {*contents.names.values(), *(part for state in batches for part in _parts_of(state))}
+
+
 def load_stored(
     file: TableFile,
     only: Iterable[str] | None = None,
@@ -129,11 +135,11 @@ def load_stored(
     wanted = {*contents.tensors, *contents.objects} if only is None else _with_parts(contents, only)
     tensors = [name for name in contents.tensors if name in wanted]
     loaded: dict[str, Any] = _bytes_of(file, tensors, mmap, verify, huge_pages)
+    made_live = _served(contents) if live else set()
     for name in loaded:  # in place, so that only one table at a time is held twice
         loaded[name] = each = file.view(name, loaded[name])
-        if live and isinstance(each, Table):
+        if name in made_live and isinstance(each, Table):
             loaded[name] = LiveTable(each)
-            inherit(loaded[name], [each])
     for name, entry in contents.objects.items():
         if name in wanted:
             loaded[name] = _restore(file.path, name, entry, loaded)

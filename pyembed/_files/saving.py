@@ -2,20 +2,24 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from .._batched.batch import TableBatch
 from .._inputs.arrays import UINT8, Array, as_array
+from .._kernels.store import in_turn, pin_all
+from .._store.live import LiveTable
+from .._store.rows import StoredRows
 from .._store.unverified import Doubt, doubts_of
 from .._table.formats import FORMAT_OF_DTYPE
 from .._table.table import Table, as_table
 from .._training.optimizer import Optimizer
+from .._training.tables import is_live
 from .checksums import RunningChecksum
 from .container import DTYPE_CODES, encode_header, lay_out
 from .format import RESERVED, UNSUMMED, ArrayEntry, Contents, Entry, ObjectEntry, describe
-from .kinds import KINDS
+from .kinds import KINDS, Pinned
 from .paths import AnyPath, as_path
 from .replacing import replacing, saving_to
 
@@ -41,6 +45,10 @@ def _pieces_of(array: Array) -> Iterator[Array]:
 
 
 def _as_streamed(value: Any, argument: str, is_part: bool) -> Streamed:
+    if isinstance(value, StoredRows):
+        owner, width = value.owner, value.snapshot.store.widths[0]
+        stored = Entry(owner._format, len(value.ids), owner._dim, width, UNSUMMED, owner.method)
+        return Streamed(stored, value.pieces(BYTES_PER_STEP))
     if not isinstance(value, Table):
         array = as_array(value, argument)
         is_vector_or_integers = array.ndim == 1 or (array.ndim and array.dtype.kind in "iu")
@@ -50,8 +58,9 @@ def _as_streamed(value: Any, argument: str, is_part: bool) -> Streamed:
             return Streamed(entry, _pieces_of(array), array)
         if not is_table:
             raise (ValueError if array.dtype.name in FORMAT_OF_DTYPE else TypeError)(
-                f"{argument} must be a Table, a TableBatch, a Vocabulary, an Optimizer, a float32, "
-                "float16 or bfloat16 matrix, or an array of integers or of 1 dimension, not "
+                f"{argument} must be a Table, a Collection, a TableBatch, a Vocabulary, an "
+                "Optimizer, a float32, float16 or bfloat16 matrix, or an array of integers or of "
+                "1 dimension, not "
                 + (f"{array.dtype} of shape {array.shape}" if array.ndim else type(value).__name__)
             )
     table = as_table(value, argument)
@@ -69,11 +78,21 @@ def _check_text(text: Any, what: str) -> None:
         raise ValueError(f"safetensors cannot store the name {text!r}, one of the {what}")
 
 
+def _pin_live_tables(named: Iterable[Any]) -> Pinned:
+    """All at one moment, so that a step on several is in all of them or in none."""
+    stores = set()
+    for value in named:
+        lookup = value.lookup if isinstance(value, Optimizer) else value
+        tables = lookup.tables.values() if isinstance(lookup, TableBatch) else [value]
+        stores |= {table._store for table in tables if is_live(table)}
+    return dict(zip(stores, pin_all([*stores]), strict=True))
+
+
 class _Parts:
     """Finds all that must be stored, once each, and names it."""
 
-    def __init__(self, named: Mapping[str, Any], holding: ExitStack) -> None:
-        self._holding = holding  # keeps live tables from changing
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self._pinned = _pin_live_tables(named.values())
         self.tensors: dict[str, Streamed] = {}
         self.objects: dict[str, ObjectEntry] = {}
         self.doubts: set[Doubt] = set()
@@ -90,14 +109,15 @@ class _Parts:
         self._alive.append(value)
         identity: object = id(value)
         is_object = any(isinstance(value, kind.type) for kind in KINDS)
-        if isinstance(value, Table | Optimizer):
-            self._holding.enter_context(value._unchanging())
         if is_object or isinstance(value, Table):
             self.doubts |= doubts_of(value)
+        if isinstance(value, LiveTable):
+            value = value._stored_rows(self._pinned[value._store])
         if not is_object and not isinstance(value, Streamed):
             self._alive.append(value := _as_streamed(value, f"tables[{name!r}]", is_part))
-            self.doubts |= doubts_of(array := value.array)
-            if array.size:  # a TableBatch holds its own view of a matrix
+            if (array := value.array) is not None and array.size:
+                self.doubts |= doubts_of(array)
+                # A TableBatch holds its own view of a matrix.
                 identity = value.entry, array.ctypes.data, array.strides, array.dtype
         if identity not in self._found:
             self._found[identity] = name = self._unused(name) if is_part else name
@@ -113,7 +133,7 @@ class _Parts:
     def _take_apart(self, name: str) -> None:
         if (value := self._whole.pop(name, None)) is not None:
             kind = next(kind for kind in KINDS if isinstance(value, kind.type))
-            state = kind.state_of(value)
+            state = kind.state_of(value, self._pinned)
             encoded = {key: self._encode(item, f"{name}/{key}") for key, item in state.items()}
             self.objects[name] = ObjectEntry(kind.name, encoded)
 
@@ -163,13 +183,18 @@ def write_contents(
 
 def write(file: BinaryIO, path: str, named: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
     """Fills the empty `file`. `path` is for errors."""
-    with ExitStack() as holding, saving_to(path):
-        parts = _Parts(named, holding)
+
+    def between_steps() -> None:
+        parts = _Parts(named)
         if damage := sorted(filter(None, (doubt() for doubt in parts.doubts))):
             raise ValueError(f"cannot save {path}: {damage[0]}")
         entries = {name: streamed.entry for name, streamed in parts.tensors.items()}
         contents = Contents(parts.names, entries, parts.objects)
         write_contents(file, contents, lambda name: parts.tensors[name].pieces, metadata)
+
+    optimizers = (each for each in named.values() if isinstance(each, Optimizer))
+    with saving_to(path):
+        in_turn([each._turns for each in optimizers], between_steps, True)
 
 
 def check_names(names: Iterable[Any]) -> None:
@@ -199,8 +224,9 @@ def save(
 
     Args:
         path: Where to. A file that is there passes on its mode, owner and group.
-        tables: `Table`s, float matrices, `Vocabulary`s, `TableBatch`es, `Optimizer`s, and arrays
-            of integers or of one dimension. What appears twice is stored once.
+        tables: `Table`s, `Collection`s, float matrices, `Vocabulary`s, `TableBatch`es,
+            `Optimizer`s, and arrays of integers or of one dimension. What appears twice is stored
+            once.
         metadata: Strings for `read_metadata` to give back.
 
     Raises:

@@ -44,12 +44,12 @@ cdef class Features:
     cdef int64_t count, width
     cdef pe_policy policy
     cdef list arrays, maps
-    cdef tuple locks
     cdef readonly cnp.ndarray bad_ids, missing_ids
 
     cdef int start(
         self, pe_lookup *job, cnp.ndarray ids, cnp.ndarray offsets, cnp.ndarray weights
     ) except -1
+    cdef Features copy(self)
     cdef void tally(self, const pe_lookup *job) noexcept
 
 

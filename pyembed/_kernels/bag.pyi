@@ -31,7 +31,6 @@ class Features:
         on_missing: list[str | int],
         policy: str,
     ) -> None: ...
-    def share_counts_of(self, other: Features) -> None: ...
     def look_up(
         self,
         ids: _Array,

@@ -3,14 +3,14 @@
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport memcpy
 
 from . cimport contract as c, ids as i
 from .buffers cimport (
     allocate, close_result, contiguous, describe_ints, describe_reals, describe_rows, open_result,
     shape_of, type_of,
 )
-from .live cimport locks_of, locks_of_all, run_reading
-from .runtime cimport active_kernels, active_tuning, check
+from .runtime cimport active_kernels, active_tuning, check, run
 
 import numpy as np
 
@@ -65,7 +65,7 @@ cdef int start_job(
 
 
 cdef cnp.ndarray finish_job(
-    pe_lookup *job, bint pooled, tuple shape, cnp.dtype dtype, cnp.ndarray out, inputs, tuple locks
+    pe_lookup *job, bint pooled, tuple shape, cnp.dtype dtype, cnp.ndarray out, inputs
 ):
     """Once the job has its segments."""
     job.out_type = type_of(dtype, "dtype")
@@ -85,7 +85,7 @@ cdef cnp.ndarray finish_job(
     job.out_stride = result.strides[0] if result.ndim == 2 else dtype.itemsize * shape[-1]
     cdef const c.pe_kernels *kernels = active_kernels()
     cdef double cost = job.input.segments[job.input.num_segments].cost
-    run_reading(locks, kernels.pooling if pooled else kernels.sequence, job, cost)
+    run(kernels.pooling if pooled else kernels.sequence, job, cost)
     return close_result(out, result)
 
 
@@ -130,7 +130,7 @@ cdef cnp.ndarray pool(
     if dtype is None:
         dtype = default_dtype(table)
     shape = (batch, job.features.rows.dim)
-    return finish_job(job, True, shape, dtype, out, inputs, locks_of(table))
+    return finish_job(job, True, shape, dtype, out, inputs)
 
 
 cpdef cnp.ndarray sequence(cnp.ndarray ids, str name, table, cnp.dtype dtype, cnp.ndarray out):
@@ -148,7 +148,7 @@ cpdef cnp.ndarray sequence(cnp.ndarray ids, str name, table, cnp.dtype dtype, cn
     job.bag_size = job.input.ids.count
     segment_by_feature(&job, 1, segments)
     shape = (*shape_of(ids), result_width(&feature.rows, dtype))
-    return finish_job(&job, False, shape, dtype, out, (ids, table), locks_of(table))
+    return finish_job(&job, False, shape, dtype, out, (ids, table))
 
 
 cdef class RowMap:
@@ -192,15 +192,16 @@ cdef class Features:
     The lists have an entry for each feature. `on_missing` holds policies' names or row numbers.
     """
 
-    def __cinit__(
+    def __init__(
         self, list tables, list names, list maps, list poolings, list paddings, list on_missing,
         str policy,
     ):
+        if self.features:
+            raise TypeError("these Features are in use")
         self.count, self.policy = len(tables), POLICIES[policy]
         if not self.count:
             raise ValueError("there must be at least one feature")
         self.arrays, self.maps = list(tables), list(maps)
-        self.locks = locks_of_all(tables)
         self.bad_ids, self.missing_ids = np.zeros(1, INT64), np.zeros(self.count, INT64)
         self.features = <pe_feature *>PyMem_Calloc(self.count, sizeof(pe_feature))
         if not self.features:
@@ -225,15 +226,24 @@ cdef class Features:
     def __dealloc__(self):
         PyMem_Free(self.features)
 
-    def share_counts_of(self, Features other not None):
-        if other.count != self.count:
-            raise ValueError("the features differ in number")
-        self.bad_ids, self.missing_ids = other.bad_ids, other.missing_ids
+    cdef Features copy(self):
+        """For one call to change. It shares the counts."""
+        cdef Features other = Features.__new__(Features)
+        other.features = <pe_feature *>PyMem_Malloc(self.count * sizeof(pe_feature))
+        if not other.features:
+            raise MemoryError
+        memcpy(other.features, self.features, self.count * sizeof(pe_feature))
+        other.count, other.width, other.policy = self.count, self.width, self.policy
+        other.arrays, other.maps = self.arrays[:], self.maps
+        other.bad_ids, other.missing_ids = self.bad_ids, self.missing_ids
+        return other
 
     cdef int start(
         self, pe_lookup *job, cnp.ndarray ids, cnp.ndarray offsets, cnp.ndarray weights
     ) except -1:
         """Fills in all of a job but its segments and its result."""
+        if not self.features:
+            raise TypeError("these Features have no tables")
         if ids.ndim != 1:
             raise ValueError(f"indices must have 1 dimension, not shape {shape_of(ids)}")
         start_job(job, self.features, ids, offsets, weights, "indices")
@@ -256,8 +266,8 @@ cdef class Features:
     ):
         """With `candidates`, contiguous int64 that are checked, the bags come by request."""
         cdef pe_lookup job
-        cdef int64_t batch, width = result_width(&self.features.rows, dtype)
         self.start(&job, ids, offsets, weights)
+        cdef int64_t batch, width = result_width(&self.features.rows, dtype)
         for f in range(0 if pooled else self.count):
             if result_width(&self.features[f].rows, dtype) != width:
                 raise ValueError("without pooling, all tables must have the same width")
@@ -273,7 +283,7 @@ cdef class Features:
             else:
                 batch = segment_by_request(&job, candidates, broadcast, segments)
             shape = (batch, self.width) if pooled else (job.input.ids.count, width)
-            result = finish_job(&job, pooled, shape, dtype, out, inputs, self.locks)
+            result = finish_job(&job, pooled, shape, dtype, out, inputs)
             self.tally(&job)
         finally:
             PyMem_Free(segments)

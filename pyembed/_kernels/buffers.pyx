@@ -114,6 +114,7 @@ cdef int describe_matrix(cnp.ndarray array, str name, pe_rows *rows) except -1:
         data=<uint8_t *>array.data, count=array.shape[0], stride=array.strides[0],
         dim=array.shape[1], row_bytes=array.shape[1] * cnp.PyArray_ITEMSIZE(array),
         codes_at=0, params_at=0, format=c.PE_ROW_F64, exponent_bits=0, exponent_bias=0,
+        slots=NULL,
     )
     return 0
 
@@ -121,21 +122,23 @@ cdef int describe_matrix(cnp.ndarray array, str name, pe_rows *rows) except -1:
 cdef class Rows:
     """Packed rows, checked once and kept alive."""
 
-    def __cinit__(
+    def __init__(
         self, cnp.ndarray array not None, str kernel_format, int64_t dim, bint params_first,
         int exponent_bits, int exponent_bias,
     ):
+        if self.rows.data:
+            raise TypeError("these Rows are in use")
         bits, params_bytes = format_sizes(kernel_format)
         if array.descr.type_num != cnp.NPY_UINT8:
             raise TypeError(f"rows must be uint8, not {array.dtype}")
-        describe_matrix(array, "rows", &self.rows)
         code_bytes = (<object>dim * bits + 7) // 8
-        if dim < 0 or code_bytes + params_bytes > array.shape[1]:
-            raise ValueError(f"rows of {array.shape[1]} bytes cannot hold dim={dim}")
+        if array.ndim != 2 or dim < 0 or code_bytes + params_bytes > array.shape[1]:
+            raise ValueError(f"rows of shape {shape_of(array)} cannot hold dim={dim}")
         if not (1 <= exponent_bits <= 7 and 0 <= exponent_bias <= 119):
             raise ValueError("fp8 exponent out of range")
+        describe_matrix(array, "rows", &self.rows)
         self.array = array
-        is_e4m3 = (kernel_format, exponent_bits, exponent_bias) == ("fp8", 4, 7)
+        is_e4m3 = kernel_format == "fp8" and exponent_bits == 4 and exponent_bias >= 7
         self.rows.format = c.PE_ROW_E4M3 if is_e4m3 else FORMATS[kernel_format]
         self.rows.dim = dim
         self.rows.row_bytes = code_bytes + params_bytes
@@ -143,6 +146,9 @@ cdef class Rows:
         self.rows.params_at = 0 if params_first or not params_bytes else code_bytes
         self.rows.exponent_bits = exponent_bits
         self.rows.exponent_bias = exponent_bias
+
+    def __len__(self):
+        return self.rows.count
 
 
 cdef int describe_rows(object table, str name, pe_rows *rows) except -1:

@@ -57,6 +57,11 @@ cdef extern from "runtime/tuning.h" nogil:
         bint prefetch_results, stream_results
 
 
+cdef extern from "lookup/slots.h" nogil:
+    ctypedef struct pe_slots:
+        pass
+
+
 cdef extern from "formats/row_format.h" nogil:
     ctypedef enum pe_format:
         PE_ROW_F64, PE_ROW_FP8, PE_ROW_E4M3, PE_NUM_FORMATS
@@ -72,3 +77,4 @@ cdef extern from "formats/row_format.h" nogil:
         int64_t count, stride, dim, row_bytes, codes_at, params_at
         pe_format format
         int exponent_bits, exponent_bias
+        const pe_slots *slots

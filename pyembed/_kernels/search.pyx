@@ -1,14 +1,14 @@
 """Scores of queries against a table's rows, and the best rows for each query."""
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 from . cimport contract as c
 from .buffers cimport (
     allocate, close_result, describe_ints, describe_reals, describe_rows, open_result, shape_of,
 )
-from .live cimport locks_of, start_reading, stop_reading
 from .runtime cimport active_kernels, active_tuning, check, run_without_gil
+from .store cimport Snapshot
 
 import numpy as np
 
@@ -38,6 +38,9 @@ cdef extern from "search/plan.h" nogil:
 
     ctypedef struct pe_search:
         c.pe_rows table
+        int64_t num_ids
+        bint bias_by_id
+        const uint8_t *allowed
         pe_metric metric
         c.pe_vector queries, bias
         int64_t num_queries, k
@@ -55,8 +58,13 @@ cdef extern from "search/plan.h" nogil:
     double top_k_bytes(const pe_search *job)
     c.pe_outcome run_search(pe_search *job, c.pe_kernel *kernel, pe_runner *run, bint checks_first)
 
+cdef extern from * nogil:
+    int count_bits "__builtin_popcountll"(uint64_t word)
+    int lowest_bit "__builtin_ctzll"(uint64_t word)
+
 cnp.import_array()
 
+cdef double FEW_FOR_ONE_QUERY = 0.3, FEW_FOR_A_BATCH = 0.8  # as shares of the rows
 cdef cnp.dtype FLOAT32 = np.dtype(np.float32), INT64 = np.dtype(np.int64)
 
 SIEVES = ("none", "row", "panel", "dot")
@@ -88,10 +96,15 @@ cdef int start_job(
             f"queries has shape {shape_of(queries)}, but the table's rows have a width of "
             f"{job.table.dim}"
         )
-    if bias is not None and (bias.ndim != 1 or bias.shape[0] != job.table.count):
+    job.num_ids, job.bias_by_id, job.allowed = job.table.count, False, NULL
+    if type(table) is Snapshot:
+        job.table.count = (<Snapshot>table).num_slots
+        job.bias_by_id = not (<Snapshot>table).has_keys
+    cdef int64_t biased = job.num_ids if job.bias_by_id else job.table.count
+    if bias is not None and (bias.ndim != 1 or bias.shape[0] != biased):
         raise ValueError(
             f"bias has shape {shape_of(bias)}, but there must be one value for each of the "
-            f"table's {job.table.count} rows"
+            f"table's {biased} rows"
         )
     describe_reals(bias, "bias", &job.bias)
     job.num_queries = queries.shape[0] if queries.ndim == 2 else 1
@@ -122,14 +135,12 @@ cdef int describe_bags(
     return 0
 
 
-cdef int finish_job(pe_search *job, table, bint checks_first) except -1:
+cdef int finish_job(pe_search *job, bint checks_first) except -1:
     cdef c.pe_outcome outcome
-    start_reading(locks_of(table))
     with nogil:
         outcome = run_search(
             job, active_kernels().search, <pe_runner *>run_without_gil, checks_first
         )
-    stop_reading(locks_of(table))
     if outcome.status == c.PE_BAD_INDEX and job.stage == PE_PREPARE_QUERIES:
         raise KernelFault("excluded", outcome.position)
     return check(outcome)
@@ -151,16 +162,42 @@ cdef cnp.ndarray score(
     cdef cnp.ndarray result = open_result(out, shape, FLOAT32, inputs, is_shared)
     job.scores = <uint8_t *>result.data
     job.scores_stride = result.strides[0] if is_shared else 0
-    finish_job(&job, table, out is not None)
+    finish_job(&job, out is not None)
     return close_result(out, result)
+
+
+cdef cnp.ndarray listed_if_few(cnp.ndarray allowed, int64_t num_queries):
+    """The rows whose bits are set, or None if it is quicker to stream past the others."""
+    cdef const uint64_t *words = <uint64_t *>allowed.data
+    cdef int64_t at, count = 0, num_words = cnp.PyArray_NBYTES(allowed) // 8
+    cdef uint64_t word
+    with nogil:
+        for at in range(num_words):
+            count += count_bits(words[at])
+    if count >= (FEW_FOR_ONE_QUERY if num_queries < 4 else FEW_FOR_A_BATCH) * 64 * num_words:
+        return None
+    cdef cnp.ndarray rows = allocate((count,), INT64)
+    cdef int64_t *row = <int64_t *>rows.data
+    with nogil:
+        for at in range(num_words):
+            word = words[at]
+            while word:
+                row[0] = 64 * at + lowest_bit(word)
+                row, word = row + 1, word & (word - 1)
+    return rows
 
 
 cdef tuple top_k(
     cnp.ndarray queries, table, pe_metric metric, cnp.ndarray bias, k, cnp.ndarray rows,
-    cnp.ndarray offsets, cnp.ndarray exclude, cnp.ndarray exclude_offsets,
+    cnp.ndarray offsets, cnp.ndarray exclude, cnp.ndarray exclude_offsets, cnp.ndarray allowed,
 ):
     cdef pe_search job
     start_job(&job, queries, table, metric, bias)
+    if allowed is not None:
+        if cnp.PyArray_NBYTES(allowed) != (job.table.count + 63) // 64 * 8:
+            raise ValueError("there must be a bit for each row")
+        job.allowed = <uint8_t *>allowed.data
+        rows = listed_if_few(allowed, job.num_queries) if rows is None else rows
     describe_bags(rows, offsets, "rows", job.num_queries, &job.candidates)
     describe_bags(exclude, exclude_offsets, "exclude", job.num_queries, &job.excluded)
     if not 1 <= k < 1 << 40:
@@ -171,5 +208,5 @@ cdef tuple top_k(
     best_rows, scores = allocate(shape, INT64), allocate(shape, FLOAT32)
     job.best_rows = <int64_t *>best_rows.data
     job.scores, job.scores_stride = <uint8_t *>scores.data, job.k * sizeof(float)
-    finish_job(&job, table, False)
+    finish_job(&job, False)
     return scores, best_rows

@@ -14,7 +14,10 @@ cdef extern from "update/backward.h" nogil:
         uint64_t noise
         int64_t *numbers
         uint8_t *sums
-        int64_t num_distinct
+        const uint64_t *moves
+        uint64_t *keys
+        uint64_t *spare
+        int64_t num_keys, num_distinct
 
     ctypedef struct pe_route:
         int64_t target
@@ -44,7 +47,7 @@ cdef extern from "update/backward.h" nogil:
         pe_type type
         pe_rule rule
         const pe_tuning *tuning
-        int num_threads, stage, num_stages
+        int num_threads, source_bits
 
     ctypedef struct pe_runner:
         const pe_kernels *kernels
@@ -61,15 +64,15 @@ cdef extern from "update/backward.h" nogil:
     pe_outcome group_by_row(pe_backward *job, pe_runner on)
     void count_distinct(pe_backward *job)
     pe_outcome check_sums(const pe_backward *job, pe_runner on, int64_t *failed)
-    double cost_of_update(const pe_backward *job)
+    pe_outcome update_rows(const pe_backward *job, pe_runner on)
 
 
 cdef class PlannedCall:
     cdef pe_call call
-    cdef list held, tables
+    cdef list held
     cdef cnp.ndarray gradient
     cdef readonly tuple shape
 
     cdef int plan(
-        self, const pe_lookup *lookup, int64_t batch, bint pooled, list tables, held
+        self, const pe_lookup *lookup, int64_t batch, bint pooled, held
     ) except -1

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from .bag import Features
 from .buffers import Rows
 from .runtime import KernelFault
+from .store import RowState
 
 class BackwardFault(KernelFault):
     number: int
@@ -22,13 +23,14 @@ def plan_batch(
     pooled: bool,
 ) -> PlannedCall: ...
 
-class Workspace: ...
+class Workspace:
+    steps: int
 
 class Pass:
     def __init__(self, calls: list[PlannedCall], tables: list[Rows | NDArray[Any]]) -> None: ...
     def sparse_gradients(self) -> list[tuple[NDArray[np.int64], NDArray[Any]]]: ...
     def weights_gradient(self) -> NDArray[Any]: ...
     def prepare_step(
-        self, method: str, rule: Any, states: list[list[NDArray[Any]]], workspace: Workspace
+        self, method: str, rule: Any, states: list[RowState], workspace: Workspace
     ) -> None: ...
     def take_step(self) -> None: ...

@@ -9,8 +9,8 @@ from . cimport contract as c
 from .buffers cimport allocate, describe_rows, open_result, shape_of, type_of
 from .bag cimport Features, batch_size
 from .ids cimport PE_MAX
-from .live cimport locks_of_all, run_writing, start_reading, stop_reading
 from .runtime cimport active_kernels, active_tuning, check, run_without_gil
+from .store cimport Snapshot, SteppedKeys, step_together
 
 import numpy as np
 
@@ -20,7 +20,6 @@ cnp.import_array()
 
 cdef cnp.dtype BYTE = np.dtype(np.uint8), INT64 = np.dtype(np.int64)
 cdef cnp.dtype FLOAT32 = np.dtype(np.float32)
-cdef double STAGE_COST = 100_000  # nanoseconds for which a live table's readers may have to wait
 cdef dict METHODS = {
     "sgd": PE_SGD, "adagrad": PE_ADAGRAD, "rowwise_adagrad": PE_ROWWISE_ADAGRAD, "adam": PE_ADAM,
 }
@@ -66,11 +65,11 @@ cdef class PlannedCall:
     """A lookup whose offsets are checked. `shape` is that of its result."""
 
     cdef int plan(
-        self, const pe_lookup *lookup, int64_t batch, bint pooled, list tables, held
+        self, const pe_lookup *lookup, int64_t batch, bint pooled, held
     ) except -1:
         """`held` keeps alive what the lookup points to, but for its features, which are copied."""
         cdef int64_t f, count = lookup.num_features, width = 0
-        self.held, self.tables, self.call.lookup = [held], tables, lookup[0]
+        self.held, self.call.lookup = [held], lookup[0]
         features = <pe_feature *>hold(self.held, 2 * count, sizeof(pe_feature))
         memcpy(features, lookup.features, count * sizeof(pe_feature))
         self.call.lookup.features = features
@@ -106,20 +105,37 @@ def plan_batch(
     cdef PlannedCall planned = PlannedCall()
     features.start(&lookup, ids, offsets, weights)
     cdef int64_t batch = batch_size(lookup.offsets.count, lookup.num_features)
-    planned.plan(&lookup, batch, pooled, features.arrays, (features, ids, offsets, weights))
+    planned.plan(&lookup, batch, pooled, (features, ids, offsets, weights))
     return planned
 
 
 cdef class Workspace:
-    """Scratch memory that one pass leaves to the next, since fresh pages are slow to touch."""
+    """Scratch memory that one pass leaves to the next, since fresh pages are slow to touch.
+
+    It counts the steps too, so that neither a signal nor a fork can part one from its count.
+    """
 
     cdef cnp.ndarray memory
+    cdef public uint64_t steps
 
     cdef void *provide(self, double size) except NULL:
         if self.memory is None or not size <= self.memory.shape[0] <= 4 * size + (1 << 20):
             self.memory = None
             self.memory = allocate((int(size * 1.125),), BYTE)
         return self.memory.data
+
+
+cdef struct Step:
+    const pe_backward *job
+    pe_runner on
+    uint64_t *count
+
+
+cdef void update_and_count(void *untyped) noexcept nogil:
+    """It cannot fail: this thread has had its scratch memory since routing."""
+    cdef Step *step = <Step *>untyped
+    update_rows(step.job, step.on)
+    step.count[0] += 1
 
 
 cdef class Pass:
@@ -130,14 +146,14 @@ cdef class Pass:
 
     cdef pe_backward job
     cdef pe_runner on
-    cdef list held, read, tables
+    cdef list held, tables, states
+    cdef Workspace workspace
     cdef cnp.dtype dtype
-    cdef bint is_prepared
 
     def __cinit__(self, list calls not None, list tables not None):
         cdef PlannedCall planned
         cdef int64_t number, f
-        self.held, self.read, self.tables, self.dtype = list(calls), [], list(tables), FLOAT32
+        self.held, self.tables, self.dtype = list(calls), list(tables), FLOAT32
         self.on = pe_runner(kernels=active_kernels(), run=run_without_gil)
         self.job.num_calls, self.job.num_targets = len(calls), len(tables)
         self.job.calls = <pe_call *>hold(self.held, len(calls), sizeof(pe_call))
@@ -155,7 +171,6 @@ cdef class Pass:
                     raise ValueError("a float64 gradient must be the only one")
                 self.dtype = planned.gradient.descr
             self.job.calls[number] = planned.call
-            self.read += planned.tables
             for f in range(planned.call.lookup.num_features):
                 rows = identity_of(&planned.call.features[f].rows)
                 planned.call.routes[f].target = numbers.get(rows, -1)
@@ -170,11 +185,8 @@ cdef class Pass:
         self.held.append(workspace.memory)
         if not keys_fit(&self.job):
             raise ValueError("a table's rows times the batch's ids must stay below 2**62")
-        cdef tuple locks = locks_of_all(self.read)
-        start_reading(locks)
         with nogil:
             outcome = route_calls(&self.job, self.on, &failed)
-        stop_reading(locks)
         return check_in(failed, outcome)
 
     cdef int group(self) except -1:
@@ -184,15 +196,6 @@ cdef class Pass:
             if not outcome.status and self.job.rule.method == PE_EMIT:
                 count_distinct(&self.job)
         return check(outcome)
-
-    cdef int finish(self, tuple locks) except -1:
-        cdef double cost = cost_of_update(&self.job)
-        self.job.num_stages = 1 if locks is None else <int>min(cost / STAGE_COST + 1, 1e6)
-        cost /= self.job.num_stages
-        for stage in range(self.job.num_stages):
-            self.job.stage = stage
-            run_writing(locks, self.on.kernels.update, &self.job, cost)
-        return 0
 
     def sparse_gradients(self):
         """For each table, its distinct rows in order and their sums."""
@@ -208,7 +211,10 @@ cdef class Pass:
             sums = open_result(None, shape, self.dtype, None, False)
             target.numbers, target.sums = <int64_t *>numbers.data, <uint8_t *>sums.data
             results.append((numbers, sums))
-        self.finish(None)
+        cdef c.pe_outcome outcome
+        with nogil:
+            outcome = update_rows(&self.job, self.on)
+        check(outcome)
         return results
 
     def weights_gradient(self):
@@ -226,7 +232,7 @@ cdef class Pass:
 
     def prepare_step(self, str method, rule, list states, Workspace workspace not None):
         """Does all that can fail, and changes nothing. The caller answers for the tables being
-        writable and disjoint. `states` has a list of float32 arrays for each."""
+        writable and disjoint. `states` has a RowState for each."""
         cdef int64_t number, failed = 0
         cdef c.pe_outcome outcome
         if self.job.type != c.PE_F32:
@@ -235,9 +241,9 @@ cdef class Pass:
             method=METHODS[method], rate=rule.rate, eps=rule.eps, keep=rule.keep, l2=rule.l2,
             clip=rule.clip, forget=rule.forget, stochastic=rule.stochastic,
         )
-        self.held.append([list(state) for state in states])
+        self.states = list(states)
         for number in range(self.job.num_targets):
-            self.prepare_target(&self.job.targets[number], states[number])
+            self.prepare_target(&self.job.targets[number], self.states[number].arrays)
             self.job.targets[number].noise = mix(mix(mix(rule.seed) + <uint64_t>rule.step) + number)
         self.route(workspace)
         if not is_gradient_finite(&self.job):
@@ -246,14 +252,25 @@ cdef class Pass:
         with nogil:
             outcome = check_sums(&self.job, self.on, &failed)
         check_in(failed, outcome)
-        self.is_prepared = True
+        self.workspace = workspace
 
     def take_step(self):
-        """The caller is inside `_store.turns.changing` for the live tables."""
-        if not self.is_prepared:
+        cdef Workspace workspace = self.workspace
+        cdef pe_target *target
+        if workspace is None:
             raise ValueError("the step is not prepared")
-        self.is_prepared = False
-        self.finish(locks_of_all(self.tables))
+        self.workspace = None
+        live = [at for at, table in enumerate(self.tables) if type(table) is Snapshot]
+        stepped = <SteppedKeys *>hold(self.held, len(live), sizeof(SteppedKeys))
+        for place, at in enumerate(live):
+            target = &self.job.targets[<int64_t>at]
+            target.moves = target.spare
+            stepped[<int64_t>place] = SteppedKeys(
+                target.keys, &target.num_keys, self.job.source_bits, target.spare, &target.rows.data
+            )
+        cdef Step step = Step(&self.job, self.on, &workspace.steps)
+        snapshots, states = [self.tables[at] for at in live], [self.states[at] for at in live]
+        step_together(snapshots, states, stepped, update_and_count, &step)
 
     cdef int prepare_target(self, pe_target *target, state) except -1:
         cdef cnp.ndarray array

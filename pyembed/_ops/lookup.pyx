@@ -9,10 +9,13 @@ from .._inputs.arrays cimport (
 from .._inputs.bags cimport Bags, read_bags
 from .._kernels cimport bag
 from .._kernels.ids cimport PE_MAX, PE_MEAN, PE_SUM, pe_pooling
+from .._kernels.store cimport is_keyed
+from .._store.live_keys cimport ids_in_bags, ids_in_shape, one_key
 
 from .._inputs.errors import explain
 from .._kernels.runtime import KernelFault
-from .._table.table import Table, row_numbers
+from .._store.columns import weights_by_id
+from .._table.table import AnyTable, row_numbers
 
 cnp.import_array()
 
@@ -23,7 +26,7 @@ MODES = tuple(POOLINGS)
 cdef rows_of(weight):
     if cnp.PyArray_CheckExact(weight):
         return weight
-    return weight._live_rows() if isinstance(weight, Table) else as_array(weight, "weight")
+    return weight._live_rows() if isinstance(weight, AnyTable) else as_array(weight, "weight")
 
 
 cdef int refuse_under_max(str name, pe_pooling pooling) except -1:
@@ -48,13 +51,21 @@ cdef tuple read_lookup(
         pooling = POOLINGS[as_choice(mode, "mode", POOLINGS)]
     cdef Bags bags = read_bags(
         input, offsets, lengths, mask, per_sample_weights, closed, "input", "per_sample_weights",
-        False, False, False, True,
+        is_keyed(rows), False, False, True,
     )
     if bags.weights is not None:
         own = "an input that has its own weights"
         refuse_under_max(own if per_sample_weights is None else "per_sample_weights", pooling)
     if row_weights is not None:
         refuse_under_max("row_weights", pooling)
+    cdef cnp.ndarray ids
+    if is_keyed(rows):
+        ids = ids_in_bags(rows, bags, one_key(padding_idx, "padding_idx"))
+        padding_idx = None if padding_idx is None else rows.num_ids
+        if row_weights is not None:
+            bags.weights = weights_by_id(rows, weight.columns, row_weights, ids, bags.weights)
+        bags.indices = ids
+    elif row_weights is not None:
         factors = as_reals(row_weights, "row_weights")
     if padding_idx is not None:
         padding_idx = as_int(padding_idx, "padding_idx")
@@ -85,7 +96,9 @@ def embedding_bag(
         input: Row numbers: 1-D with `offsets` or `lengths`; 2-D, with a bag in each row; lists of
             lists or of arrays; a pandas, Polars, Arrow or `datasets` list column; a jagged tensor;
             or a sparse matrix, whose data are the weights. A null bag is empty.
-        weight: A `Table` or a float matrix. It is never copied.
+        weight: A `Table` or a float matrix, which is never copied. With a `Collection`, `input`
+            and `padding_idx` are keys, `row_weights` names a column, and an unknown key is a
+            KeyError.
         offsets: Where each bag starts in `input`, from 0.
         mode: "sum", "mean" or "max". An empty bag gives zeros. The default is "mean", but
             weights need a mode, unless `normalize` makes the two alike.
@@ -123,7 +136,8 @@ def embedding(input, weight, *, dtype=None, out=None):
 
     The arguments are those of `embedding_bag`. `Table.take` gives the rows undecoded.
     """
-    ids, rows = as_integers(input, "input", IndexError), rows_of(weight)
+    rows = rows_of(weight)
+    ids = ids_in_shape(rows, input) if is_keyed(rows) else as_integers(input, "input", IndexError)
     cdef cnp.ndarray target = None if out is None else view_of_out(out, (input,))
     try:
         return bag.sequence(ids, "input", rows, result_dtype(dtype, target), target)

@@ -1,27 +1,35 @@
 """Turns float matrices into tables."""
 
+from typing import Any, overload
+
 from numpy.typing import ArrayLike
 
 from .._inputs.arrays import as_array, as_choice, is_float
+from .._store.collection import Collection
+from .._store.unverified import inherit
 from .._table.encoding import quantize_fitted_fp8, quantize_rows
 from .._table.formats import METHODS, USUAL_BIAS, row_format
 from .._table.table import Table
 
 
+@overload
+def quantize(matrix: Collection, format: str, **options: Any) -> Collection: ...  # type: ignore[overload-overlap]
+@overload
+def quantize(matrix: Table | ArrayLike, format: str, **options: Any) -> Table: ...
 def quantize(
-    matrix: Table | ArrayLike,
+    matrix: Collection | Table | ArrayLike,
     format: str,
     *,
     layout: str = "torch",
     method: str = "auto",
     exponent_bits: int = 4,
     exponent_bias: int | None = None,
-) -> Table:
+) -> Collection | Table:
     """Store a float matrix as a `Table`, row by row.
 
     Args:
         matrix: The values, of any width. float64 is rounded to float32 first. A `Table` is
-            decoded a few rows at a time, never whole.
+            decoded a few rows at a time, never whole. A `Collection` gives a copy of itself.
         format: "fp32", "fp16", "bf16", "fp8", "int8", "int4" or "int2".
         layout: "torch" puts each row's scale and bias last, "tbe" first.
         method: How an integer row gets its scale and bias. "minmax" gives the bytes that PyTorch
@@ -39,8 +47,13 @@ def quantize(
     method = as_choice(method, "method", METHODS)
     fits_bias = kind.name == "fp8" and exponent_bias is None
     encode = quantize_fitted_fp8 if fits_bias else quantize_rows
+    if isinstance(matrix, Collection):
+        items, state = object.__new__(Collection), matrix.__getstate__()
+        items.__setstate__(state | {"rows": encode(state["rows"], kind, method)})
+        inherit(items, [matrix])
+        return items
     if isinstance(matrix, Table):
-        return encode(matrix, kind, method)
+        return encode(matrix._like(matrix.packed) if matrix._changes else matrix, kind, method)
     values = as_array(matrix, "matrix")
     is_written_out = isinstance(matrix, list | tuple) and values.dtype.kind in "iu"
     if not is_float(values.dtype) and not is_written_out:

@@ -4,26 +4,27 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._inputs.arrays import Array
-from .._table.table import Table
+from .._table.table import AnyTable
 
 METRICS: tuple[str, ...]
 
 def score(
     queries: ArrayLike,
-    table: Table | ArrayLike,
+    table: AnyTable | ArrayLike,
     rows: Any = None,
     *,
     metric: str = "dot",
-    bias: ArrayLike | None = None,
+    bias: ArrayLike | str | None = None,
     out: Array | None = None,
 ) -> NDArray[np.float32]: ...
 def top_k(
     queries: ArrayLike,
-    table: Table | ArrayLike,
+    table: AnyTable | ArrayLike,
     k: int,
     *,
     metric: str = "dot",
     rows: Any = None,
     exclude: Any = None,
-    bias: ArrayLike | None = None,
-) -> tuple[NDArray[np.float32], NDArray[np.int64]]: ...
+    bias: ArrayLike | str | None = None,
+    where: Any = None,
+) -> tuple[NDArray[np.float32], Array]: ...

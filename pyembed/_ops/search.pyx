@@ -6,12 +6,17 @@ cimport numpy as cnp
 from .._inputs.arrays cimport as_choice, as_int, as_reals, view_of_out
 from .._inputs.bags cimport Bags, read_bags
 from .._kernels cimport search
+from .._kernels.store cimport Snapshot, is_keyed
+from .._store.live_keys cimport find_ids, ids_in_bags, like_keys
 
 import numpy as np
 
 from .._inputs.errors import describe_item
+from .._inputs.nulls import NO_ROW
 from .._kernels.runtime import KernelFault
+from .._store.columns import by_slot
 from .._table.table import as_rows, row_numbers
+from .filters import allowed_rows, without_fillers
 
 cnp.import_array()
 
@@ -24,13 +29,32 @@ cdef search.pe_metric as_metric(metric) except *:
     return KERNEL_METRICS[as_choice(metric, "metric", KERNEL_METRICS)]
 
 
-cdef Bags read_rows(value, str name, bint any_order):
+cdef Bags read_rows(value, str name, bint any_order, table):
     if value is None:
         return NO_BAGS
+    if is_keyed(table) and any_order:
+        value = without_fillers(value)
     bags = read_bags(
-        value, None, None, None, None, False, name, "weights", False, True, False, any_order
+        value, None, None, None, None, False, name, "weights", is_keyed(table), True, False,
+        any_order,
     )
     return bags if bags.offsets is None else bags.flat()
+
+
+cdef cnp.ndarray candidates_in(table, Bags bags):
+    """As the kernels take them: in a table that changes, slots."""
+    if bags.indices is None or type(table) is not Snapshot:
+        return bags.indices
+    if is_keyed(table):
+        return (<Snapshot>table).slots_of(ids_in_bags(table, bags, None, True), -1)
+    slots = (<Snapshot>table).slots_of(bags.indices, -1)
+    return slots.view(np.uint64) if bags.indices.dtype.kind == "u" else slots  # has no NO_ROW
+
+
+cdef cnp.ndarray read_bias(bias, table, rows):
+    if bias is None:
+        return None
+    return as_reals(by_slot(rows, table.columns, bias, "bias") if is_keyed(rows) else bias, "bias")
 
 
 cdef bad_query(cnp.ndarray queries, number):
@@ -56,7 +80,8 @@ def score(queries, table, rows=None, *, metric="dot", bias=None, out=None):
 
     Args:
         queries: A matrix with a query in each row, or one vector, whose result has no first axis.
-        table: A `Table` or a float matrix. It is never copied or decoded whole.
+        table: A `Table` or a float matrix. It is never copied or decoded whole. With a
+            `Collection`, `rows` are keys, by default its `keys()`, and `bias` names a column.
         rows: The candidates; by default every row. 1-D row numbers serve all queries. Anything
             else is a bag for each query, in a form that `embedding_bag` takes. A 2-D array
             gives a matrix of scores. Lists give theirs flat, in order, whatever their lengths.
@@ -66,21 +91,23 @@ def score(queries, table, rows=None, *, metric="dot", bias=None, out=None):
         out: Where to put the result.
     """
     cdef cnp.ndarray vectors = as_reals(queries, "queries"), target = None
-    cdef cnp.ndarray biases = None if bias is None else as_reals(bias, "bias")
-    cdef Bags candidates = read_rows(rows, "rows", False)
+    stored = as_rows(table, "table")
+    cdef cnp.ndarray biases = read_bias(bias, table, stored)
+    cdef Bags candidates = read_rows(rows, "rows", False, stored)
+    ids = candidates_in(stored, candidates)
+    if ids is None and type(stored) is Snapshot:
+        ids = stored.slots_of(stored.ids(), -1)
     if out is not None:
         target = view_of_out(out, (queries, rows, bias))
-    stored = as_rows(table, "table")
     try:
         return search.score(
-            vectors, stored, as_metric(metric), biases, candidates.indices, candidates.offsets,
-            target,
+            vectors, stored, as_metric(metric), biases, ids, candidates.offsets, target
         )
     except KernelFault as fault:
         raise explain(fault, vectors, stored, candidates, None) from None
 
 
-def top_k(queries, table, k, *, metric="dot", rows=None, exclude=None, bias=None):
+def top_k(queries, table, k, *, metric="dot", rows=None, exclude=None, bias=None, where=None):
     """The `k` best rows for each query, exactly. Returns float32 scores and int64 rows.
 
     The scores are those of `score`, best first, and a tie goes to the lower row. No row comes
@@ -89,16 +116,31 @@ def top_k(queries, table, k, *, metric="dot", rows=None, exclude=None, bias=None
 
     `exclude` names rows to leave out, in any form that `rows` takes, such as a sparse matrix of
     what each user has seen. Here either may be a set. The other arguments are those of `score`.
+
+    `where` keeps the search to some rows. For a `Collection` it gives, for each of some columns, a
+    value, a list of values or a `slice` as a range. For other tables it is a bool for each row.
+
+    A `Collection` gives keys in place of rows, and None in place of `NO_ROW` among strings and
+    uint64 keys. `exclude` passes over keys that it lacks.
     """
     cdef cnp.ndarray vectors = as_reals(queries, "queries")
-    cdef cnp.ndarray biases = None if bias is None else as_reals(bias, "bias")
-    cdef Bags candidates = read_rows(rows, "rows", True)
-    cdef Bags excluded = read_rows(exclude, "exclude", True)
     stored = as_rows(table, "table")
+    cdef cnp.ndarray biases = read_bias(bias, table, stored)
+    cdef Bags candidates = read_rows(rows, "rows", True, stored)
+    cdef Bags excluded = read_rows(exclude, "exclude", True, stored)
+    skipped = excluded.indices
+    if skipped is not None and is_keyed(stored):
+        skipped = like_keys(find_ids(stored, skipped, "exclude"), skipped)
+        skipped[skipped < 0] = NO_ROW
+    allowed = None
+    if where is not None or (rows is None and type(stored) is Snapshot):
+        allowed = allowed_rows(table, stored, where)
     try:
-        return search.top_k(
-            vectors, stored, as_metric(metric), biases, as_int(k, "k"), candidates.indices,
-            candidates.offsets, excluded.indices, excluded.offsets,
+        scores, found = search.top_k(
+            vectors, stored, as_metric(metric), biases, as_int(k, "k"),
+            candidates_in(stored, candidates), candidates.offsets, skipped, excluded.offsets,
+            allowed,
         )
     except KernelFault as fault:
         raise explain(fault, vectors, stored, candidates, excluded) from None
+    return scores, stored.keys_at(found) if is_keyed(stored) else found

@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from .._kernels.contract cimport pe_kernel, pe_vector
 from .._kernels.ids cimport pe_id_hash
+from .._kernels.key_list cimport pe_live_keys
 from .._inputs.strings cimport pe_string, pe_strings
 
 
@@ -22,7 +23,14 @@ cdef extern from "lookup/raw_ids.h" nogil:
         const pe_strings *strings
         int64_t count
 
+    ctypedef struct pe_padding_key:
+        bint is_set
+        uint64_t integer
+        pe_string string
+
     ctypedef struct pe_key_run:
+        const pe_live_keys *live
+        pe_padding_key padding
         pe_keys keys
         int64_t first, position, num_rows
         const pe_vocabulary *vocabulary
@@ -71,5 +79,7 @@ cdef class KeyIndex:
     cdef cnp.ndarray add(self, const pe_keys *keys)
     cdef int make_room(self, int64_t length) except -1
 
+cpdef int64_t first_absent(cnp.ndarray rows) except -2
+cdef int describe_keys(keys, str name, pe_key_run *run) except -1
 cdef int describe_run(keys, str name, KeyIndex index, pe_key_run *run) except -1
 cdef cnp.ndarray resolve(const pe_key_run *runs, int64_t num_runs, int64_t absent)

@@ -82,7 +82,7 @@ cdef bint read_strs(PyObject **items, Py_ssize_t count, Py_ssize_t left, pe_stri
     return True
 
 
-def first_absent(cnp.ndarray rows not None):
+cpdef int64_t first_absent(cnp.ndarray rows) except -2:
     """The position of the first -1 in what `find` gave, or else -1."""
     cdef const int64_t *row = <const int64_t *>rows.data
     cdef int64_t at, bits = 0
@@ -379,16 +379,22 @@ cdef class Extender:
         return rows
 
 
-cdef int describe_run(keys, str name, KeyIndex index, pe_key_run *run) except -1:
-    """All of `keys`, which are Strings or integers, through `index` unless it is None."""
-    cdef bint are_strings = type(keys) is Strings
+cdef int describe_keys(keys, str name, pe_key_run *run) except -1:
+    """All of `keys`, which are Strings or integers."""
     memset(run, 0, sizeof(pe_key_run))
-    if are_strings:
+    if type(keys) is Strings:
         run.keys.strings = &(<Strings>keys).native
         run.keys.count = run.keys.strings.count
     else:
         describe_ints(<cnp.ndarray?>keys, name, &run.keys.integers)
         run.keys.count = run.keys.integers.count
+    return 0
+
+
+cdef int describe_run(keys, str name, KeyIndex index, pe_key_run *run) except -1:
+    """Through `index`, unless it is None."""
+    cdef bint are_strings = type(keys) is Strings
+    describe_keys(keys, name, run)
     if index is None:
         if are_strings and run.keys.count:
             raise TypeError(f"{name} holds strings, which need a Vocabulary as index_remapping")

@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from .._inputs.arrays import UINT8, Array
-from .unverified import bases_of, doubted, doubts_of
+from .unverified import bases_of
 
 # Python's own mmap keeps a descriptor open for each mapping, and a process may have only 256.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -22,7 +22,6 @@ _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, cty
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
-_MAP_FIXED = 0x10
 # Without MAP_NORESERVE, Linux counts pages that are never written against its memory.
 _PRIVATE = mmap.MAP_PRIVATE | (0x4000 if sys.platform == "linux" else 0)
 _WORTH_HUGE_PAGES = 4 << 20
@@ -137,24 +136,3 @@ def file_behind(array: Array) -> Iterator[tuple[int, int] | None]:
             if file and _is_unwritten(data, cleanup.enter_context(file).fileno(), offset):
                 found = file.fileno(), offset
         yield found
-
-
-def private_copy(rows: Array, capacity: int) -> Array:
-    """A byte matrix of `capacity` rows that starts with these.
-
-    Only pages that are written take memory, and rows that a file holds are not written.
-    """
-    size = capacity * rows.shape[1]
-    mapped = size + mmap.PAGESIZE
-    address = _mmap(None, mapped, _READ_WRITE, _PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-    room = np.asarray(Pages(address, mapped, None))
-    with file_behind(rows) as found:
-        if found:
-            descriptor, skipped = found[0], found[1] % mmap.PAGESIZE
-            flags, start = _PRIVATE | _MAP_FIXED, found[1] - skipped
-            _mmap(address, skipped + rows.nbytes, _READ_WRITE, flags, descriptor, start)
-            room = room[skipped:]
-        else:
-            advise_huge_pages(room, rows.nbytes >= _WORTH_HUGE_PAGES)
-            room[: rows.nbytes].reshape(rows.shape)[...] = rows
-    return doubted(room[:size], doubts_of(rows)).reshape(capacity, rows.shape[1])

@@ -11,7 +11,7 @@ from .._kernels.buffers import allocate, contiguous
 from .._kernels.quantize import encode
 from .._kernels.runtime import KernelFault
 from .formats import FORMAT_OF_DTYPE, RowFormat
-from .table import Table
+from .table import AnyTable, Table
 
 _VALUES_PER_STEP = 1 << 20
 
@@ -112,7 +112,7 @@ def quantize_fitted_fp8(matrix: Array | Table, format: RowFormat, method: str) -
     return quantize_rows(matrix, fitted, method)
 
 
-def encode_like(table: Table, values: Any, name: str = "values") -> Table:
+def encode_like(table: AnyTable, values: Any, name: str = "values") -> Table:
     """Encodes one row, or a matrix of them, just as the rows of `table` were."""
     matrix, dim = as_array(values, name), table._dim
     if not is_float(matrix.dtype) and matrix.dtype.kind not in "iu":

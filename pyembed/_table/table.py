@@ -1,6 +1,6 @@
 """Table: packed rows together with their format."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sized
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,14 +19,63 @@ _LEAST_ALIGNMENT = 4  # to which anyone pads rows
 _Kind = TypeVar("_Kind", bound="Table")
 
 
-class Table:
-    """An embedding table in a stored format. `quantize`, `load` and `from_packed` make one."""
+class AnyTable:
+    """What every op takes beside a matrix: rows of one format and width, by number or by key."""
 
-    __slots__ = ("__weakref__", "_anchor", "_dim", "_format", "_method", "_rows")
+    __slots__ = ("__weakref__", "_anchor", "_dim", "_format", "_method")
     _anchor: Anchor | None  # if the rows are a tensor's
     _dim: int
     _format: RowFormat
     _method: str
+    _changes = False  # whether `_live_rows` can give other rows each time
+
+    def _take_encoding_of(self, other: "AnyTable") -> None:
+        self._format, self._dim, self._method = other._format, other._dim, other._method
+        self._anchor = None
+
+    def _like(self, packed: Array, anchor: Anchor | None = None) -> "Table":
+        """Other rows of our kind."""
+        return Table._wrap(packed, self._format, self._dim, anchor, self._method)
+
+    def _live_rows(self) -> Rows:
+        """The rows as they are now, which stay so while the result is held."""
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(self._live_rows())
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of rows, and of values in each."""
+        return len(self), self._dim
+
+    @property
+    def format(self) -> str:
+        return self._format.name
+
+    @property
+    def layout(self) -> str:
+        return self._format.layout
+
+    @property
+    def method(self) -> str:
+        """How `quantize` encoded the rows, and how an update encodes new ones."""
+        return self._method
+
+    @property
+    def exponent_bits(self) -> int:
+        """Matters to fp8 only, as `exponent_bias` does."""
+        return self._format.exponent_bits
+
+    @property
+    def exponent_bias(self) -> int:
+        return self._format.exponent_bias
+
+
+class Table(AnyTable):
+    """An embedding table in a stored format. `quantize`, `load` and `from_packed` make one."""
+
+    __slots__ = ("_rows",)
     _rows: Rows
 
     def __init__(self) -> None:
@@ -47,18 +96,16 @@ class Table:
         table._format, table._dim, table._anchor, table._method = format, dim, anchor, method
         return table
 
-    def _like(self, packed: Array, anchor: Anchor | None = None) -> "Table":
-        """Other rows of our kind."""
-        return Table._wrap(packed, self._format, self._dim, anchor, self._method)
-
     def _live_rows(self) -> Rows:
         if self._anchor is not None:
             self._anchor.check()
         return self._rows
 
-    def _unchanging(self) -> AbstractContextManager[None]:
-        """Holds off updates, for whoever copies a live table whole."""
-        return nullcontext()
+    @staticmethod
+    def _empty(dim: int, format: Any, layout: Any, method: Any, bits: Any, bias: Any) -> "Table":
+        kind = row_format(format, layout, bits, bias)
+        packed = np.empty((0, kind.row_bytes(dim)), UINT8)
+        return Table._wrap(packed, kind, dim, method=as_choice(method, "method", METHODS))
 
     @staticmethod
     def from_packed(
@@ -96,33 +143,6 @@ class Table:
         return Table._wrap(packed, kind, width, anchor, as_choice(method, "method", METHODS))
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """The number of rows, and of values in each."""
-        return len(self), self._dim
-
-    @property
-    def format(self) -> str:
-        return self._format.name
-
-    @property
-    def layout(self) -> str:
-        return self._format.layout
-
-    @property
-    def method(self) -> str:
-        """How `quantize` encoded the rows, and how an update encodes new ones."""
-        return self._method
-
-    @property
-    def exponent_bits(self) -> int:
-        """Matters to fp8 only, as `exponent_bias` does."""
-        return self._format.exponent_bits
-
-    @property
-    def exponent_bias(self) -> int:
-        return self._format.exponent_bias
-
-    @property
     def packed(self) -> NDArray[np.uint8]:
         """A view of the stored rows."""
         return self._live_rows().array.view()
@@ -133,10 +153,11 @@ class Table:
 
     def dequantize(self) -> NDArray[np.float32]:
         """Every value, as float32."""
-        result = allocate(self.shape, FLOAT32)
+        rows = self._live_rows()
+        result = allocate((len(rows), self._dim), FLOAT32)
         for start in range(0, len(result), _ROWS_PER_STEP):
             part = result[start : start + _ROWS_PER_STEP]
-            read_rows(np.arange(start, start + len(part)), "rows", self._live_rows(), FLOAT32, part)
+            read_rows(np.arange(start, start + len(part)), "rows", rows, FLOAT32, part)
         return result
 
     def take(self, indices: ArrayLike) -> "Table":
@@ -162,7 +183,7 @@ class Table:
     __iter__ = None  # or having __getitem__ would make a Table look iterable
 
     def __len__(self) -> int:
-        return len(self._rows.array)
+        return len(self._rows)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -208,11 +229,11 @@ def as_table(table: Any, name: str) -> Table:
 
 
 def as_rows(weight: Any, name: str) -> Rows | Array:
-    return weight._live_rows() if isinstance(weight, Table) else as_array(weight, name)
+    return weight._live_rows() if isinstance(weight, AnyTable) else as_array(weight, name)
 
 
-def row_numbers(ids: Array, name: str, rows: Rows | Array, lists: Array | None = None) -> Indices:
-    count = len(rows.array if isinstance(rows, Rows) else rows)
+def row_numbers(ids: Array, name: str, rows: Sized, lists: Array | None = None) -> Indices:
+    count = len(rows)
     return Indices(ids, name, count, f"a table of {count} rows", lists)
 
 

@@ -9,6 +9,7 @@ from .._batched.batch import TableBatch
 from .._inputs.arrays import Array, result_dtype
 from .._kernels.runtime import KernelFault
 from .._kernels.update import Pass
+from .._store.collection import Collection
 from .batch_call import BatchCall, read_gradient
 from .one_table import OneTableCall
 
@@ -48,16 +49,17 @@ def embedding_bag_backward(
     mode: str | None = None,
     per_sample_weights: Any = None,
     include_last_offset: bool = False,
-    padding_idx: int | None = None,
+    padding_idx: int | str | None = None,
     dtype: Any = None,
     lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
-    row_weights: ArrayLike | None = None,
+    row_weights: ArrayLike | str | None = None,
     normalize: bool = False,
 ) -> SparseGradient:
     """The sparse gradient of `weight`, given that of `embedding_bag`'s result.
 
     Returns the distinct rows that the bags hold, in order, and the sum of each one's gradients.
+    A `Collection` gives keys, in no order.
     The sums are float32, or float64 for such a matrix, whatever `dtype` the lookup had. Under
     "max", a tie goes to the first in the bag. The other arguments are those of `embedding_bag`.
     """
@@ -77,9 +79,10 @@ def embedding_bag_backward(
         normalize=normalize,
     )
     try:
-        return Pass([call.planned], [call.rows]).sparse_gradients()[0]
+        rows, sums = Pass([call.planned], [call.rows]).sparse_gradients()[0]
     except KernelFault as fault:
         raise call.explain(fault) from None
+    return (call.rows.keys_at(rows) if isinstance(weight, Collection) else rows), sums
 
 
 def weights_gradient(grad_output: Any, *arguments: Any, **options: Any) -> Array:

@@ -9,6 +9,7 @@ from .._inputs.arrays import FLOAT32, Array, DType, as_reals
 from .._inputs.errors import describe_item
 from .._kernels.buffers import contiguous
 from .._kernels.runtime import KernelFault
+from .._kernels.store import Snapshot, Store
 from .._kernels.update import plan_batch
 
 
@@ -40,14 +41,17 @@ class BatchCall:
         offsets: Any = None,
         per_sample_weights: Any = None,
         lengths: Any = None,
+        pinned: dict[Store, Snapshot] | None = None,
     ) -> None:
         self._lookup = lookup
-        self._call = call = lookup._reader.read(indices, offsets, per_sample_weights, lengths)
+        self._call = call = lookup._reader.read(
+            indices, offsets, per_sample_weights, lengths, True, pinned
+        )
         for anchor in lookup._anchors:
             anchor.check()
         try:
             self.planned = plan_batch(
-                lookup._current_features(), call.ids, call.offsets, call.weights, lookup._pooled
+                call.features, call.ids, call.offsets, call.weights, lookup._pooled
             )
         except KernelFault as fault:
             raise self.explain(fault) from None

@@ -41,7 +41,7 @@ cdef class OneTableCall:
         self.dtype = np.dtype(np.float64 if feature.rows.format == PE_ROW_F64 else np.float32)
         self.planned, batch = PlannedCall(), self.bags.count
         try:
-            self.planned.plan(&job, batch, True, [self.rows], held)
+            self.planned.plan(&job, batch, True, held)
             if job.normalize:
                 job.normalize = False
                 self.unnormalized = bag.pool(&job, batch, self.rows, self.dtype, None, None)

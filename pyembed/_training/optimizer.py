@@ -1,41 +1,36 @@
 """Optimisers that take a lookup's gradient straight to the rows of its tables."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+import copy
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from .._batched.batch import TableBatch
 from .._batched.features import Name
-from .._inputs.arrays import FLOAT32, Array
+from .._inputs.amounts import as_amount, as_count
+from .._inputs.arrays import Array
 from .._inputs.tensors import mark_written
+from .._kernels.store import Snapshot, Store, Turns, in_turn, pin_all
 from .._kernels.update import BackwardFault, Pass, Workspace
-from .._store.live import LiveTable
-from .._store.turns import changing, unchanging
+from .._store.collection import Collection
 from .._table.table import as_rows
 from .batch_call import BatchCall
 from .ranks import Sharded
-from .settings import STATE_NAMES, Settings, as_amount, as_count
-from .tables import choose_names, find_owners, refuse_format, tensors_under
+from .settings import Settings
+from .state import TableState, copy_rows, restore_rows
+from .tables import choose_names, find_owners, is_live, refuse_format, tensors_under
 
-_LINE = 64
-
-
-def _zeros(shape: tuple[int, ...]) -> Array:
-    """On a cache line, and taking no memory until it is written."""
-    count = int(np.prod(shape))
-    storage = np.zeros(count + _LINE // 4, FLOAT32)
-    start = -storage.ctypes.data % _LINE // 4
-    return storage[start : start + count].reshape(shape)
+_Result = TypeVar("_Result")
 
 
 class Optimizer:
     """Updates the fp32, fp16 or bf16 tables of a lookup in place, from the gradient of its result.
 
     A row's gradient is summed over the whole batch first. Rows that the batch does not hold keep
-    their values and their state. It pickles, with its lookup, and `save` takes it.
+    their values and their state. In a table that changes, a step is one write, and a key that is
+    new starts with fresh state. It pickles, with its lookup, and `save` takes it.
 
     Args:
         lookup: A `TableBatch` or a `ShardedTableBatch`.
@@ -82,7 +77,8 @@ class Optimizer:
             stochastic_rounding,
             seed,
         ).checked()
-        self._lookup, self._steps = lookup, 0
+        self._lookup, self._workspace, self._turns = lookup, Workspace(), Turns()
+        self._stepper: int | None = None  # the thread that took the last step
         read = {feature.table for feature in lookup._features}
         if isinstance(lookup, Sharded):
             formats, local = lookup._formats(), lookup._local
@@ -95,30 +91,15 @@ class Optimizer:
         held = [name for name in self._names if name in self._tables]
         self._owners = find_owners(self._tables, held, read)
         self._states = {
-            name: [_zeros(self._state_shape(name)) for _ in STATE_NAMES[method]]
-            for name in self._owners.values()
+            name: TableState(name, self._tables[name], self.method)
+            for name in dict.fromkeys(self._owners.values())
         }
-        self._live = {n: t for n in self._states if isinstance(t := self._tables[n], LiveTable)}
+        trained = (self._tables[name] for name in self._states)
+        self._stores = [table._store for table in trained if is_live(table)]
         self._tensors = tensors_under(self._tables[name] for name in self._owners)
-        self._workspace = Workspace()
-        self._in_use = [self._workspace, *(table._lock for table in self._live.values())]
 
-    def _state_shape(self, name: Name) -> tuple[int, ...]:
-        shape = self._tables[name].shape
-        return shape[:1] if self.method == "rowwise_adagrad" else shape
-
-    def _unchanging(self) -> AbstractContextManager[None]:
-        """Steps wait until it ends."""
-        return unchanging(self._workspace)
-
-    def _make_room(self, name: Name) -> None:
-        """Appended rows get fresh state. Doubling keeps that to constant time for each."""
-        count, *rest = self._state_shape(name)
-        for at, old in enumerate(self._states[name]):
-            if len(old) < count:
-                grown = _zeros((max(count, 2 * len(old)), *rest))
-                grown[: len(old)] = old
-                self._states[name][at] = grown
+    def _between_steps(self, work: Callable[[], _Result]) -> _Result:
+        return in_turn([self._turns], work, True)
 
     @property
     def lookup(self) -> Any:
@@ -139,35 +120,23 @@ class Optimizer:
     @property
     def steps(self) -> int:
         """How many steps it has taken. Adam's correction and the rounding depend on it."""
-        return self._steps
+        return self._workspace.steps
 
     @steps.setter
     def steps(self, value: int) -> None:
-        self._steps = as_count(value, "steps")
+        self._workspace.steps = as_count(value, "steps")
 
     @property
     def state(self) -> dict[Name, dict[str, Array]]:
-        """Views of each trained table's float32 state, under the names that torch gives them."""
-        keys, views = STATE_NAMES[self.method], {}
-        with self._unchanging():
-            for name, owner in self._owners.items():
-                self._make_room(owner)
-                arrays = (array[: len(self._tables[name])] for array in self._states[owner])
-                views[name] = dict(zip(keys, arrays, strict=True))
-        return views
+        """Views of each trained table's float32 state, under the names that torch gives them.
 
-    def _adopt_state(self, name: Name, state: Mapping[str, Array]) -> None:
-        """From here on it uses these arrays, in place, unless the table has outgrown them."""
-        arrays, shape = [state[key] for key in STATE_NAMES[self.method]], self._state_shape(name)
-        for array in arrays:
-            fits = array.ndim and array.shape[1:] == shape[1:] and len(array) <= shape[0]
-            if not (fits and array.dtype == FLOAT32 and array.flags.carray):
-                raise ValueError(
-                    f"the state of table {name!r} must be writable, contiguous float32 of shape "
-                    f"{shape}, not {array.dtype} of shape {array.shape}"
-                )
-        self._states[self._owners[name]] = [array.view() for array in arrays]
-        self._make_room(self._owners[name])
+        A `Collection`'s is a copy, in the order of its `keys()`.
+        """
+        states = self._between_steps(lambda: {n: s.arrays() for n, s in self._states.items()})
+        return {name: states[owner] for name, owner in self._owners.items()}
+
+    def _adopt_state(self, name: Name, state: Mapping[str, Any]) -> None:
+        self._between_steps(lambda: self._states[self._owners[name]].adopt(state))
 
     def step(
         self,
@@ -188,35 +157,44 @@ class Optimizer:
         )
         if isinstance(lookup, TableBatch):
             return self._step_together([(lookup, *arguments)])
-        with changing(self._in_use):
+
+        def with_all_ranks() -> None:
             calls = lookup._collect_gradients(self._settings.clip, *arguments)
             self._take(lookup._everywhere(lambda: self._prepare(calls)))
 
+        in_turn([self._turns], with_all_ranks)
+
     def _step_together(self, calls: Iterable[Sequence[Any]]) -> None:
         """One step from several calls: each a `TableBatch` on our tables and `step`'s arguments."""
-        with changing(self._in_use):
-            self._take(self._prepare(calls))
+        in_turn([self._turns], lambda: self._take(self._prepare(calls)))
 
     def _take(self, prepared: Pass) -> None:
         for tensor in self._tensors:
             mark_written(tensor)
+        self._stepper = threading.get_ident()
         prepared.take_step()
-        self._steps += 1
 
     def _prepare(self, given: Iterable[Sequence[Any]]) -> Pass:
-        calls = [BatchCall(*call) for call in given]
-        for name in self._live:
-            self._make_room(name)
-        tables = [as_rows(self._tables[name], "tables") for name in self._states]
+        pinned = dict(zip(self._stores, pin_all([*self._stores]), strict=True))
+        calls = [BatchCall(*call, pinned=pinned) for call in given]  # type: ignore[misc]
+        tables = [
+            pinned[table._store] if is_live(table) else as_rows(table, "tables")
+            for table in map(self._tables.__getitem__, self._states)
+        ]
+        states = [
+            state.for_rows(rows) for state, rows in zip(self._states.values(), tables, strict=True)
+        ]
         prepared = Pass([call.planned for call in calls], tables)
-        rule, states = self._settings.rule_for(self._steps + 1), list(self._states.values())
+        rule = self._settings.rule_for(self.steps + 1)
         try:
             prepared.prepare_step(self.method, rule, states, self._workspace)
         except BackwardFault as fault:
-            raise self._explain(fault, calls) from None
+            raise self._explain(fault, calls, tables) from None
         return prepared
 
-    def _explain(self, fault: BackwardFault, calls: list[BatchCall]) -> Exception:
+    def _explain(
+        self, fault: BackwardFault, calls: list[BatchCall], tables: list[Any]
+    ) -> Exception:
         if fault.kind not in ("gradient", "row"):
             return calls[fault.number].explain(fault)
         for call in calls:
@@ -224,34 +202,71 @@ class Optimizer:
         if fault.kind == "gradient":
             return ValueError("grad_output changed while the call was reading it")
         name = list(self._states)[fault.number]
-        first = self._lookup._first_row(name) if isinstance(self._lookup, Sharded) else 0
+        if isinstance(self._tables[name], Collection):
+            row = f"key {tables[fault.number].keys_of([fault.position]).to_array().item()!r:.80}"
+        else:
+            first = self._lookup._first_row(name) if isinstance(self._lookup, Sharded) else 0
+            row = f"row {first + fault.position}"
         return ValueError(
-            f"grad_output gives row {first + fault.position} of table {name!r} a gradient too "
-            f"large for {self.method} in float32; nothing was changed"
+            f"grad_output gives {row} of table {name!r} a gradient too large for {self.method} in "
+            "float32; nothing was changed"
         )
 
     def __repr__(self) -> str:
         return f"Optimizer({self._lookup!r}, {self.method!r}, learning_rate={self.learning_rate})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        aliases = {name: owner for name, owner in self._owners.items() if name != owner}
+    def _state(self, pinned: Mapping[Store, Snapshot] | None = None) -> dict[str, Any]:
+        """In its turn. docs/file-format.md specifies it."""
         return {
             "lookup": self._lookup,
             **self._settings._asdict(),
             "tables": self._names,
-            "aliases": aliases,
-            "steps": self._steps,
-            "state": {name: state for name, state in self.state.items() if name not in aliases},
+            "aliases": {name: owner for name, owner in self._owners.items() if name != owner},
+            "steps": self.steps,
+            "state": {name: state.stored(pinned) for name, state in self._states.items()},
         }
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self._between_steps(self._state)
+        return {**state, "latest": _Latest(self, state["steps"])}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         if isinstance(stored["lookup"], TableBatch):
             _join_tables(stored["lookup"], stored["aliases"])
         arguments = {key: stored[key] for key in ("lookup", "tables", *Settings._fields)}
         Optimizer.__init__(self, **arguments)
+        if isinstance(latest := stored.get("latest"), dict):
+            stored = stored | latest
+        for name, rows in stored.get("rows", {}).items():
+            restore_rows(self._tables[name], rows)
         self.steps = stored["steps"]
-        for name in list(self._states):
+        for name in self._states:
             self._adopt_state(name, stored["state"][name])
+
+
+class _Latest:
+    """Ends an optimiser's pickle. If another thread may have stepped while its tables and state
+    were being pickled, it holds them once more, as they are at one moment.
+
+    Holding steps off instead would wedge the optimiser if pickling were interrupted.
+    """
+
+    def __init__(self, optimizer: Optimizer, steps: int) -> None:
+        self._optimizer, self._steps = optimizer, steps
+
+    def _copies(self) -> dict[str, Any]:
+        optimizer = self._optimizer
+        others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        if optimizer.steps == self._steps and optimizer._stepper not in others:
+            return {}
+        return {
+            "steps": optimizer.steps,
+            "state": copy.deepcopy(optimizer._state()["state"]),
+            "rows": {name: copy_rows(optimizer._tables[name]) for name in optimizer._states},
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._optimizer._between_steps(self._copies),)
 
 
 def _join_tables(lookup: TableBatch, owners: Mapping[Name, Name]) -> None:

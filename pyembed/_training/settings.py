@@ -1,12 +1,12 @@
 """An optimiser's settings, and the numbers that the kernels take from them for one step."""
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._inputs.arrays import as_choice, as_flag, as_int
+from .._inputs.amounts import as_amount, as_count
+from .._inputs.arrays import as_choice, as_flag
 
 STATE_NAMES = {
     "sgd": (),
@@ -14,7 +14,6 @@ STATE_NAMES = {
     "rowwise_adagrad": ("sum",),
     "adam": ("exp_avg", "exp_avg_sq"),
 }
-_LARGEST = 2.0**60
 _SMALLEST_EPS = 2.0**-63  # the square of a smaller gradient is lost, and it would be divided by 0
 
 
@@ -30,23 +29,6 @@ class Rule(NamedTuple):
     stochastic: bool
     seed: int
     step: int
-
-
-def as_amount(value: Any, name: str, below: float = _LARGEST) -> float:
-    if getattr(value, "shape", None) == ():
-        value = value.item()
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    amount: Any = value
-    if not 0 <= amount < below:
-        raise ValueError(f"{name} must be at least 0 and below {below:g}, not {value}")
-    return float(amount)
-
-
-def as_count(value: Any, name: str) -> int:
-    if not 0 <= (count := as_int(value, name)) < 2**64:
-        raise ValueError(f"{name} must be at least 0 and below 2**64, not {count}")
-    return count
 
 
 def _as_betas(betas: Any) -> tuple[float, float]:

@@ -3,26 +3,35 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from .._batched.features import Name
 from .._inputs.arrays import Array, as_int
 from .._inputs.tensors import is_tensor
+from .._store.collection import Collection
+from .._store.live import LiveTable
 from .._table.formats import FORMAT_OF_DTYPE
-from .._table.table import Table
+from .._table.table import AnyTable
 
 _Span = tuple[int, int, Name]  # from, up to, and whose
 _OR_LEAVE_IT = "or leave it out with tables="
 
 
-def _memory_of(table: Table | Array) -> Array:
-    return table._live_rows().array if isinstance(table, Table) else table
+def is_live(table: object) -> TypeGuard[LiveTable | Collection]:
+    return isinstance(table, LiveTable | Collection)
 
 
-def _format_of(table: Table | Array) -> str:
-    if isinstance(table, Table):
+def _memory_of(table: AnyTable | Array) -> Array:
+    """A live table has none that anything else could share."""
+    if is_live(table):
+        return np.empty((0, 1))
+    return table._live_rows().array if isinstance(table, AnyTable) else table
+
+
+def _format_of(table: AnyTable | Array) -> str:
+    if isinstance(table, AnyTable):
         return table.format
     return FORMAT_OF_DTYPE.get(table.dtype.name, table.dtype.name)
 
@@ -35,7 +44,7 @@ def refuse_format(name: Name, format: str) -> None:
         )
 
 
-def _refuse_unless_trainable(name: Name, table: Table | Array) -> None:
+def _refuse_unless_trainable(name: Name, table: AnyTable | Array) -> None:
     refuse_format(name, _format_of(table))
     memory = _memory_of(table)
     if not memory.flags.writeable:
@@ -48,7 +57,9 @@ def _refuse_unless_trainable(name: Name, table: Table | Array) -> None:
         raise ValueError(f"the rows of table {name!r} overlap each other; copy it, {_OR_LEAVE_IT}")
 
 
-def _identity(table: Table | Array) -> tuple[Any, ...]:
+def _identity(table: AnyTable | Array) -> tuple[Any, ...]:
+    if is_live(table):
+        return (id(table),)
     memory = _memory_of(table)
     return memory.ctypes.data, memory.strides[0], table.shape, _format_of(table)
 
@@ -81,7 +92,7 @@ def _columns(memories: Mapping[Name, Array]) -> Iterator[_Span]:
             yield 0, end - period, name
 
 
-def _neighbours(tables: Mapping[Name, Table | Array]) -> Iterator[dict[Name, Array]]:
+def _neighbours(tables: Mapping[Name, AnyTable | Array]) -> Iterator[dict[Name, Array]]:
     """Groups that may share memory. Column slices of one matrix span the same addresses."""
     memories = {name: _memory_of(table) for name, table in tables.items()}
     for near in _clusters((*_bounds(each), name) for name, each in memories.items() if each.size):
@@ -89,7 +100,7 @@ def _neighbours(tables: Mapping[Name, Table | Array]) -> Iterator[dict[Name, Arr
             yield {name: memories[name] for name in names}
 
 
-def tensors_under(tables: Iterable[Table | Array]) -> list[Any]:
+def tensors_under(tables: Iterable[AnyTable | Array]) -> list[Any]:
     """The torch tensors whose memory these tables view."""
     tensors = []
     for table in tables:
@@ -117,7 +128,7 @@ def choose_names(names: list[Name], read: Set[Name], tables: Any) -> list[Name]:
 
 
 def find_owners(
-    tables: Mapping[Name, Table | Array], names: list[Name], read: Set[Name]
+    tables: Mapping[Name, AnyTable | Array], names: list[Name], read: Set[Name]
 ) -> dict[Name, Name]:
     """Takes each of `names` to the first that is the same table, and whose state it shares."""
     firsts: dict[tuple[Any, ...], Name] = {}

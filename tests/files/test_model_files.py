@@ -128,18 +128,19 @@ def test_what_appears_twice_is_stored_once_and_stays_shared(path):
 def test_a_model_loaded_live_can_be_updated_and_saved(path, mmap):
     before, loaded = path.read_bytes(), pe.load(path, live=True, mmap=mmap)
     assert_is_the_model(loaded)
-    loaded["user"].append(W[:1] * 5)
     loaded["user"].update(1, W[0] * 2)
-    loaded["words"].extend(["new"])
     assert path.read_bytes() == before
     pe.save(path, loaded | {"part": loaded["user"][1:]})
     for lookup in loaded["model"], pe.load(path)["model"]:
-        assert lookup(REQUEST | {"tags": [["é", "new"]]})[0, 0] == 3.5
+        assert lookup(REQUEST | {"tags": [["é"]]})[0, 0] == 2
 
 
 def test_a_live_table_does_not_hide_damage(path):
     flip(path, "user")
     table = pe.load(path, live=True, verify=False)["user"]
+    with pytest.raises(ValueError, match="'user' came from"):
+        pe.Collection.from_table(table, range(len(table))).save_changes(path)
+    table = pe.LiveTable(table)
     table.append(np.ones((1000, 8)))
     with pytest.raises(ValueError, match="'user' came from"):
         pe.save(path, {"user": table})
@@ -273,7 +274,7 @@ def test_a_kind_that_writes_gets_its_parts_in_memory(path):
         def __init__(self, state):
             self.state = state
 
-    kind = kinds.Kind("trainer", Trainer, lambda each: each.state, Trainer, writes=True)
+    kind = kinds.Kind("trainer", Trainer, lambda each, _: each.state, Trainer, writes=True)
     kinds.KINDS.append(kind)
     try:
         state = {"lookup": pe.TableBatch([W]), "sums": np.zeros((4, 8)), "rate": 0.1}

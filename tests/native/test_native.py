@@ -46,12 +46,13 @@ def test_arm_gives_the_bytes_of_x86(checkkernels, tmp_path):
     assert there == {(isa, kernel): here["scalar", kernel] for isa, kernel in there}
 
 
-def test_the_row_lock_under_thread_sanitizer(tmp_path):
-    source, program = ROOT / "tests/native/races/row_lock.c", tmp_path / "row_lock"
-    flags = "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", "-fsanitize=thread"
+@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
+def test_the_store_under_a_sanitizer(tmp_path, sanitizer):
+    source, program = ROOT / "tests/native/races/store.c", tmp_path / "store"
+    flags = "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", f"-fsanitize={sanitizer}"
     run("gcc", *flags, "-I", ROOT / "pyembed/_kernels/src", source, "-o", program)
     done = run("setarch", "--addr-no-randomize", program)
-    assert (done.stdout, done.stderr) == ("no row was torn\n", "")
+    assert (done.stdout, done.stderr) == ("every view was whole\n", "")
 
 
 def test_the_thread_pool_under_thread_sanitizer(tmp_path):

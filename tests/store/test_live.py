@@ -13,7 +13,6 @@ from numpy.testing import assert_array_equal
 from reference import KINDS
 
 import pyembed as pe
-from pyembed._store.turns import changing
 
 
 def rows_of(*values, dim=8):
@@ -172,15 +171,43 @@ def test_an_error_changes_nothing(change, error, message):
 
 
 def test_a_batch_and_a_slice_follow_their_table_as_it_grows():
-    live, keys = pe.LiveTable(W), pe.Vocabulary(["a", "b", "c", "d"])
-    lookup = pe.TableBatch({"items": live}, index_remapping={"items": keys})
+    live = pe.LiveTable(W)
     backwards = live[::-1][1:]
-    assert lookup({"items": ["new"]})[0, 0] == 0
+    lookup = pe.TableBatch({"items": live, "slice": backwards}, on_bad_index="skip")
+    assert lookup({"items": [4], "slice": [1]})[0, ::8].tolist() == [0, 10]
     live.append(rows_of(*range(5, 500)))
-    keys.extend(["new"])
     live.update([1], rows_of(7))
-    assert lookup({"items": [["new", "b"]]})[0, 0] == 12
-    assert (column(backwards), lookup.missing_counts) == ([100, 7, 1], {"items": 1})
+    assert lookup({"items": [[4, 1]], "slice": [1]})[0, ::8].tolist() == [12, 7]
+    assert (column(backwards), lookup.bad_index_count) == ([100, 7, 1], 1)
+
+
+def test_a_table_that_is_tied_to_a_vocabulary_cannot_grow():
+    live = pe.LiveTable(W)
+    lookup = pe.TableBatch([live], index_remapping=pe.Vocabulary(list("abcd")))
+    with pytest.raises(ValueError, match="Collection"):
+        live.append(W)
+    live.update([1], rows_of(7))
+    assert (len(live), lookup({0: ["b"]})[0, 0]) == (4, 7)
+
+
+def test_search_goes_by_row_number_wherever_the_rows_lie(isa, rng):
+    matrix = rng.integers(0, 3, (3000, 8)).astype("f4")  # with many ties
+    live, bias, mask = pe.LiveTable(matrix), rng.integers(0, 2, 3000), rng.random(3000) < 0.6
+    for _ in range(3):
+        rows = rng.permutation(3000)[:900]
+        live.update(rows, matrix[rows])
+    for options in (
+        {},
+        {"where": mask, "bias": bias},
+        {"rows": [*rows, pe.NO_ROW], "exclude": rows[:9]},
+    ):
+        for ours, due in zip(
+            *(pe.top_k(W, each, 40, **options) for each in (live, matrix)), strict=True
+        ):
+            assert ours.tolist() == due.tolist()
+    assert pe.score(W, live, bias=bias).tolist() == pe.score(W, matrix, bias=bias).tolist()
+    with pytest.raises(IndexError, match=r"rows\[1\] = 3000"):
+        pe.score(W, live, [0, 3000])
 
 
 @pytest.mark.parametrize(
@@ -295,14 +322,3 @@ def test_a_negative_padding_row_stays_put_as_the_table_grows():
     lookup = pe.TableBatch([live], padding_idx=-1)
     live.append(rows_of(5))
     assert lookup([3, 4], [0, 1, 2])[:, 0].tolist() == [0, 5]
-
-
-def test_a_thread_cannot_wait_for_itself(tmp_path):
-    """As a signal handler would, inside an update or a save."""
-    live = pe.LiveTable(W)
-    with changing([live._lock]), pytest.raises(RuntimeError, match="signal handler"):
-        pe.save(tmp_path / "t", {"t": live})
-    with live._unchanging(), pytest.raises(RuntimeError, match="signal handler"):
-        live.update([0], rows_of(5))
-    live.update([0], rows_of(6))
-    assert column(live)[0] == 6

@@ -71,13 +71,14 @@ def test_vocabularies(stored):
 
 
 @pytest.mark.parametrize("source", ["pickle", "file"])
-def test_a_vocabulary_and_a_live_table_still_grow_together(source):
+def test_a_vocabulary_and_a_live_table_still_serve_and_can_become_a_collection(source):
     keys = unpickle("keys") if source == "pickle" else pe.load(file_of("keys"), live=True)
     assert type(keys["rows"]) is pe.LiveTable
-    keys["rows"].append(np.full(4, 1000))
-    keys["words"].extend(["oat"])
     keys["rows"].update(0, np.full(4, 2))
-    assert keys["pair"]({"item": [["oat", "tea"], ["é", "z"]]})[:, 0].tolist() == [501, 50]
+    assert keys["pair"]({"item": [["tea"], ["é", "z"]]})[:, 0].tolist() == [2, 50]
+    items = pe.Collection.from_table(keys["rows"], keys["words"])
+    items.upsert("oat", np.full(4, 1000))
+    assert pe.embedding_bag([["oat", "tea"]], items)[0, 0] == 501
 
 
 def test_a_batch_that_had_the_default_on_missing_still_prunes(stored):

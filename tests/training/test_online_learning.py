@@ -14,18 +14,17 @@ import pyembed as pe
 
 @pytest.mark.parametrize("method", METHODS)
 def test_appended_rows_get_fresh_state(rng, method):
-    live, keys = pe.LiveTable(W[:0]), pe.Vocabulary(np.arange(0))
-    optimizer = pe.Optimizer(pe.TableBatch([live], index_remapping=keys), method, 0.5, eps=0.1)
+    live = pe.LiveTable(W[:0])
+    optimizer = pe.Optimizer(pe.TableBatch([live]), method, 0.5, eps=0.1)
     model = Model(np.ones((300, 8)), method, 0.5, eps=0.1)
     for count in 1, 2, 70, 71, 300:
         live.append(np.ones((count - len(live), 8)))
-        keys.extend(np.arange(count) * 7)
         grad = rng.standard_normal((count, 8))
-        optimizer.step(grad, {0: np.arange(count) * 7})
+        optimizer.step(grad, {0: np.arange(count)})
         model.step(dict(enumerate(grad)))
     live.append(W)
     for each in optimizer, pickle.loads(pickle.dumps(optimizer)):
-        np.testing.assert_allclose(each.lookup({0: np.arange(300) * 7}), model.values, atol=1e-5)
+        np.testing.assert_allclose(each.lookup({0: np.arange(300)}), model.values, atol=1e-5)
         for key, state in each.state[0].items():
             np.testing.assert_allclose(state[:300], model.state[key], 1e-5, 1e-6)
             assert (len(state), state[300:].any()) == (304, False)

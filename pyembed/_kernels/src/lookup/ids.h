@@ -45,6 +45,13 @@ typedef struct {
     int64_t column; /* where its pooled rows start in the result */
 } pe_feature;
 
+/* A copy of a feature, in which the walk finds each row's number in place of its address. */
+PE_INLINE const pe_feature *by_number(const pe_feature *feature, pe_feature *copy) {
+    *copy = *feature;
+    copy->rows.data = NULL, copy->rows.stride = 1, copy->rows.slots = NULL;
+    return copy;
+}
+
 /* Neighbouring bags of one feature. It ends where the next segment starts. */
 typedef struct {
     const pe_feature *feature;

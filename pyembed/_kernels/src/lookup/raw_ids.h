@@ -1,7 +1,7 @@
 /* Turns runs of raw ids into one array of int64 ids for a lookup, through their vocabularies. */
 #pragma once
 
-#include "lookup/vocabulary.h"
+#include "lookup/live_keys.h"
 
 typedef struct {
     pe_keys keys;
@@ -9,6 +9,8 @@ typedef struct {
     int64_t position;                /* in the result; the run ends where the next starts */
     const pe_vocabulary *vocabulary; /* without one, the keys are integers and are copied */
     int64_t num_rows;                /* keys with a later row are absent */
+    const pe_live_keys *live;        /* in place of a vocabulary; absent keys are then -1 */
+    pe_padding_key padding;          /* for those */
     bool goes_to_hash;               /* the lookup has a hashed map for the copies */
 } pe_key_run;
 
@@ -21,8 +23,9 @@ typedef struct {
 
 /* Rough nanoseconds for each key, which decide whether threads will pay. */
 static inline double key_cost(const pe_key_run *run) {
-    if (!run->vocabulary) return 0.5;
-    return (run->vocabulary->count > KEYS_IN_CACHE ? 8 : 4) * (run->keys.strings ? 3 : 1);
+    if (!run->vocabulary && !run->live) return 0.5;
+    const int64_t count = run->live ? run->live->num_ids : run->vocabulary->count;
+    return (count > KEYS_IN_CACHE ? 8 : 4) * (run->keys.strings ? 3 : 1);
 }
 
 /* As an int64, the largest uint64 is -1, which is pruned and not out of range. Only to a hashed
@@ -41,6 +44,10 @@ static inline pe_outcome resolve_keys(const void *untyped, pe_task task) {
         const int64_t count = min64(run[1].position, mine.end) - begin;
         const int64_t first = run->first + (begin - run->position);
         if (count <= 0) continue;
+        if (run->live) {
+            find_live_keys(run->live, &run->keys, first, count, &run->padding, job->ids + begin);
+            continue;
+        }
         if (!run->vocabulary) {
             copy_ids(run, first, count, job->ids + begin);
             continue;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "lookup/id_map.h"
+#include "lookup/slots.h"
 #include "runtime/numbers.h"
 #include "simd/vec.h"
 
@@ -88,9 +89,8 @@ PE_INLINE void add_to_tally(int64_t *tally, int64_t count) {
 }
 
 /* From the private copy of the ids. */
-PE_INLINE pe_outcome address_each(pe_map_kind kind, id_walk *walk, int64_t count,
-                                  row_address *rows) {
-    const pe_feature *feature = walk->segment->feature;
+PE_INLINE pe_outcome address_each(pe_map_kind kind, id_walk *walk, const pe_feature *feature,
+                                  int64_t count, row_address *rows) {
     const pe_rows table = feature->rows;
     const pe_map map = feature->map;
     const pe_policy policy = walk->input->policy;
@@ -123,8 +123,8 @@ PE_INLINE pe_outcome address_each(pe_map_kind kind, id_walk *walk, int64_t count
     return PE_DONE;
 }
 
-PE_INLINE pe_outcome address_rows(id_walk *walk, int64_t count, row_address *rows) {
-    const pe_feature *feature = walk->segment->feature;
+PE_INLINE pe_outcome address_rows(id_walk *walk, const pe_feature *feature, int64_t count,
+                                  row_address *rows) {
     const pe_vector *ids = &walk->input->ids;
     const bool fits_31_bits = !((feature->rows.count | feature->rows.stride) >> 31);
     if (feature->map.kind == PE_NO_MAP && fits_31_bits && count >= ID_LANES) {
@@ -139,12 +139,27 @@ PE_INLINE pe_outcome address_rows(id_walk *walk, int64_t count, row_address *row
     else
         read_ints(ids, walk->filled, count, walk->ids);
     switch (feature->map.kind) {
-    case PE_DENSE_I32: return address_each(PE_DENSE_I32, walk, count, rows);
-    case PE_DENSE_I64: return address_each(PE_DENSE_I64, walk, count, rows);
+    case PE_DENSE_I32: return address_each(PE_DENSE_I32, walk, feature, count, rows);
+    case PE_DENSE_I64: return address_each(PE_DENSE_I64, walk, feature, count, rows);
     case PE_HASHED:
         hash_ids(&feature->map, walk->ids, count);
-        return address_each(PE_HASHED, walk, count, rows);
-    default: return address_each(PE_NO_MAP, walk, count, rows);
+        return address_each(PE_HASHED, walk, feature, count, rows);
+    default: return address_each(PE_NO_MAP, walk, feature, count, rows);
+    }
+}
+
+/* In a table that changes, the walk finds ids first, and this turns them into addresses. */
+PE_NOINLINE void address_slots(const pe_rows *shared, int64_t count, row_address *rows) {
+    const pe_rows table = *shared;
+    const pe_slots slots = *table.slots;
+    const uint64_t heads = (uintptr_t)slots.heads;
+    for (int64_t i = 0; i < min64(count, MAP_DISTANCE); i++)
+        prefetch(TO_L1, heads + (uint64_t)rows[i] * 8);
+    for (int64_t i = 0; i < count; i++) {
+        if (i + MAP_DISTANCE < count) prefetch(TO_L1, heads + (uint64_t)rows[i + MAP_DISTANCE] * 8);
+        if (rows[i] < 0) continue;
+        const uint32_t slot = slot_of(&slots, rows[i]);
+        rows[i] = slot == PE_NO_SLOT ? SKIPPED : address_of_row(&table, -1, slot);
     }
 }
 
@@ -198,8 +213,13 @@ PE_NOINLINE pe_outcome fill_window(id_walk *walk, int64_t begin, int64_t goal) {
         while (walk->segment[1].position <= walk->filled) walk->segment++;
         const int64_t count = min64(stop, walk->segment[1].position) - walk->filled;
         row_address *rows = walk->rows + (walk->filled - walk->base);
-        const pe_outcome outcome = address_rows(walk, count, rows);
+        const pe_feature *feature = walk->segment->feature;
+        pe_feature numbered;
+        const pe_outcome outcome = address_rows(
+            walk, unlikely(feature->rows.slots) ? by_number(feature, &numbered) : feature, count,
+            rows);
         if (outcome.status) return outcome;
+        if (unlikely(feature->rows.slots)) address_slots(&feature->rows, count, rows);
         if (walk->cold) prefetch_first_rows(walk, rows, count, walk->filled - first);
         walk->filled += count;
     }

@@ -89,18 +89,23 @@ void PE_VARIANT(offer_rows)(const pe_search *job, pe_query *query, const row_blo
     pe_best *best = &query->best;
     const int64_t capacity = job->capacity;
     const pe_entry *worst = best->entries + capacity - 1;
+    for (row_set left = job->allowed ? offered : 0; left; left &= left - 1)
+        if (!is_allowed(job, block->numbers[__builtin_ctzll(left)])) offered ^= left & -left;
+    if (!offered) return;
+    const pe_slots *slots = job->table.slots;
     pthread_mutex_lock(&best->lock);
     /* All the ties of a table of equal rows lose at once. */
-    if (best->count == capacity && block->lowest > row_of(*worst))
+    if (best->count == capacity && !slots && block->lowest > row_of(*worst))
         offered &= rows_reaching(block, keys, key_of(*worst), true);
     /* Rising keys would each displace the one before, so they are taken from the end. */
     const bool rises = keys->of[block->count - 1] > keys->of[0];
     while (offered) {
         const int i = rises ? 63 - __builtin_clzll(offered) : __builtin_ctzll(offered);
         offered ^= 1ull << i;
-        const pe_entry entry = entry_of(keys->of[i], block->numbers[i]);
+        const int64_t row = slots ? owner_of_slot(slots, block->numbers[i]) : block->numbers[i];
+        const pe_entry entry = entry_of(keys->of[i], row);
         if (best->count == capacity && !beats(entry, *worst)) continue;
-        if (best->num_slots && *slot_for(best, block->numbers[i]) >= 0) continue;
+        if (best->num_slots && *slot_for(best, row) >= 0) continue;
         best->entries[capacity + best->num_waiting++] = entry;
         if (best->num_waiting == job->waiting_room) merge_waiting(job, query);
     }

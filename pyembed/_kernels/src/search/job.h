@@ -81,7 +81,12 @@ typedef struct {
 } pe_query;
 
 typedef struct {
+    /* In a table that changes, `count`, the candidates and `allowed` go by slot. What is excluded
+       and what is found go by id, of which there are `num_ids`. */
     pe_rows table;
+    int64_t num_ids;
+    bool bias_by_id;
+    const uint8_t *allowed; /* a bit for each row that may be among the best; or NULL for all */
     pe_metric metric;
     pe_vector queries; /* one after another */
     int64_t num_queries;
@@ -107,4 +112,8 @@ typedef struct {
 /* Of all queries, unless each has its own. */
 PE_INLINE int64_t num_candidates(const pe_search *job) {
     return job->candidates.kind == PE_NO_BAG ? job->table.count : job->candidates.ids.count;
+}
+
+PE_INLINE bool is_allowed(const pe_search *job, uint64_t row) {
+    return !job->allowed || job->allowed[row / 8] >> row % 8 & 1;
 }

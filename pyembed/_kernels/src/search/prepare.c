@@ -135,7 +135,8 @@ static pe_outcome exclude_rows(const pe_search *job, int64_t first, pe_best *bes
     for (int64_t at = first; at < first + best->num_slots / 2; at++) {
         const int64_t row = int_at(&job->excluded.ids, at);
         if (is_no_row(&job->excluded, row)) continue;
-        if (row < 0 || row >= job->table.count) return (pe_outcome){PE_BAD_INDEX, at};
+        if (row < 0 || row >= (job->table.slots ? job->num_ids : job->table.count))
+            return (pe_outcome){PE_BAD_INDEX, at};
         *slot_for(best, row) = row;
     }
     return PE_DONE;

@@ -92,13 +92,16 @@ static void score_survivors(const pe_search *job, pe_query *query, const row_blo
     row_floats bias;
     row_block few = {.rows = rows, .numbers = numbers, .bias = block->bias ? bias.of : NULL};
     few.lowest = block->lowest, few.has_room = block->has_room;
-    for (; survivors; survivors &= survivors - 1, few.count++) {
+    for (; survivors; survivors &= survivors - 1) {
         const int i = __builtin_ctzll(survivors);
-        rows[few.count] = block->rows[i], numbers[few.count] = block->numbers[i];
+        if (!is_allowed(job, block->numbers[i])) continue;
+        const int at = few.count++;
+        rows[at] = block->rows[i], numbers[at] = block->numbers[i];
         if (!block->bias) continue;
-        if (few.count % LANES == 0) bias.vectors[few.count / LANES] = (vec){0};
-        bias.of[few.count] = block->bias[i];
+        if (at % LANES == 0) bias.vectors[at / LANES] = (vec){0};
+        bias.of[at] = block->bias[i];
     }
+    if (!few.count) return;
     for (int i = few.count; i % LANES; i++) rows[i] = rows[0];
     score_rows(job, query, &few, 0);
 }
@@ -164,8 +167,16 @@ PE_INLINE void gather_bias(pe_type type, pe_vector bias, row_block block, float 
         values[i] = load_real(type, bias.data + block.numbers[i] * bias.stride);
 }
 
-static void read_bias(const pe_vector *bias, const row_block *block, row_floats *values) {
+static void read_bias(const pe_search *job, const row_block *block, row_floats *values) {
+    const pe_vector *bias = &job->bias;
+    int64_t ids[SCAN_ROWS];
+    row_block by_id;
     values->vectors[vectors_in(block) - 1] = (vec){0};
+    if (job->bias_by_id) {
+        for (int i = 0; i < block->count; i++)
+            ids[i] = min64(owner_of_slot(job->table.slots, block->numbers[i]), job->num_ids - 1);
+        by_id = *block, by_id.numbers = ids, block = &by_id;
+    }
     if (bias->type == PE_F32)
         gather_bias(PE_F32, *bias, *block, values->of);
     else
@@ -293,7 +304,7 @@ static pe_outcome search_stretch(scanner *s, span queries, stretch along) {
                 if (!job->k) score_gap(job, queries, &block, start + i);
                 continue;
             }
-            if (job->bias.data) read_bias(&job->bias, &block, &s->bias), block.bias = s->bias.of;
+            if (job->bias.data) read_bias(job, &block, &s->bias), block.bias = s->bias.of;
             search_block(s, queries, &block, start + i);
         }
     }

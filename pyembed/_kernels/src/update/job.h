@@ -42,6 +42,8 @@ typedef struct {
     uint64_t noise;   /* seeds this step's stochastic rounding */
     int64_t *numbers; /* PE_EMIT writes each distinct row's number here, and its sum to `sums` */
     uint8_t *sums;
+    /* For a table that changes: for each sorted key, its row's old slot above its new one. */
+    const uint64_t *moves;
 
     /* The rest is the plan's. */
     uint64_t *keys, *spare;
@@ -120,7 +122,6 @@ typedef struct pe_backward {
     pe_rule rule;
     const pe_tuning *tuning;
     int num_threads;
-    int stage, num_stages; /* the update can stop between stages, for a live table's readers */
 
     /* The rest is the plan's. */
     pe_source *sources;

@@ -19,7 +19,13 @@ typedef struct {
     float factor, rate;
 } scaled_gradient;
 
+/* Where a row is, and where it goes. The two differ in a table that changes while it is read. */
 typedef struct {
+    int64_t from, to;
+} row_move;
+
+typedef struct {
+    const uint8_t *old;
     uint8_t *values;
     float *state[2];
     scaled_gradient gradient;
@@ -65,7 +71,7 @@ PE_INLINE void update_columns(update_kind kind, const pe_rule *rule, row_update 
         direction = update_mean(row->state[0], c, direction, rule->forget[0]) /
                     (vec_sqrt(square) + rule->eps);
     }
-    vec kept = load_columns(kind.format, row->values, c) * rule->keep;
+    vec kept = load_columns(kind.format, row->old, c) * rule->keep;
     if (!HAS_FMA) kept = saturate(kept, FLT_MAX); /* or two infinities could meet */
     vec values = vec_fma(direction, vec_splat(-row->gradient.rate), kept);
     values = saturate(values, largest_of(kind.format));
@@ -106,9 +112,10 @@ PE_INLINE scaled_gradient with_rate(update_kind kind, const pe_rule *rule, const
 }
 
 PE_INLINE void update_row(update_kind kind, const pe_rule *rule, const pe_target *target,
-                          int64_t number, scaled_gradient gradient) {
+                          int64_t number, row_move move, scaled_gradient gradient) {
     const int64_t dim = target->rows.dim;
-    row_update row = {.values = target->rows.data + number * target->rows.stride,
+    row_update row = {.old = target->rows.data + move.from * target->rows.stride,
+                      .values = target->rows.data + move.to * target->rows.stride,
                       .gradient = gradient};
     PE_UNROLL for (int m = 0; m < matrices_of(kind.method); m++) row.state[m] =
         target->state[m] + number * dim;

@@ -39,11 +39,7 @@ static inline pe_outcome plan_call(pe_call *call, int64_t batch, bool pooled, pe
                                    pe_segment *segments, int64_t *starts) {
     pe_lookup *lookup = &call->lookup;
     call->features = lookup->features;
-    for (int64_t f = 0; f < lookup->num_features; f++) {
-        features[f] = call->features[f];
-        features[f].rows.data = NULL;
-        features[f].rows.stride = 1;
-    }
+    for (int64_t f = 0; f < lookup->num_features; f++) by_number(call->features + f, features + f);
     lookup->features = features;
     segment_by_feature(lookup, batch, segments);
     call->starts = NULL;

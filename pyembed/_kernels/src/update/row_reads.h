@@ -22,9 +22,9 @@ typedef struct {
 PE_INLINE const uint8_t *row_of(const bag_rows *bag, int64_t i) {
     const pe_rows *table = bag->table;
     const uint64_t later = max64(bag->rows[min64(i + READ_DISTANCE, bag->known - 1)], 0);
-    prefetch_row(TO_L1, (uintptr_t)table->data + later * table->stride,
+    prefetch_row(TO_L1, (uintptr_t)stored_row(table, later),
                  row_extent(table->format, table, chunk_bytes(table->format)));
-    return bag->rows[i] < 0 ? NULL : table->data + bag->rows[i] * table->stride;
+    return bag->rows[i] < 0 ? NULL : stored_row(table, bag->rows[i]);
 }
 
 PE_INLINE void decode_as(pe_format format, const pe_rows *table, const uint8_t *row, span range,

@@ -7,6 +7,7 @@ enum { WINDOW_KEYS = 1024, MOST_KEYS = WINDOW_KEYS + PE_PIECE_KEYS };
 typedef struct {
     float sums[2 * PE_SUM_COLUMNS];
     int64_t rows[MOST_KEYS + PE_MAX_DISTANCE];
+    int64_t from[MOST_KEYS + PE_MAX_DISTANCE], to[MOST_KEYS + PE_MAX_DISTANCE];
     pe_source sources[MOST_KEYS + SOURCE_DISTANCE + 1];
     int32_t firsts[MOST_KEYS + 1];
 } update_scratch;
@@ -21,6 +22,7 @@ typedef struct {
     const uint64_t *keys;
     const int32_t *firsts;    /* each row's first key, and the end of the last */
     const int64_t *rows;      /* with PE_MAX_DISTANCE more, to prefetch */
+    const int64_t *from, *to; /* their slots; in a plain table, the same as `rows` */
     const pe_source *sources; /* each row's first, and some more to prefetch */
     int64_t count;
     float *sums;   /* room for two */
@@ -32,10 +34,12 @@ PE_INLINE void prefetch_columns(cache_level to, pe_format format, uint64_t row, 
 }
 
 PE_INLINE void prefetch_update(update_kind kind, cache_level to, const pe_target *target,
-                               uint64_t row) {
+                               const window *w, int64_t i) {
     const int64_t dim = target->rows.dim;
-    prefetch_columns(to, kind.format, (uintptr_t)target->rows.data + row * target->rows.stride,
-                     dim);
+    const uint64_t row = w->rows[i], data = (uintptr_t)target->rows.data;
+    prefetch_columns(to, kind.format, data + w->from[i] * target->rows.stride, dim);
+    if (target->moves)
+        prefetch_columns(to, kind.format, data + w->to[i] * target->rows.stride, dim);
     if (kind.method == PE_ROWWISE_ADAGRAD) prefetch(to, (uintptr_t)target->state[0] + 4 * row);
     PE_UNROLL for (int m = 0; m < matrices_of(kind.method); m++)
         prefetch_columns(to, PE_ROW_F32, (uintptr_t)target->state[m] + row * 4 * dim, dim);
@@ -58,11 +62,11 @@ PE_INLINE void update_window(update_kind kind, const window *shared) {
     scaled_gradient ready = {0};
     for (int64_t i = w.is_first ? -distance : 0; i <= w.count; i++) {
         if (direct)
-            prefetch_update(kind, TO_L1, &target, w.rows[i + distance]);
+            prefetch_update(kind, TO_L1, &target, &w, i + distance);
         else
-            prefetch_update(kind, TO_L2, &target, w.rows[i + distance]);
+            prefetch_update(kind, TO_L2, &target, &w, i + distance);
         if (i < 0) continue;
-        if (!direct) prefetch_update(kind, TO_L1, &target, w.rows[i + soon]);
+        if (!direct) prefetch_update(kind, TO_L1, &target, &w, i + soon);
         prefetch_columns(TO_L1, PE_ROW_F32, (uintptr_t)w.sources[i + SOURCE_DISTANCE].gradient,
                          dim);
         scaled_gradient next = ready;
@@ -73,13 +77,15 @@ PE_INLINE void update_window(update_kind kind, const window *shared) {
                 float *sum = w.sums + (i & 1) * padded_columns(dim);
                 sum_sources(&shared->summer, w.keys + w.firsts[i], num_keys, sum);
                 if (rule.l2 != 0)
-                    add_scaled_row(kind.format, &target.rows, w.rows[i], rule.l2,
+                    add_scaled_row(kind.format, &target.rows, w.from[i], rule.l2,
                                    gradient_limit(kind.method, dim), sum);
                 source = (pe_source){sum, 1, 0};
             }
             next = with_rate(kind, &rule, &target, w.rows[i], source);
         }
-        if (i) update_row(kind, &rule, &target, w.rows[i - 1], ready);
+        if (i)
+            update_row(kind, &rule, &target, w.rows[i - 1], (row_move){w.from[i - 1], w.to[i - 1]},
+                       ready);
         ready = next;
     }
 }
@@ -158,6 +164,15 @@ PE_INLINE void list_sources(const window *w, pe_source *sources) {
             *source_of(&w->summer, last + min64(i + 1, w->summer.last_key - last));
 }
 
+PE_INLINE void list_slots(const window *w, int64_t end, update_scratch *scratch) {
+    const int64_t first = w->keys - w->target->keys;
+    for (int64_t i = 0; i < w->count + PE_MAX_DISTANCE; i++) {
+        const int64_t key = i < w->count ? w->firsts[i] : w->firsts[w->count] + i - w->count;
+        const uint64_t move = w->target->moves[min64(first + key, end - 1)];
+        scratch->from[i] = move >> 32, scratch->to[i] = (uint32_t)move;
+    }
+}
+
 static pe_outcome update_range(const pe_backward *job, const pe_target *target, span range,
                                pe_task task) {
     update_scratch *scratch = task.scratch;
@@ -166,7 +181,8 @@ static pe_outcome update_range(const pe_backward *job, const pe_target *target, 
     const int64_t end = next_row_start(target, bits, range.end);
     window w = {.job = job, .target = target, .summer = summer_for(job, target), .is_first = true};
     w.firsts = scratch->firsts;
-    w.rows = scratch->rows;
+    w.rows = w.from = w.to = scratch->rows;
+    if (target->moves) w.from = scratch->from, w.to = scratch->to;
     w.sources = scratch->sources;
     w.sums =
         job->wide_columns ? job->wide_sums + 2 * task.index * job->wide_columns : scratch->sums;
@@ -182,6 +198,7 @@ static pe_outcome update_range(const pe_backward *job, const pe_target *target, 
             if (outcome.status) return outcome;
         } else {
             list_sources(&w, scratch->sources);
+            if (target->moves) list_slots(&w, end, scratch);
             loops[job->rule.method][format][job->rule.stochastic && format != PE_ROW_F32](&w);
         }
     }
@@ -197,9 +214,7 @@ pe_outcome PE_VARIANT(update)(const void *untyped, pe_task task) {
     int64_t total = 0, before = 0;
     for (int64_t t = 0; t < job->num_targets; t++)
         total += job->targets[t].num_keys * weight_of_key(job->targets + t);
-    const span stage = share_of(total, (pe_task){job->stage, max64(job->num_stages, 1), NULL});
-    const span part = share_of(stage.end - stage.begin, task);
-    const span mine = {stage.begin + part.begin, stage.begin + part.end};
+    const span mine = share_of(total, task);
     /* The last tables first: their rows may still be in cache from the lookup. */
     for (int64_t t = job->num_targets - 1; t >= 0 && before < mine.end; t--) {
         const pe_target *target = job->targets + t;

@@ -1,0 +1,78 @@
+"""What a Collection gained and lost between two versions, and who may follow it from there."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._inputs.arrays import Array
+from .._kernels.store import Snapshot
+from .._table.table import Table
+
+History = tuple[int, Sequence[Sequence[int]]]  # as Snapshot.history gives it
+
+
+@dataclass(eq=False)
+class Changes:
+    """docs/file-format.md specifies the fields."""
+
+    since: int
+    version: int
+    history: History
+    written_at: int
+    count: int
+    removed: dict[str, Any]
+    keys: dict[str, Any]
+    rows: Any
+    columns: dict[str, Array]
+
+    @staticmethod
+    def restore(state: dict[str, Any]) -> "Changes":
+        changes = Changes(**state)
+        numbers = changes.since, changes.version, changes.written_at, changes.count
+        if not all(type(each) is int and 0 <= each < 2**63 for each in numbers):
+            raise ValueError(f"its versions and counts are {numbers}")
+        if not isinstance(changes.rows, Table) or (changes.version and not changes.history[1]):
+            raise ValueError("it lacks its rows or its history")
+        return changes
+
+
+def new_history() -> History:
+    """For a collection that starts with rows, at version 1."""
+    name = int.from_bytes(os.urandom(8), "little")
+    return name, [(name, 1, time.time_ns())]
+
+
+def _branch_at(history: History, version: int) -> int | None:
+    return next((name for name, first, _ in reversed(history[1]) if first <= version), None)
+
+
+def _leads_to(earlier: History, version: int, later: History) -> bool:
+    """Whether the later history passes through the earlier one's `version`."""
+    branch = _branch_at(earlier, version)
+    return branch is not None and branch == _branch_at(later, version)
+
+
+def is_news(changes: Changes, follower: Snapshot, path: str) -> bool:
+    """False for changes that the follower has had. Raises if it cannot take them."""
+    ours, theirs, at = follower.history, changes.history, follower.version
+    if not changes.version:
+        return False
+    if at and ours[0] != theirs[0]:
+        raise ValueError(f"{path} holds the changes of another collection than this one follows")
+    if changes.version <= at and _leads_to(theirs, changes.version, ours):
+        return False
+    if at and not (at < changes.version and _leads_to(ours, at, theirs)):
+        if changes.since or changes.written_at < ours[1][-1][2]:
+            raise ValueError(
+                f"{path} is from a copy of this collection that was changed apart from it, as "
+                "after a restart from an older checkpoint or a write to the follower; "
+                "only a new file with since=0 can join them again"
+            )
+    elif changes.since > at:
+        raise ValueError(
+            f"{path} holds the changes since version {changes.since}, but this collection is at "
+            f"version {at}; apply the files between them, or one with since=0"
+        )
+    return True
