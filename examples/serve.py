@@ -1,108 +1,125 @@
-"""Serve a recommender from one file, from several threads, while its products change.
+"""A trainer and a server in two processes, joined by a folder of changes.
 
-With no argument it first writes a made-up model. A file of your own needs the same names.
+    python examples/serve.py                 runs both for a few seconds
+    python examples/serve.py train FOLDER    or run each by hand, and kill and restart either
+    python examples/serve.py serve FOLDER
+
+Products keep arriving, and each belongs to a hidden topic. The trainer learns to tell that topic
+from baskets, in fp32 and within a capacity. The server follows it in int8, and recommends.
 """
 
 import argparse
+import subprocess
+import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 import pyembed as pe
 
-WIDTH, PRODUCTS, READERS = 64, 200_000, 2
+TOPICS, DIM, CAPACITY = 20, 32, 20_000
+ON_SALE, ARRIVALS_PER_SECOND = 10_000, 1000
+TOPIC_VECTORS = np.linalg.qr(np.random.default_rng(0).standard_normal((DIM, TOPICS)))[0].T
+CHECKPOINT_SECONDS = 2
 
 
-def write_model(path: Path) -> None:
-    rng = np.random.default_rng(0)
-    ids = pe.Vocabulary(rng.choice(10**12, PRODUCTS, replace=False))
-    products = pe.quantize(rng.standard_normal((PRODUCTS, WIDTH), np.float32), "int8")
-    shopper = pe.TableBatch({"history": products}, pooling="mean", index_remapping=ids)
-    model = {"shopper": shopper, "products": products, "ids": ids}
-    pe.save(path, model, metadata={"trained": "on random numbers"})
+def baskets(rng: np.random.Generator, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each has five recent products of one topic, which is a product's id modulo TOPICS."""
+    newest, topics = int(time.time() * ARRIVALS_PER_SECOND), rng.integers(0, TOPICS, count)
+    return (newest - rng.integers(0, ON_SALE, (count, 5))) // TOPICS * TOPICS + topics[
+        :, None
+    ], topics
 
 
-class Shop:
-    def __init__(self, path: Path) -> None:
-        model = pe.load(path, live=True)
-        self.shopper: pe.TableBatch = model["shopper"]
-        self.products: pe.LiveTable = model["products"]
-        self.ids: pe.Vocabulary = model["ids"]
-
-    def recommend(self, history: np.ndarray, k: int = 10) -> np.ndarray:
-        """The best of all products, but for those in the history."""
-        taste = self.shopper({"history": [history]})[0]
-        seen = self.ids.rows(history, default=pe.NO_ROW)
-        known = len(self.ids)  # a product has its row a moment before it has its id
-        _, rows = pe.top_k(taste, self.products[:known], k, exclude=seen[seen >= 0])
-        return self.ids.keys(rows)
-
-    def refresh(self, ids: np.ndarray, vectors: np.ndarray) -> None:
-        self.products.update(self.ids.rows(ids), vectors)
-
-    def launch(self, ids: np.ndarray, vectors: np.ndarray) -> None:
-        self.products.append(vectors)
-        self.ids.extend(ids)
+def ticks(seconds: float, pause: float = 0) -> Iterator[float]:
+    end = time.monotonic() + seconds
+    while (now := time.monotonic()) < end:
+        yield now
+        time.sleep(pause)
 
 
-def time_requests(shop: Shop, seed: int, seconds: float) -> list[float]:
-    rng, latencies, end = np.random.default_rng(seed), [], time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        history = shop.ids.keys(rng.integers(0, len(shop.ids), 30))
-        start = time.perf_counter()
-        shop.recommend(history)
-        latencies.append(time.perf_counter() - start)
-    return latencies
+def train(folder: Path, seconds: float) -> None:
+    checkpoint, rng = folder / "checkpoint", np.random.default_rng()
+    if checkpoint.exists():
+        optimizer = pe.load(checkpoint)["optimizer"]
+    else:
+        fresh = pe.TableBatch([pe.Collection(DIM, capacity=CAPACITY)], pooling="mean")
+        optimizer = pe.Optimizer(fresh, "rowwise_adagrad", 0.1)
+    lookup, sent, due = optimizer.lookup, 0, 0.0
+    products = lookup.tables[0]
+    print(f"trainer: starts at version {products.version}", flush=True)
+    for now in ticks(seconds, 0.02):
+        ids, topics = baskets(rng, 1024)
+        products.admit(ids, min_count=2)
+        optimizer.step(lookup({0: ids}) - TOPIC_VECTORS[topics], {0: ids})
+        if now < due:
+            sent = products.save_changes(folder / f"{time.time_ns()}.changes", since=sent)
+            continue
+        # A server can start from a file of everything, and needs one after the trainer restarts.
+        pe.save(checkpoint, {"optimizer": optimizer})
+        outdated = sorted(folder.glob("[0-9]*"))
+        sent = products.save_changes(folder / f"{time.time_ns()}.everything")
+        for path in outdated:
+            path.unlink()
+        due = now + CHECKPOINT_SECONDS
+    print(f"trainer: {len(products):,} products at version {products.version}")
 
 
-def change_products(shop: Shop, stop: threading.Event) -> None:
-    """Every 10 ms, new vectors for 200 products and 5 new products."""
-    rng, width = np.random.default_rng(99), shop.products.shape[1]
-    while not stop.wait(0.01):
-        changed = shop.ids.keys(rng.integers(0, len(shop.ids), 200))
-        shop.refresh(changed, rng.standard_normal((200, width), np.float32))
-        new = 10**12 + len(shop.ids) + np.arange(5)
-        shop.launch(new, rng.standard_normal((5, width), np.float32))
+def follow(products: pe.Collection, folder: Path, seconds: float) -> list[float]:
+    """Returns the seconds from the writing of each file of changes until it was being served."""
+    lags, last = [], ""
+    for _ in ticks(seconds, 0.005):
+        paths = sorted(folder.glob("[0-9]*"))
+        starts = [at for at, path in enumerate(paths) if path.suffix == ".everything"]
+        for path in (path for path in paths[starts[-1] :] if path.name > last) if starts else ():
+            try:
+                products.apply_changes(path)
+            except FileNotFoundError:  # a newer file of everything has taken its place
+                break
+            lags.append((time.time_ns() - int(path.stem)) / 1e9)
+            last = path.name
+    return lags
 
 
-def report(label: str, shop: Shop, seconds: float, meanwhile: Callable[..., None]) -> None:
-    stop = threading.Event()
-    with ThreadPoolExecutor(READERS + 1) as threads:
-        background = threads.submit(meanwhile, shop, stop)
-        try:
-            times = threads.map(lambda seed: time_requests(shop, seed, seconds), range(READERS))
-            latencies = 1000 * np.concatenate(list(times))
-        finally:
-            stop.set()
-        background.result()
-    median, tail = np.percentile(latencies, [50, 99])
-    print(f"{label}: {len(latencies):,} requests, median {median:.2f} ms, p99 {tail:.2f} ms")
+def serve(folder: Path, seconds: float) -> None:
+    products, rng = pe.Collection(DIM, "int8"), np.random.default_rng()
+    taste, latencies, hits = pe.TableBatch([products], pooling="mean"), [], []
+    with ThreadPoolExecutor(1) as background:
+        following = background.submit(follow, products, folder, seconds)
+        for _ in ticks(seconds, 0.001):
+            ids, topic = baskets(rng, 1)
+            start = time.perf_counter()
+            best = pe.top_k(taste({0: ids}), products, 10, exclude=ids)[1]
+            if (best != pe.NO_ROW).all():
+                latencies.append(time.perf_counter() - start)
+                hits.append(np.mean(best % TOPICS == topic))
+    if not latencies:
+        sys.exit(f"server: no changes came to {folder}")
+    print(f"server: {len(products):,} products at version {products.version}")
+    for what, times in ("requests", latencies), ("files, with a lag", following.result()):
+        median, p99 = 1e3 * np.percentile(times, [50, 99])
+        print(f"server: {len(times):,} {what}: median {median:.2f} ms, p99 {p99:.2f} ms")
+    print(f"server: {np.mean(hits[len(hits) // 2 :]):.0%} of late answers fit the basket's topic")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", type=Path)
-    parser.add_argument("--seconds", type=float, default=2, help="for each of the two timings")
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("role", nargs="?", choices=["train", "serve"])
+    parser.add_argument("folder", nargs="?", type=Path, default=Path("changes"))
+    parser.add_argument("--seconds", type=float, default=5)
     options = parser.parse_args()
-    pe.set_num_threads(1)  # requests, not their parts, run side by side
+    if options.role:
+        options.folder.mkdir(exist_ok=True)
+        return (train if options.role == "train" else serve)(options.folder, options.seconds)
     with tempfile.TemporaryDirectory() as folder:
-        if not (path := options.model):
-            write_model(path := Path(folder, "model.safetensors"))
-        start = time.perf_counter()
-        shop = Shop(path)
-        first = len(shop.ids)
-        print(f"opened {first:,} products in {1000 * (time.perf_counter() - start):.1f} ms")
-        report("idle", shop, options.seconds, lambda shop, stop: None)
-        report("under updates", shop, options.seconds, change_products)
-        vector = 9 * pe.embedding([0], shop.products)
-        shop.launch(np.array([-7]), vector)
-        best = shop.recommend(shop.ids.keys([0]))[0]
-        print(f"{len(shop.ids) - first:,} new products; after launching id -7, the best is {best}")
+        command = sys.executable, __file__, "train", folder, f"--seconds={options.seconds}"
+        with subprocess.Popen(command):
+            serve(Path(folder), options.seconds)
 
 
 if __name__ == "__main__":

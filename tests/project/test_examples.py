@@ -1,4 +1,8 @@
+import re
 import runpy
+import subprocess
+import sys
+import time
 
 import numpy as np
 from helpers import ROOT, run_python, snippets
@@ -10,15 +14,26 @@ def test_the_readmes_snippets_run(tmp_path):
     assert run_python("\n".join(code), cwd=tmp_path).stdout
 
 
-def test_the_server_answers_while_its_products_change():
-    script = ROOT / "examples/serve.py"
-    output = run_python(f"""
-        import runpy, sys
-        sys.argv[1:] = "--seconds", "0.2"
-        runpy.run_path({str(script)!r}, run_name="__main__")
-        assert "torch" not in sys.modules
-    """).stdout
-    assert output.count("p99") == 2 and output.endswith("the best is -7\n")
+def test_a_server_follows_a_trainer_that_is_killed_and_started_again(tmp_path):
+    def start(role, seconds):
+        command = sys.executable, ROOT / "examples/serve.py", role, tmp_path, f"--seconds={seconds}"
+        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+    def has_trained():
+        return len(list(tmp_path.glob("*.changes"))) > 20
+
+    for is_restart in False, True:
+        with start("train", 600) as trainer:
+            try:
+                assert ("version 0" not in trainer.stdout.readline()) == is_restart
+                while not has_trained() and trainer.poll() is None:
+                    time.sleep(0.02)
+                server = start("serve", 1.5)
+                output = server.communicate()[0]
+            finally:
+                trainer.kill()
+        assert (server.returncode, output.count("p99")) == (0, 2)
+    assert int(re.search(r"(\d+)% of late answers", output)[1]) > 80
 
 
 def test_the_recommender_finds_the_best_candidates(capsys):
