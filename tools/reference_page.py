@@ -20,7 +20,7 @@ Every public name. `help()` has more on each, and the [manual](../README.md#manu
 
 | Commands | Environment variables |
 |---|---|
-| [`quantize`, `neighbors`](importing.md), [`inspect`](files.md#damage), [`info`, `bench`, `tune`](runtime.md) | [`PYEMBED_ISA`, `PYEMBED_TUNING`, `PYEMBED_NUM_THREADS`](runtime.md) |
+| [`quantize`, `export`, `neighbors`](importing.md), [`inspect`](files.md#damage), [`info`, `bench`, `tune`](runtime.md) | [`PYEMBED_ISA`, `PYEMBED_TUNING`, `PYEMBED_NUM_THREADS`](runtime.md) |
 """  # noqa: E501
 
 

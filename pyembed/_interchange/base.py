@@ -69,8 +69,9 @@ class Source:
     matrices: dict[str, Matrix]  # tied ones are one object
     keys: dict[str, Any] = field(default_factory=dict)  # of `Keys`
     columns: dict[str, Array] = field(default_factory=dict)
-    # A table file puts its new tables among all else that it holds.
-    rebuild: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    # A table file puts its new tables among all else that it holds. The flag asks for a copy of
+    # that, which does not depend on the file.
+    rebuild: Callable[[dict[str, Any], bool], dict[str, Any]] | None = None
     metadata: dict[str, str] = field(default_factory=dict)
 
 

@@ -13,7 +13,7 @@ from .._table.formats import USUAL_BIAS, RowFormat, row_format
 from .._table.table import Table
 from .base import Matrix, Request, Source, progress_bar
 from .sources import open_source
-from .spool import Store
+from .spool import Store, in_memory
 
 _VALUES_PER_STEP = 1 << 21
 _Item = TypeVar("_Item")
@@ -79,9 +79,7 @@ def _quantize(
     )
 
 
-def _assemble(path: str, source: Source, tables: dict[str, Table], request: Request) -> Any:
-    if source.rebuild:
-        return source.rebuild(tables)
+def _with_keys(path: str, source: Source, tables: dict[str, Table], request: Request) -> Any:
     vocabularies = {name: keys.finish() for name, keys in source.keys.items()}
     for name, vocabulary in vocabularies.items():
         request.tell(f"The {len(vocabulary):,} keys are in the vocabulary {name}.")
@@ -119,6 +117,7 @@ def convert(
     tables: dict[str, Table] = {}
     for names, table_of in zip(work.values(), stored, strict=True):
         tables |= dict.fromkeys(names, table_of())
-    return _assemble(
-        path, source, {name: tables[name] for name in formats}, request
-    ), source.metadata
+    tables = {name: tables[name] for name in formats}
+    if source.rebuild:
+        return source.rebuild(tables, store is in_memory), source.metadata
+    return _with_keys(path, source, tables, request), source.metadata

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .._files.format import Contents, Entry
-from .._files.loading import _parts_of, _restore, load_stored
+from .._files.loading import _parts_of, _restore, _with_parts, load_stored
 from .._files.table_file import open_tables
 from .._inputs.arrays import Array
 from .._table.table import Table
@@ -36,23 +36,32 @@ def _embedding_tables(contents: Contents) -> list[str]:
     return [n for n, entry in contents.tensors.items() if n in wanted and isinstance(entry, Entry)]
 
 
+def _copied(value: Table | Array) -> Table | Array:
+    return value._like(value.packed.copy()) if isinstance(value, Table) else value.copy()
+
+
 def _rebuild(
-    path: Path, contents: Contents, old: dict[str, Any], request: Request, tables: dict[str, Table]
+    path: Path,
+    contents: Contents,
+    old: dict[str, Any],
+    request: Request,
+    tables: dict[str, Table],
+    is_copied: bool,
 ) -> dict[str, Any]:
-    new = old | {contents.names.get(name, name): table for name, table in tables.items()}
-    for name, entry in contents.objects.items():
-        if name not in request.ignored and any(
-            new[n] is not old[n] for n in _parts_of(entry.state)
-        ):
-            try:
-                new[name] = _restore(str(path), name, entry, new)
-            except ValueError:
-                if entry.kind != "optimizer":
-                    raise
-                request.warn(
-                    f"{name!r} cannot train the new tables, so it keeps the old ones for itself; "
-                    f"--ignore {name!r} leaves it out"
-                )
+    wanted, new = _with_parts(contents, contents.names.values()), dict[str, Any](tables)
+    for name in wanted & contents.tensors.keys() - tables.keys():
+        new[name] = _copied(old[name]) if is_copied else old[name]
+    for name in filter(wanted.__contains__, contents.objects):
+        try:
+            new[name] = _restore(str(path), name, contents.objects[name], new)
+        except ValueError:
+            if contents.objects[name].kind != "optimizer":
+                raise
+            new[name] = old[name]
+            request.warn(
+                f"{name!r} cannot train the new tables, so it keeps the old ones for itself; "
+                f"--ignore {name!r} leaves it out"
+            )
     return {name: new[stored] for name, stored in contents.names.items()}
 
 

@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,7 +88,10 @@ def test_a_table_file_keeps_all_else_that_it_holds():
     pe.save("t", {"w": MATRIX, "same": MATRIX, "n": counts, "batch": batch}, metadata={"by": "me"})
     run("quantize t out --format int4")
     assert pe.read_metadata("out") == {"by": "me"}
-    for found in pe.load("out"), pe.read("t", "int4"):
+    write({"copy": Path("t").read_bytes()})
+    in_memory = pe.read("copy", "int4")
+    write({"copy": b""})  # which nothing may depend on now
+    for found in pe.load("out"), in_memory:
         assert list(found) == ["w", "same", "n", "batch"]
         assert found["w"] is found["same"]
         assert_array_equal(found["n"], counts)
