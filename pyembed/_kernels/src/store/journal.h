@@ -62,7 +62,11 @@ PE_INLINE int64_t upcoming_slot(const pe_generation *arrays, int64_t later) {
 }
 
 PE_INLINE uint32_t take_slot(pe_generation *arrays) {
-    __builtin_prefetch(arrays->notes + upcoming_slot(arrays, CHANGES_AHEAD), 1);
+    const int64_t later = upcoming_slot(arrays, 2 * CHANGES_AHEAD);
+    __builtin_prefetch(arrays->notes + later, 1);
+    __builtin_prefetch(&arrays->notes[later].born_high, 1);
+    __builtin_prefetch(arrays->last_born + later / 64, 1);
+    __builtin_prefetch(arrays->filled + later / 64, 1);
     return arrays->num_free_slots ? arrays->free_slots[--arrays->num_free_slots]
                                   : (uint32_t)arrays->num_slots++;
 }

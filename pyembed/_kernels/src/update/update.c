@@ -2,10 +2,11 @@
 #include "update/methods.h"
 #include "update/sums.h"
 
-enum { WINDOW_KEYS = 1024, MOST_KEYS = WINDOW_KEYS + PE_PIECE_KEYS };
+enum { WIDEST_STAGED = 4096, WINDOW_KEYS = 1024, MOST_KEYS = WINDOW_KEYS + PE_PIECE_KEYS };
 
 typedef struct {
     float sums[2 * PE_SUM_COLUMNS];
+    _Alignas(LINE) uint8_t staged[WIDEST_STAGED];
     int64_t rows[MOST_KEYS + PE_MAX_DISTANCE];
     int64_t from[MOST_KEYS + PE_MAX_DISTANCE], to[MOST_KEYS + PE_MAX_DISTANCE];
     pe_source sources[MOST_KEYS + SOURCE_DISTANCE + 1];
@@ -26,6 +27,7 @@ typedef struct {
     const pe_source *sources; /* each row's first, and some more to prefetch */
     int64_t count;
     float *sums;   /* room for two */
+    uint8_t *staged; /* if set, a new row is made here and then stored past the cache */
     bool is_first; /* nothing has prefetched its first rows */
 } window;
 
@@ -38,11 +40,21 @@ PE_INLINE void prefetch_update(update_kind kind, cache_level to, const pe_target
     const int64_t dim = target->rows.dim;
     const uint64_t row = w->rows[i], data = (uintptr_t)target->rows.data;
     prefetch_columns(to, kind.format, data + w->from[i] * target->rows.stride, dim);
-    if (target->moves)
+    if (target->moves && !w->staged)
         prefetch_columns(to, kind.format, data + w->to[i] * target->rows.stride, dim);
     if (kind.method == PE_ROWWISE_ADAGRAD) prefetch(to, (uintptr_t)target->state[0] + 4 * row);
     PE_UNROLL for (int m = 0; m < matrices_of(kind.method); m++)
         prefetch_columns(to, PE_ROW_F32, (uintptr_t)target->state[m] + row * 4 * dim, dim);
+}
+
+PE_INLINE void move_row(update_kind kind, const pe_rule *rule, const pe_target *target,
+                        const window *w, int64_t i, scaled_gradient gradient) {
+    const int64_t stride = target->rows.stride;
+    uint8_t *to = target->rows.data + w->to[i] * stride;
+    const row_move move = {target->rows.data + w->from[i] * stride, w->staged ? w->staged : to};
+    update_row(kind, rule, target, w->rows[i], move, gradient);
+    for (int64_t at = 0; w->staged && at < stride; at += VEC_BYTES)
+        bytes_stream(to + at, (bytes)vec_load(w->staged + at), VEC_BYTES);
 }
 
 /* A row's gradient and rate are found while the row before it is updated. */
@@ -83,9 +95,7 @@ PE_INLINE void update_window(update_kind kind, const window *shared) {
             }
             next = with_rate(kind, &rule, &target, w.rows[i], source);
         }
-        if (i)
-            update_row(kind, &rule, &target, w.rows[i - 1], (row_move){w.from[i - 1], w.to[i - 1]},
-                       ready);
+        if (i) move_row(kind, &rule, &target, &w, i - 1, ready);
         ready = next;
     }
 }
@@ -173,6 +183,16 @@ PE_INLINE void list_slots(const window *w, int64_t end, update_scratch *scratch)
     }
 }
 
+/* A new slot's old bytes need not be fetched, if its whole lines are written and will not be read
+   again soon. */
+PE_INLINE bool streams_rows(const pe_backward *job, const pe_target *target) {
+    const pe_rows *rows = &target->rows;
+    return HAS_STREAMING_STORES && job->tuning->stream_results && target->moves &&
+           rows->stride == rows->row_bytes && rows->stride <= WIDEST_STAGED &&
+           ((uintptr_t)rows->data | rows->stride) % LINE == 0 &&
+           (double)rows->count * rows->stride > job->tuning->l3_bytes;
+}
+
 static pe_outcome update_range(const pe_backward *job, const pe_target *target, span range,
                                pe_task task) {
     update_scratch *scratch = task.scratch;
@@ -184,6 +204,7 @@ static pe_outcome update_range(const pe_backward *job, const pe_target *target, 
     w.rows = w.from = w.to = scratch->rows;
     if (target->moves) w.from = scratch->from, w.to = scratch->to;
     w.sources = scratch->sources;
+    w.staged = streams_rows(job, target) ? scratch->staged : NULL;
     w.sums =
         job->wide_columns ? job->wide_sums + 2 * task.index * job->wide_columns : scratch->sums;
     for (int64_t at = next_row_start(target, bits, range.begin); at < end; w.is_first = false) {
@@ -202,6 +223,7 @@ static pe_outcome update_range(const pe_backward *job, const pe_target *target, 
             loops[job->rule.method][format][job->rule.stochastic && format != PE_ROW_F32](&w);
         }
     }
+    if (w.staged) finish_streaming();
     return PE_DONE;
 }
 
