@@ -1,4 +1,4 @@
-"""Updates to a LiveTable. The peer writes into its packed rows with no regard for readers."""
+"""Tables that change. The peers write into their packed rows with no regard for readers."""
 
 from typing import Any
 
@@ -33,10 +33,98 @@ def live_update(rng: Any, format: str, rows: int, dim: int, changed: int) -> Job
     )
 
 
-_UPDATE = "`LiveTable.update`"
+def _catalogue(rng: Any, format: str, rows: int, dim: int, **columns: Any) -> tuple[Any, ...]:
+    """Keys, their table, and a collection of both in which a tenth of the rows have moved."""
+    keys = rng.permutation(rows) * 1_000_003
+    table = pe.quantize(rng.standard_normal((1000, dim), np.float32), format)
+    table = table.take(rng.integers(0, 1000, rows))
+    items, moved = pe.Collection.from_table(table, keys, columns=columns), slice(0, rows, 10)
+    items.upsert(keys[moved], table[moved])
+    return keys, table, items
+
+
+def _finder(keys: Any) -> Call:
+    import pandas as pd
+
+    index = pd.Index(keys)
+    return lambda sought: tensor(index.get_indexer(sought.numpy()))
+
+
+def bags_by_key(rng: Any, format: str, rows: int, dim: int, bags: int, length: int) -> Job:
+    keys, table, items = _catalogue(rng, format, rows, dim)
+    lookup, offsets = pe.TableBatch([items]), np.arange(bags + 1) * length
+
+    def peer() -> Call:
+        find, pool = _finder(keys), quantized_op(format, "rowwise_offsets")
+        packed, starts = tensor(table.packed), tensor(offsets)
+        return lambda ids: pool(packed, find(ids), starts, False, 0, False, None, None, True)
+
+    return Job(
+        lambda ids: lookup(ids, offsets),
+        [rng.choice(keys, bags * length) for _ in range(32)],
+        items=bags * length,
+        bytes_moved=bags * length * table.packed.shape[1],
+        peer=peer,
+    )
+
+
+def upsert(rng: Any, format: str, rows: int, dim: int, changed: int) -> Job:
+    keys, table, items = _catalogue(rng, format, rows, dim)
+    values = rng.standard_normal((changed, dim), np.float32)
+
+    def ours(sought: Any) -> Any:
+        items.upsert(sought, values)
+        return pe.embedding(sought[:1], items)
+
+    def peer() -> Call:
+        find, packed = _finder(keys), tensor(table.packed)
+        encode, decode = quantized_op(format, "prepack"), quantized_op(format, "unpack")
+        return lambda ids: decode(
+            packed.index_copy_(0, at := find(ids), encode(tensor(values)))[at[:1]]
+        )
+
+    inputs = [rng.choice(keys, changed, replace=False) for _ in range(8)]
+    return Job(ours, inputs, items=changed, bytes_moved=values.nbytes, peer=peer)
+
+
+def filtered_search(rng: Any, format: str, rows: int, dim: int, share: float) -> Job:
+    _, table, items = _catalogue(rng, format, rows, dim, in_stock=rng.random(rows) < share)
+    return Job(
+        lambda query: pe.top_k(query, items, 10, where={"in_stock": True})[0],
+        list(rng.standard_normal((8, dim), np.float32)),
+        items=rows,
+        bytes_moved=int(table.nbytes * share),
+    )
+
+
+def admit_and_step(rng: Any, capacity: int, dim: int, ids: int) -> Job:
+    items = pe.Collection(dim, capacity=capacity)
+    items.admit(np.arange(capacity))
+    optimizer = pe.Optimizer(pe.TableBatch([items]), "rowwise_adagrad")
+    gradient = rng.standard_normal((ids // 8, dim), np.float32)
+
+    def ours(batch: Any) -> Any:
+        evicted = items.admit(batch)
+        optimizer.step(gradient, {0: batch})
+        return evicted
+
+    inputs = [rng.integers(0, 2 * capacity, (ids // 8, 8)) for _ in range(4 * capacity // ids)]
+    return Job(ours, inputs, items=ids, bytes_moved=ids * dim * 8)
+
+
+_UPDATE, _BY_KEY, _UPSERT = "`LiveTable.update`", "`Collection`, bags by key", "`Collection.upsert`"
+_LARGE: dict[str, Any] = {"format": "int8", "rows": 2_000_000, "dim": 64}
 
 CASES = [
     *grid(live_update, "short", _UPDATE, format="int8", rows=2_000_000, dim=64, changed=20_000),
     *grid(live_update, "long", _UPDATE, format="int4", rows=200_000, dim=128, changed=2000),
+    *grid(bags_by_key, "short", _BY_KEY, **_LARGE, bags=2048, length=20),
+    *grid(
+        bags_by_key, "long", _BY_KEY, format="int4", rows=2000, dim=128, bags=[1, 512], length=20
+    ),
+    *grid(upsert, "short", _UPSERT, **_LARGE, changed=20_000),
+    *grid(upsert, "long", _UPSERT, format="int4", rows=200_000, dim=128, changed=[1, 2000]),
+    *grid(filtered_search, "long", "", format="int8", rows=1_000_000, dim=64, share=[0.5, 0.02]),
+    *grid(admit_and_step, "long", "", capacity=200_000, dim=64, ids=4096),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

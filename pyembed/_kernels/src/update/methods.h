@@ -115,8 +115,7 @@ PE_INLINE scaled_gradient with_rate(update_kind kind, const pe_rule *rule, const
 PE_INLINE void update_row(update_kind kind, const pe_rule *rule, const pe_target *target,
                           int64_t number, row_move move, scaled_gradient gradient) {
     const int64_t dim = target->rows.dim;
-    row_update row = {.old = move.from, .values = move.to,
-                      .gradient = gradient};
+    row_update row = {.old = move.from, .values = move.to, .gradient = gradient};
     PE_UNROLL for (int m = 0; m < matrices_of(kind.method); m++) row.state[m] =
         target->state[m] + number * dim;
     if (kind.stochastic) row.counters = first_counters(target->noise, number);

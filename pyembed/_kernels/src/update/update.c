@@ -26,9 +26,9 @@ typedef struct {
     const int64_t *from, *to; /* their slots; in a plain table, the same as `rows` */
     const pe_source *sources; /* each row's first, and some more to prefetch */
     int64_t count;
-    float *sums;   /* room for two */
+    float *sums;     /* room for two */
     uint8_t *staged; /* if set, a new row is made here and then stored past the cache */
-    bool is_first; /* nothing has prefetched its first rows */
+    bool is_first;   /* nothing has prefetched its first rows */
 } window;
 
 PE_INLINE void prefetch_columns(cache_level to, pe_format format, uint64_t row, int64_t dim) {
