@@ -57,8 +57,8 @@ def _batch(state: State) -> State:
 
 def _sharded_batch(state: State) -> State:
     pruning = {feature.table: "prune" for feature in state["_features"]}
-    added = {"_stored_as": None, "_remainder": None, "_vocabularies": {}, "_on_missing": pruning}
-    return added | state
+    added: State = {"_stored_as": None, "_remainder": None, "_vocabularies": {}, "_hashed": {}}
+    return added | {"_on_missing": pruning} | state
 
 
 # Where a Parameter keeps the state of version 2's `convert(optimizer=)` for an optimiser to resume.

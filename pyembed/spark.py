@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -19,11 +19,12 @@ from ._batched.batch import TableBatch
 from ._files.paths import AnyPath, as_path
 from ._files.picking import Model, refuse_to_guess
 from ._files.table_file import open_tables
-from ._inputs.arrays import Array, as_choice, as_int, as_reals
+from ._inputs.arrays import Array, as_array, as_choice, as_int, as_reals
 from ._inputs.nulls import NO_ROW
 from ._ops.lookup import MODES, embedding_bag
 from ._ops.search import METRICS, top_k
 from ._runtime.threads import set_num_threads
+from ._store.collection import Collection
 from ._store.vocabulary import Vocabulary
 from ._table.table import Table
 
@@ -111,7 +112,9 @@ def _use_the_tasks_cores() -> None:
         set_num_threads(max(1, int(task.cpus())))
 
 
-def _key_type(keys: Vocabulary) -> str:
+def _key_type(keys: Vocabulary | Collection) -> str:
+    if isinstance(keys, Collection):
+        return "string" if keys._live_rows().kind == "strings" else "bigint"
     return "string" if len(keys) and isinstance(keys.keys(0), str) else "bigint"
 
 
@@ -122,19 +125,26 @@ class _Choice(NamedTuple):
     vocabulary: str | bool | None
     id_types: set[str]  # of "string" and "bigint"
 
-    def find_in(self, model: Model) -> tuple[Table, Vocabulary | None]:
-        table, has_strings = model.table(self.table, "table="), "string" in self.id_types
+    def _vocabulary_for(self, model: Model, table: Table) -> Vocabulary | None:
+        has_strings = "string" in self.id_types
         if has_strings and (self.vocabulary is False or not model.has_vocabulary):
             raise TypeError(f"without a vocabulary in {model.path}, ids must be lists of integers")
         if self.vocabulary is False or (self.vocabulary is None and not has_strings):
             if self.vocabulary is None and self.id_types:
                 refuse_to_guess(model.catalog)
-            return table, None
+            return None
         name = None if self.vocabulary is True else self.vocabulary
-        keys = model.vocabulary(name, "vocabulary=", table)
-        if len(keys) and self.id_types - {_key_type(keys)}:
+        return model.vocabulary(name, "vocabulary=", table)
+
+    def find_in(self, model: Model) -> tuple[Table | Collection, Vocabulary | Collection | None]:
+        """The table, and what has its keys."""
+        table = model.table(self.table, "table=")
+        if isinstance(table, Collection) and self.vocabulary not in (None, True):
+            raise ValueError(f"leave out vocabulary=: {table!r} goes by its own keys alone")
+        keys = table if isinstance(table, Collection) else self._vocabulary_for(model, table)
+        if keys is not None and len(keys) and self.id_types - {_key_type(keys)}:
             given = "integers" if _key_type(keys) == "string" else "strings"
-            raise TypeError(f"a column holds {given}, but the vocabulary is {keys!r}")
+            raise TypeError(f"a column holds {given}, but the keys of {keys!r} do not")
         return table, keys
 
 
@@ -151,8 +161,9 @@ class _Pooling(NamedTuple):
             return lambda ids, weights: embedding_bag(
                 ids, table, mode=self.mode, per_sample_weights=weights
             )
+        remapping = keys if isinstance(keys, Vocabulary) else None
         batch = TableBatch(
-            [table], pooling=self.mode, index_remapping=[keys], on_missing=self.on_missing
+            [table], pooling=self.mode, index_remapping=remapping, on_missing=self.on_missing
         )
         return lambda ids, weights: batch({0: ids}, None, None if weights is None else {0: weights})
 
@@ -170,28 +181,28 @@ class _Search(NamedTuple):
     choice: _Choice
     k: int
     metric: str
-    bias: Array | None
+    by_row: dict[str, Any]  # bias and where: arrays, or what names a Collection's columns
     bag_names: list[str]  # of the columns that follow the queries
 
     def check(self, model: Model) -> str | None:
         table, keys = self.choice.find_in(model)
-        top_k(np.empty((0, table.shape[1])), table, self.k, bias=self.bias)
+        top_k(np.empty((0, table.shape[1])), table, self.k, **self.by_row)
         return None if keys is None else _key_type(keys)
 
     def _best(
-        self, vectors: Array, table: Table, keys: Vocabulary | None, bags: dict[str, Any]
+        self, vectors: Array, table: Any, keys: Vocabulary | Collection | None, bags: dict[str, Any]
     ) -> tuple[Array, Array, Array]:
         """Which places of the result are filled, and their rows or keys, and their scores."""
-        bias = self.bias
-        if keys is not None:  # a row that has no key is no item
-            table, bias = table[: len(keys)], None if bias is None else bias[: len(keys)]
+        by_row = self.by_row
+        if isinstance(keys, Vocabulary):  # a row that has no key is no item
+            table, by_row = table[: len(keys)], {n: each[: len(keys)] for n, each in by_row.items()}
             bags = {
                 n: keys.rows(bag, NO_ROW if n == "exclude" else None) for n, bag in bags.items()
             }
         k = min(self.k, max(len(table), 1))
-        scores, rows = top_k(vectors, table, k, metric=self.metric, bias=bias, **bags)
-        is_found = rows != NO_ROW
-        found = rows[is_found] if keys is None else keys.keys(rows[is_found])
+        scores, ids = top_k(vectors, table, k, metric=self.metric, **by_row, **bags)
+        is_found = ids != (None if ids.dtype == object else NO_ROW)
+        found = keys.keys(ids[is_found]) if isinstance(keys, Vocabulary) else ids[is_found]
         return is_found, found, scores[is_found]
 
     def run(self, file: _PinnedFile, queries: Any, *bags: Any) -> Any:
@@ -211,8 +222,10 @@ class _Search(NamedTuple):
         is_found, found, scores = self._best(vectors, table, keys, named)
         counts = np.zeros(len(queries) + 1, np.int64)
         counts[1:][is_given.to_numpy(zero_copy_only=False)] = is_found.sum(1)
-        # Spark has no unsigned integers, and a key is its 64 bits.
-        ids = pa.array(found, pa.string()) if file.key_type == "string" else found.astype(np.int64)
+        if file.key_type == "string":
+            ids = pa.array(found, pa.string())
+        else:  # Spark has no unsigned integers, and a key is its 64 bits
+            ids = found.astype(np.uint64 if found.dtype == object else found.dtype).view(np.int64)
         best = pa.StructArray.from_arrays(
             [ids, scores], ["key" if file.key_type else "row", "score"]
         )
@@ -275,17 +288,18 @@ def with_embedding(
 
     Args:
         df: The rows to embed.
-        column: The column that holds lists of row numbers or, with a vocabulary, of its keys.
+        column: The column that holds lists of row numbers, or of the keys of a `Collection` or of
+            a vocabulary.
         path: A table file at this path or `file:` URI on every executor, or sent under its name
             by `SparkContext.addFile` or `SparkSession.addArtifact`.
-        table: Which table to use, if the file has several.
+        table: Which table or `Collection` to use, if the file has several.
         mode: "sum", "mean" or "max". The default is "mean", but weights need a mode.
         weights: A column that holds a weight for each id.
         output: The name of the new column, which `df` must not have.
         vocabulary: The name of the file's vocabulary that takes keys to rows; True if the file
             leaves no doubt which; or False for row numbers. Strings imply True. Integers imply
             False, unless the file has integer keys: then it must be given.
-        on_missing: For a key that the vocabulary lacks: as for `TableBatch`.
+        on_missing: For an unknown key: as for `TableBatch`.
     """
     _refuse_to_replace(df, output)
     if mode is None and weights is not None:
@@ -315,14 +329,15 @@ def with_top_k(
     metric: str = "dot",
     rows: str | None = None,
     exclude: str | None = None,
-    bias: ArrayLike | None = None,
+    bias: ArrayLike | str | None = None,
+    where: Any = None,
     output: str = "top_k",
     vocabulary: str | bool | None = None,
 ) -> DataFrame:
     """Add each query's `k` best rows, as `array<struct<row: bigint, score: float>>`.
 
     They are those of `pyembed.top_k`, without its padding. A null query gives null. With a
-    vocabulary, the first field is `key`, and `rows` and `exclude` hold keys.
+    `Collection` or a vocabulary, the first field is `key`, and `rows` and `exclude` hold keys.
 
     Args:
         df: The rows to search for.
@@ -334,6 +349,8 @@ def with_top_k(
         rows: A column that holds each query's candidates. Null is none.
         exclude: A column that holds those to leave out. Unknown keys are passed over.
         bias: A value for each row of the table, added to its score. It travels with the tasks.
+            For a `Collection`, the name of one of its columns.
+        where: As for `pyembed.top_k`, and the same for all queries.
         output: The name of the new column, which `df` must not have.
         vocabulary: As for `with_embedding`.
     """
@@ -346,9 +363,17 @@ def with_top_k(
     }
     if (count := as_int(k, "k")) < 1:
         raise ValueError(f"k must be at least 1, not {k}")
-    biases = None if bias is None else as_reals(bias, "bias").astype(np.float32)
+    by_row: dict[str, Any] = {}
+    if bias is not None:
+        by_row["bias"] = (
+            bias if isinstance(bias, str) else as_reals(bias, "bias").astype(np.float32)
+        )
+    if where is not None:
+        by_row["where"] = (
+            dict(where) if isinstance(where, Mapping) else as_array(where, "where").copy()
+        )
     choice = _Choice(table, vocabulary, _id_types(df, bags.values()))
-    search = _Search(choice, count, as_choice(metric, "metric", METRICS), biases, list(bags))
+    search = _Search(choice, count, as_choice(metric, "metric", METRICS), by_row, list(bags))
     file = _pin(df, path, search.check)
 
     def pyembed_top_k(*columns: pa.Array) -> pa.Array:  # Spark reads these annotations

@@ -17,50 +17,50 @@ from .sharing import map_for_sharing
 from .table_file import TableFile, open_tables
 
 
-def _parts_of(value: Any) -> Iterator[str]:
+def parts_of(value: Any) -> Iterator[str]:
     """The names of what a stored state refers to."""
     if isinstance(value, dict) and isinstance(value.get("stored"), str):
         yield value["stored"]
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _parts_of(item)
+            yield from parts_of(item)
 
 
-def _decode(value: Any, loaded: dict[str, Any]) -> Any:
+def decode(value: Any, loaded: dict[str, Any]) -> Any:
     if isinstance(value, list):
-        return [_decode(item, loaded) for item in value]
+        return [decode(item, loaded) for item in value]
     if not isinstance(value, dict):
         return value
     if "stored" in value:
         return loaded[value["stored"]]
-    return {key: _decode(item, loaded) for key, item in value["items"]}
+    return {key: decode(item, loaded) for key, item in value["items"]}
 
 
 def _kind_named(name: str) -> Kind | None:
     return next((kind for kind in KINDS if kind.name == name), None)
 
 
-def _with_parts(contents: Contents, names: Iterable[str]) -> set[str]:
+def with_parts(contents: Contents, names: Iterable[str]) -> set[str]:
     found = set(names)
     for name, entry in reversed(contents.objects.items()):
         if name in found:
-            found.update(_parts_of(entry.state))
+            found.update(parts_of(entry.state))
     return found
 
 
 def _written_to(contents: Contents) -> set[str]:
     kinds = {name: _kind_named(entry.kind) for name, entry in contents.objects.items()}
-    return _with_parts(contents, (name for name, kind in kinds.items() if kind and kind.writes))
+    return with_parts(contents, (name for name, kind in kinds.items() if kind and kind.writes))
 
 
-def _restore(path: str, name: str, entry: ObjectEntry, loaded: dict[str, Any]) -> Any:
+def restore(path: str, name: str, entry: ObjectEntry, loaded: dict[str, Any]) -> Any:
     if not (kind := _kind_named(entry.kind)):
         raise ValueError(
             f"{path} holds {name!r} of the unknown kind {entry.kind!r}; "
             "the file is newer, so upgrade pyembed"
         )
     try:
-        return kind.restore({key: _decode(value, loaded) for key, value in entry.state.items()})
+        return kind.restore({key: decode(value, loaded) for key, value in entry.state.items()})
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else escaped(error)
         raise ValueError(f"{path} is inconsistent or damaged: in {name!r}, {cause}") from None
@@ -116,7 +116,7 @@ def _bytes_of(
 def _served(contents: Contents) -> set[str]:
     """What users look up in, unlike an optimiser's state or the rows of a Collection."""
     batches = (entry.state for entry in contents.objects.values() if entry.kind == "batch")
-    return {*contents.names.values(), *(part for state in batches for part in _parts_of(state))}
+    return {*contents.names.values(), *(part for state in batches for part in parts_of(state))}
 
 
 def load_stored(
@@ -132,7 +132,7 @@ def load_stored(
     if verify:
         file.metadata()
     contents = file.contents
-    wanted = {*contents.tensors, *contents.objects} if only is None else _with_parts(contents, only)
+    wanted = {*contents.tensors, *contents.objects} if only is None else with_parts(contents, only)
     tensors = [name for name in contents.tensors if name in wanted]
     loaded: dict[str, Any] = _bytes_of(file, tensors, mmap, verify, huge_pages)
     made_live = _served(contents) if live else set()
@@ -142,8 +142,8 @@ def load_stored(
             loaded[name] = LiveTable(each)
     for name, entry in contents.objects.items():
         if name in wanted:
-            loaded[name] = _restore(file.path, name, entry, loaded)
-            inherit(loaded[name], (loaded[at] for at in _parts_of(entry.state) if at in loaded))
+            loaded[name] = restore(file.path, name, entry, loaded)
+            inherit(loaded[name], (loaded[at] for at in parts_of(entry.state) if at in loaded))
     return loaded
 
 

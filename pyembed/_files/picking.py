@@ -2,10 +2,11 @@
 
 from typing import Any, TypeVar
 
+from .._store.collection import Collection
 from .._store.vocabulary import Vocabulary
-from .._table.table import Table
+from .._table.table import AnyTable, Table
 from .format import Contents, ObjectEntry
-from .loading import load_stored
+from .loading import load_stored, parts_of
 from .table_file import Catalog, TableFile
 
 _Kind = TypeVar("_Kind")
@@ -37,6 +38,9 @@ class Model:
         self.catalog, self.path, self.version = file, file.path, file.checksum
         self._stored = load_stored(file, verify=verify)
         self._named = {name: self._stored[at] for name, at in file.contents.names.items()}
+        for entry in file.contents.objects.values():
+            if entry.kind in ("collection", "changes"):  # whose rows go by key alone
+                self._stored.pop(next(parts_of(entry.state["rows"])), None)
 
     def _all(self, kind: type[_Kind]) -> dict[str, _Kind]:
         """Those with names of their own or, failing that, the parts of other objects."""
@@ -56,8 +60,10 @@ class Model:
         given = argument.strip(" =") if name is None else f"{argument}{name!r}"
         raise ValueError(f"{given} must name one of the {plural} in {self.path}: {list(choices)}")
 
-    def table(self, name: str | None, argument: str) -> Table:
-        return self._pick(Table, name, argument, "tables")
+    def table(self, name: str | None, argument: str) -> Table | Collection:
+        table = self._pick(AnyTable, name, argument, "tables")
+        assert isinstance(table, Table | Collection)
+        return table
 
     @property
     def has_vocabulary(self) -> bool:

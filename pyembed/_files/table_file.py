@@ -33,11 +33,6 @@ class Catalog:
     def tables(self) -> dict[str, Entry]:
         return {n: entry for n, entry in self.contents.tensors.items() if isinstance(entry, Entry)}
 
-    @functools.cached_property
-    def entries(self) -> dict[str, Entry]:
-        """The tables that have names of their own, by those."""
-        return {n: self.tables[at] for n, at in self.contents.names.items() if at in self.tables}
-
     @property
     def checksum(self) -> str:
         """Of the description, which holds that of every tensor."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .._files.format import Contents, Entry
-from .._files.loading import _parts_of, _restore, _with_parts, load_stored
+from .._files.loading import load_stored, parts_of, restore, with_parts
 from .._files.table_file import open_tables
 from .._inputs.arrays import Array
 from .._table.table import Table
@@ -32,7 +32,7 @@ def _embedding_tables(contents: Contents) -> list[str]:
         if name in wanted:
             is_optimizer = entry.kind == "optimizer"
             state = [v for key, v in entry.state.items() if not (is_optimizer and key == "state")]
-            wanted.update(_parts_of(state))
+            wanted.update(parts_of(state))
     return [n for n, entry in contents.tensors.items() if n in wanted and isinstance(entry, Entry)]
 
 
@@ -48,12 +48,12 @@ def _rebuild(
     tables: dict[str, Table],
     is_copied: bool,
 ) -> dict[str, Any]:
-    wanted, new = _with_parts(contents, contents.names.values()), dict[str, Any](tables)
+    wanted, new = with_parts(contents, contents.names.values()), dict[str, Any](tables)
     for name in wanted & contents.tensors.keys() - tables.keys():
         new[name] = _copied(old[name]) if is_copied else old[name]
     for name in filter(wanted.__contains__, contents.objects):
         try:
-            new[name] = _restore(str(path), name, contents.objects[name], new)
+            new[name] = restore(str(path), name, contents.objects[name], new)
         except ValueError:
             if contents.objects[name].kind != "optimizer":
                 raise

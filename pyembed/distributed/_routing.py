@@ -1,7 +1,7 @@
 """Which rank holds what, and how a batch's ids reach the ranks that hold their rows."""
 
 import functools
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from .._batched.batch import TableBatch
 from .._batched.calls import Call, CallReader
 from .._batched.faults import explain_call
-from .._batched.features import Feature, HasFeatures, Name, Remapping, column_slices, read_weights
+from .._batched.features import Feature, HasFeatures, Name, column_slices, read_weights
 from .._inputs.arrays import FLOAT32, UINT8, Array, as_out
 from .._kernels import jagged
 from .._kernels.runtime import KernelFault
@@ -19,6 +19,7 @@ from .._table.table import Table
 from .._training.batch_call import refuse_not_finite
 from .._training.ranks import Result
 from ._collectives import describe, exchange, raise_from
+from ._hashed import HashedShare, read_and_number
 from ._placement import Split
 
 
@@ -68,12 +69,13 @@ class Router(HasFeatures):
         splits: list[Split],
         widths: list[int],
         shares: dict[Any, Table],
+        hashed: dict[Name, HashedShare],
         vocabularies: dict[Name, Vocabulary],
         on_missing: dict[Name, str | int],
         group: Any,
     ) -> None:
         self._group, self._features, self._splits, self._widths = group, features, splits, widths
-        self._vocabularies, self._on_missing = vocabularies, on_missing
+        self._hashed, self._vocabularies, self._on_missing = hashed, vocabularies, on_missing
         self._rank, self._num_ranks = dist.get_rank(group), dist.get_world_size(group)
         self._columns = column_slices(self._widths)
         self._owned = [
@@ -94,13 +96,27 @@ class Router(HasFeatures):
                 pooling=["max" if feature.pooling == "max" else "sum" for feature in mine],
             )
 
+    def _sizes(self) -> dict[Name, int]:
+        sizes = {f.table: s.num_rows for f, s in zip(self._features, self._splits, strict=True)}
+        return sizes | {name: share.count for name, share in self._hashed.items()}
+
     @functools.cached_property
     def _reader(self) -> CallReader:
-        rows: list[Sized] = [range(split.num_rows) for split in self._splits]
-        keys: list[Remapping] = [
-            self._vocabularies.get(feature.table) for feature in self._features
-        ]
-        return CallReader(self._features, rows, keys)
+        """That of a TableBatch on tables that have our lengths, and take no memory."""
+        zero = np.zeros((1, 1), FLOAT32)
+        tables: Any = {name: np.broadcast_to(zero, (n, 1)) for name, n in self._sizes().items()}
+        lookup = object.__new__(TableBatch)  # or a vocabulary that outgrew its table is refused
+        lookup._configure(
+            tables,
+            {feature.name: feature.table for feature in self._features},
+            [feature.pooling for feature in self._features],
+            FLOAT32,
+            self._vocabularies,
+            "raise",
+            "drop",
+            None,
+        )
+        return lookup._reader
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_reader"}
@@ -148,14 +164,19 @@ class Router(HasFeatures):
         return exchange(messages, sizes, self._group)
 
     def _read(self, indices: Any, offsets: Any, weights: Any, lengths: Any) -> Call:
-        call = self._reader.read(indices, offsets, weights, lengths)
-        read_weights(call.weights, self._poolings)
-        return call
+        def read() -> Call:
+            call = self._reader.read(indices, offsets, weights, lengths)
+            read_weights(call.weights, self._poolings)
+            return call
+
+        if not self._hashed:
+            return read()
+        return read_and_number(
+            read, [self._hashed.get(f.table) for f in self._features], self._group
+        )
 
     def _explain(self, fault: KernelFault, call: Call) -> Exception:
-        rows = {
-            f.table: range(s.num_rows) for f, s in zip(self._features, self._splits, strict=True)
-        }
+        rows = {name: range(size) for name, size in self._sizes().items()}
         return explain_call(fault, call, self._features, rows, dict.fromkeys(rows))
 
     def _with_stand_ins(self, call: Call) -> Array:

@@ -8,13 +8,17 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from .._files.container import Header, Span, open_container
-from .._files.format import Contents, Entry
+from .._files.format import Contents, Entry, ObjectEntry
+from .._files.loading import with_parts
 from .._files.paths import AnyPath, as_path
 from .._files.replacing import replacing, saving_to
 from .._files.saving import check_metadata, write_contents
 from .._files.table_file import Catalog, TableFile
 from .._inputs.arrays import UINT8, Array
+from .._store.collection import Collection
 from .._table.table import as_table
+from ._collectives import exchange_objects
+from ._loading import tensors_by_name
 from ._routing import Router
 
 BYTES_PER_PIECE = 1 << 23
@@ -106,13 +110,47 @@ def _deliver(lookup: Router, order: _Order, size: int = 0) -> Array:
     return lookup._exchange(messages, sizes)[order.owner]
 
 
+def _fetch(lookup: Router, owner: int, feature: int, start: int, count: int, width: int) -> Array:
+    order = _announce(lookup, _Order(owner, feature, start, start + count))
+    return _deliver(lookup, order, count * width).reshape(count, width)
+
+
 def _pieces(lookup: Router, feature: int, entry: Entry) -> Iterator[Array]:
-    step = max(1, BYTES_PER_PIECE // entry.stored_row_bytes)
-    for owner in range(lookup._num_ranks):
-        count = len(lookup._splits[feature].rows_of(owner))
-        for start in range(0, count, step):
-            order = _announce(lookup, _Order(owner, feature, start, min(start + step, count)))
-            yield _deliver(lookup, order, (order.stop - start) * entry.stored_row_bytes)
+    step, width = max(1, BYTES_PER_PIECE // entry.stored_row_bytes), entry.stored_row_bytes
+    if (share := lookup._hashed.get(lookup._features[feature].table)) is None:
+        for owner in range(lookup._num_ranks):
+            count = len(lookup._splits[feature].rows_of(owner))
+            for start in range(0, count, step):
+                yield _fetch(lookup, owner, feature, start, min(step, count - start), width).ravel()
+        return
+    assert share.owners is not None
+    fetched = [0] * lookup._num_ranks
+    for start in range(0, entry.rows, step):
+        owners = share.owners[start : start + step]
+        piece = np.empty((len(owners), width), UINT8)
+        for owner, count in enumerate(np.bincount(owners).tolist()):
+            piece[owners == owner] = _fetch(lookup, owner, feature, fetched[owner], count, width)
+            fetched[owner] += count
+        yield piece.ravel()
+
+
+def _after_a_write(collection: ObjectEntry) -> ObjectEntry:
+    """With the version and history that a write gives, or a follower would miss the training."""
+    twin, like = object.__new__(Collection), Collection(1).__getstate__()
+    twin.__setstate__(like | {key: collection.state[key] for key in ("version", "history")})
+    twin.upsert(0, [0.0])
+    past = {key: twin.__getstate__()[key] for key in ("version", "history")}
+    return collection._replace(state=collection.state | past)
+
+
+def _only(contents: Contents, names: Iterable[str]) -> Contents:
+    kept = {name: stored for name, stored in contents.names.items() if name in names}
+    parts = with_parts(contents, kept.values())
+    return Contents(
+        kept,
+        {name: entry for name, entry in contents.tensors.items() if name in parts},
+        {name: entry for name, entry in contents.objects.items() if name in parts},
+    )
 
 
 def save_sharded(
@@ -121,28 +159,40 @@ def save_sharded(
     remainder: Remainder | None,
     path: AnyPath,
     metadata: Mapping[str, str] | None,
+    sharded_only: bool,
 ) -> None:
     """`entries` has the tables that the features read, and perhaps more, by their names."""
+    trained = exchange_objects(
+        lambda: (
+            [{str(n) for n, share in lookup._hashed.items() if share.has_changed()}]
+            * lookup._num_ranks
+        ),
+        lookup._group,
+    )
 
     def write() -> None:
         where, given = as_path(path), {} if metadata is None else metadata
         check_metadata(given)
         readers = {str(feature.table): number for number, feature in enumerate(lookup._features)}
         if remainder:
-            contents, kept = remainder.catalog.contents, remainder.catalog.metadata()
+            contents = remainder.catalog.contents
         else:
-            names = {name: name for name in entries if name in readers}
-            contents, kept = Contents(names, {name: entries[name] for name in names}, {}), {}
-        features = {contents.names[name]: number for name, number in readers.items()}
+            contents = Contents({name: name for name in entries}, dict(entries), {})
+        if remainder and not sharded_only:
+            given = {**remainder.catalog.metadata(), **given}
+        else:
+            contents = _only(contents, readers)
+        changed = {contents.names[name] for names in trained for name in names}
+        objects = {n: _after_a_write(e) if n in changed else e for n, e in contents.objects.items()}
+        names = {at: name for name, at in tensors_by_name(contents).items() if name in readers}
 
         def pieces_of(stored: str) -> Iterator[Any]:
-            if remainder and stored not in features:
+            if remainder and stored not in names:
                 return remainder.pieces_of(stored)
-            number = features[stored]
-            return _pieces(lookup, number, entries[str(lookup._features[number].table)])
+            return _pieces(lookup, readers[names[stored]], entries[names[stored]])
 
         with replacing(where) as file, saving_to(where):
-            write_contents(file, contents, pieces_of, {**kept, **given})
+            write_contents(file, contents._replace(objects=objects), pieces_of, given)
 
     def lead() -> None:
         try:

@@ -10,12 +10,22 @@ from numpy.typing import ArrayLike
 from .._batched.features import Feature, Name, for_each_table, read_features, read_on_missing
 from .._files.format import Entry
 from .._files.paths import AnyPath
+from .._files.picking import refuse_to_guess
 from .._files.table_file import TableFile, open_tables
-from .._inputs.arrays import FLOAT32, Array, as_flag
+from .._inputs.arrays import FLOAT32, UINT8, Array, as_flag
+from .._store.collection import Collection
 from .._table.formats import RowFormat
+from .._table.table import Table, as_table
 from .._training.ranks import Sharded
 from ._collectives import check_membership, exchange_objects
-from ._loading import Digests, read_shares, read_vocabularies, refuse_damage
+from ._loading import (
+    Digests,
+    SplitCollection,
+    read_shares,
+    read_vocabularies,
+    refuse_damage,
+    tensors_by_name,
+)
 from ._placement import place_tables
 from ._routing import Bags, Request, Router
 from ._saving import Remainder, save_sharded
@@ -38,26 +48,41 @@ class ShardedTableBatch(Router, Sharded):
     def _fill_from(
         self, file: TableFile, features: list[Feature], vocabulary: Any, on_missing: Any, group: Any
     ) -> Digests:
-        names: list[Name] = list(file.entries)
-        stored = {feature.table: file.contents.names[str(feature.table)] for feature in features}
-        entries, rank = {at: file.tables[at] for at in stored.values()}, dist.get_rank(group)
-        policies = for_each_table(names, on_missing, "on_missing")
-        policies = {t: read_on_missing(policies[t], t, entries[stored[t]].rows) for t in stored}
-        vocabularies = read_vocabularies(file, names, vocabulary)
-        placed = place_tables(entries, dist.get_world_size(group))
-        shares, digests = read_shares(file, placed, rank)
+        contents, tensors = file.contents, tensors_by_name(file.contents)
+        tables = {feature.table: contents.names[str(feature.table)] for feature in features}
+        plain = {name: stored for name, stored in tables.items() if stored in file.tables}
+        policies = for_each_table(list(tensors), on_missing, "on_missing")
+        named = for_each_table(list(tensors), vocabulary, "vocabulary")
+        if plain and vocabulary is None:
+            refuse_to_guess(file)
+        vocabularies = read_vocabularies(file, {name: named[name] for name in plain})
+        entries = {stored: file.tables[stored] for stored in plain.values()}
+        splits = place_tables(entries, dist.get_world_size(group))
+        shares, digests = read_shares(file, splits, dist.get_rank(group))
+        chosen, hashed = {}, {}
+        for name, stored in plain.items():
+            chosen[name] = read_on_missing(policies[name], name, range(entries[stored].rows))
+        for stored in dict.fromkeys(at for at in tables.values() if at not in entries):
+            collection = SplitCollection(file, stored, group)
+            splits[stored], shares[stored] = collection.share.split, collection.share.rows
+            for name in (name for name in tables if tables[name] == stored):
+                chosen[name] = collection.read_on_missing(policies[name], name)
+                hashed[name], vocabularies[name] = collection.share, collection.share.sample
+        described = {name: file.tables[tensor] for name, tensor in tensors.items()}
         Router.__init__(
             self,
             features,
-            [placed[stored[feature.table]] for feature in features],
-            [entries[stored[feature.table]].dim for feature in features],
-            {name: shares[at] for name, at in stored.items() if at in shares},
+            [splits[tables[feature.table]] for feature in features],
+            [described[str(feature.table)].dim for feature in features],
+            {name: shares[stored] for name, stored in tables.items() if stored in shares},
+            hashed,
             vocabularies,
-            policies,
+            chosen,
             group,
         )
-        self._stored_as = {n: (tuple(e.format), *e[1:]) for n, e in file.entries.items()}
-        self._remainder = None if rank else Remainder(file, entries)
+        self._stored_as = {name: (tuple(e.format), *e[1:]) for name, e in described.items()}
+        sharded = [tensors[str(name)] for name in tables]
+        self._remainder = None if self._rank else Remainder(file, sharded)
         return digests
 
     @classmethod
@@ -74,7 +99,8 @@ class ShardedTableBatch(Router, Sharded):
         """Read and check this rank's share of a table file. Every rank of `group` must call it.
 
         Args:
-            path: The file, or this rank's copy of it.
+            path: The file, or this rank's copy of it. A `Collection` in it is split by the hash
+                of its keys, and its ids are keys.
             pooling: As for `TableBatch`, without "none".
             feature_table_map: As for `TableBatch`.
             vocabulary: For all tables or by table, the name of the file's vocabulary that takes
@@ -89,7 +115,9 @@ class ShardedTableBatch(Router, Sharded):
             with open_tables(path) as file:
                 opened.append(file)
                 file.metadata()  # checks it
-                features = read_features(list(file.entries), feature_table_map, pooling)
+                features = read_features(
+                    list(tensors_by_name(file.contents)), feature_table_map, pooling
+                )
                 if features[0].pooling == "none":
                     raise ValueError("pooling must be 'sum', 'mean' or 'max' on sharded tables")
                 digests = lookup._fill_from(file, features, vocabulary, on_missing, group)
@@ -108,6 +136,19 @@ class ShardedTableBatch(Router, Sharded):
         """The size of this rank's share of the tables."""
         return self._nbytes
 
+    def shard(self, table: str) -> Table | Collection:
+        """This rank's share of a table that a feature reads, as `distributed.top_k` takes it.
+
+        That of a `Collection` is a copy, with its keys and columns, which later steps do not reach.
+        """
+        if table not in (names := list(dict.fromkeys(each.table for each in self._features))):
+            raise ValueError(f"table={table!r} must be one that the features read: {names}")
+        if table in self._hashed:
+            return self._hashed[table].as_collection()
+        if self._local and table in self._local._tables:
+            return as_table(self._local._tables[table], "a share")
+        return self._entries()[table].table_of(np.empty(0, UINT8))
+
     def __call__(
         self,
         indices: Any,
@@ -117,7 +158,7 @@ class ShardedTableBatch(Router, Sharded):
         lengths: ArrayLike | None = None,
         out: Array | None = None,
     ) -> Array:
-        """As `TableBatch` does, in three collectives. Bad input on any rank raises on all."""
+        """As `TableBatch` does. Bad input on any rank raises on all."""
         request, received = self._send(
             lambda: self._divide(self._read(indices, offsets, per_sample_weights, lengths), out)
         )
@@ -139,8 +180,8 @@ class ShardedTableBatch(Router, Sharded):
             metadata: Strings to add to those of the loaded file, or to replace them.
             sharded_only: Write the tables that the features read, and nothing else of that file.
         """
-        remainder = None if as_flag(sharded_only, "sharded_only") else self._remainder
-        save_sharded(self, self._entries(), remainder, path, metadata)
+        only = as_flag(sharded_only, "sharded_only")
+        save_sharded(self, self._entries(), self._remainder, path, metadata, only)
 
     def _entries(self) -> dict[str, Entry]:
         if self._stored_as is None:

@@ -53,8 +53,9 @@ def matches_one_process(rank, ranks):
                 alone(ids, None, weights, lengths=lengths),
                 atol=1e-5,
             )
-    (code,) = (text for text in snippets("docs/scaling-out.md") if "ShardedTableBatch" in text)
-    exec(code, {})
+    for code in snippets("docs/scaling-out.md"):
+        if "ShardedTableBatch" in code:
+            exec(code, {})
 
 
 def bad_input_raises_everywhere(rank, ranks):
@@ -80,6 +81,7 @@ def search_matches_one_process(rank, ranks):
     rng, items = np.random.default_rng(rank), pe.load(PATH)["item"]
     table = items.take(np.arange(900) % 200)  # ties within and across ranks
     bias = np.resize([0, 0, -np.inf, 0.5, np.nan], 900)
+    mask = np.arange(900) % 7 > 2
     for ends in np.linspace(0, 900, ranks + 1, dtype=int), [0, 0, 3, 900][-ranks - 1 :]:
         mine = slice(ends[rank] * (rank > 0), ends[rank + 1])
         for step, metric in enumerate(["dot", "cosine", "l2"] * 3):
@@ -89,10 +91,14 @@ def search_matches_one_process(rank, ranks):
             k = [1, 30, 1000][(step // 3 + rank) % 3]
             options = {"metric": metric, "rows": forms[step % 4], "exclude": forms[-step % 4]}
             biases = (bias[mine], bias) if step % 2 else (None, None)
-            ours = top_k(queries, table[mine], k, bias=biases[0], **options)
-            alone = pe.top_k(queries, table, k, bias=biases[1], **options)
+            masks = (mask[mine], mask) if step % 3 == 1 else (None, None)
+            ours = top_k(queries, table[mine], k, bias=biases[0], where=masks[0], **options)
+            alone = pe.top_k(queries, table, k, bias=biases[1], where=masks[1], **options)
             assert [part.dtype for part in ours] == [np.float32, np.int64]
             assert all(map(np.array_equal, ours, alone))
+    lookup, query = ShardedTableBatch.load(PATH), np.ones(items.shape[1])
+    assert np.array_equal(top_k(query, lookup.shard("item"), 5), pe.top_k(query, items, 5))
+    assert top_k(np.ones(6), lookup.shard("tiny"), 2)[1].tolist() == [0, pe.NO_ROW]
     good = {"queries": np.ones(8), "shard": W, "k": 2}
     for arguments, error, message in [
         ({"rows": [0, 4 * ranks]}, IndexError, rf"rows\[1\] .* table of {4 * ranks} rows"),

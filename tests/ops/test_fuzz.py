@@ -300,7 +300,7 @@ def test_damaged_files(table_file, edits):
     try:
         with open_tables(path) as file:
             mapped = pe.load(path, mmap=True, verify=False)
-            loaded = {name: (mapped[name], file.is_intact(name)) for name in file.entries}
+            loaded = {name: (mapped[name], file.is_intact(name)) for name in mapped}
     except ValueError as error:
         assert str(path) in str(error)
         return

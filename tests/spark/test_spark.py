@@ -145,7 +145,7 @@ def test_raw_ids_and_strings_go_through_a_vocabulary(spark, tmp_path):
     assert [(row.v[0], row.embedding[0]) for row in both.collect()] == [(5.5, 60), (0, 0)]
     with pytest.raises(ValueError, match=r"vocabulary must name one of .*\['ids', 'words'\]"):
         with_embedding(df, "words", path)
-    with pytest.raises(TypeError, match="a column holds strings"):
+    with pytest.raises(TypeError, match="a column holds strings, but the keys of Voc"):
         with_embedding(df, "words", path, vocabulary="ids")
 
     pe.save(path, {"model": pe.TableBatch([W], index_remapping=[pe.Vocabulary(["é"])])})
@@ -181,7 +181,16 @@ def test_top_k_takes_keys_and_gives_keys(spark, tmp_path, keys, kind):
     df = spark.createDataFrame(data, f"q array<float>, seen array<{kind}>")
     spark.addArtifact(str(path), file=True)
     for where in path, f"s3://bucket/{path.name}":
-        found = with_top_k(df, "q", where, 3, exclude="seen", vocabulary="keys", bias=[0, 0, 1, 9])
+        found = with_top_k(
+            df,
+            "q",
+            where,
+            3,
+            exclude="seen",
+            vocabulary="keys",
+            bias=[0, 0, 1, 9],
+            where=[True] * 4,
+        )
         assert [row.top_k and [each.key for each in row.top_k] for row in found.collect()] == [
             [keys[2], keys[0]],
             keys[:3],
@@ -189,6 +198,41 @@ def test_top_k_takes_keys_and_gives_keys(spark, tmp_path, keys, kind):
         ]
     with pytest.raises(PythonException, match="is not in the vocabulary"):
         with_top_k(df, "q", path, 3, rows="seen", vocabulary="keys").collect()
+
+
+@pytest.mark.parametrize(
+    ("keys", "kind"),
+    [
+        ([2, 0, -7, 1, 99], "bigint"),
+        (np.uint64([2**63 + 5, 0, 3, 1, 99]), "bigint"),
+        (["é", "", "tea", "rye", "new"], "string"),
+    ],
+    ids=["signed", "unsigned", "strings"],
+)
+def test_a_collection_takes_keys_and_gives_keys(spark, tmp_path, keys, kind):
+    columns = {"bias": np.float32([900, 0, 0, 0]), "shelf": np.int16([1, 2, 2, 3])}
+    items = pe.Collection.from_table(W, keys[:4], columns=columns)
+    pe.save(path := tmp_path / "t", {"model": pe.TableBatch({"item": items})})
+    a, b, c, d, new = keys.view("i8").tolist() if isinstance(keys, np.ndarray) else keys
+    df = spark.createDataFrame(
+        [([b, new], [a, d]), (None, [c])], f"seen array<{kind}>, some array<{kind}>"
+    )
+    found = with_embedding(df, "seen", path, on_missing="drop")
+    found = with_embedding(found, "some", path, output="q")
+    found = with_top_k(found, "q", path, 3, exclude="seen", where={"shelf": slice(0, 3)})
+    found = with_top_k(found, "embedding", path, 1, rows="some", bias="bias", output="biased")
+    assert [
+        (row.embedding[0], row.q[0], [each.key for each in row.top_k], tuple(row.biased[0]))
+        for row in found.collect()
+    ] == [(10, 500.5, [c, a], (d, 80_000)), (0, 100, [c, b, a], (c, 0))]
+    scored = with_top_k(found, "embedding", path, 1, bias="bias", output="best").collect()
+    assert tuple(scored[1].best[0]) == (a, 900)
+    with pytest.raises(PythonException, match="has no row"):
+        with_embedding(df, "seen", path).collect()
+    with pytest.raises(ValueError, match="leave out vocabulary="):
+        with_embedding(df, "seen", path, vocabulary=False)
+    with pytest.raises(ValueError, match="'aisle'"):
+        with_top_k(found, "q", path, 1, where={"aisle": 1}, output="v")
 
 
 def test_no_column_is_replaced(spark, tmp_path):
