@@ -144,7 +144,7 @@ def reading(path: Path, what: str) -> Iterator[None]:
         raise ValueError(f"{path} cannot be read as {what}: {first_line(error)}") from None
 
 
-def progress_bar(total: int | None, unit: str) -> Any:
+def progress_bar(total: int, unit: str) -> Any:
     """It shows only on a terminal."""
     return tqdm(total=total, unit=unit, unit_scale=True, disable=None, leave=False)
 

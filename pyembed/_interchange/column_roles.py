@@ -78,7 +78,8 @@ class Roles:
         names = [
             name
             for name, kind in self._types.items()
-            if name not in request.columns and not pa.types.is_nested(_plain(kind))
+            if name == "embedding"
+            or not (name in request.columns or pa.types.is_nested(_plain(kind)))
         ]
         likely = likeliest_keys(names, frame.indexes) or [n for n in frame.row_labels if n in names]
         if len(likely) > 1:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._files.saving import check_names
 from .._inputs.arrays import Array
+from .._store.collection import Collection
 from .._table.encoding import fit_exponent_bias, quantize_rows
 from .._table.formats import USUAL_BIAS, RowFormat, row_format
 from .._table.table import Table
@@ -79,8 +80,16 @@ def _quantize(
     )
 
 
-def _with_keys(path: str, source: Source, tables: dict[str, Table], request: Request) -> Any:
+def _with_keys(source: Source, tables: dict[str, Table], request: Request) -> Any:
     vocabularies = {name: keys.finish() for name, keys in source.keys.items()}
+    if request.columns:
+        (keys,) = vocabularies.values()
+        request.tell(f"Keeping the keys and {', '.join(source.columns)} in a Collection.")
+        return tables | {
+            name: Collection.from_table(table, keys, columns=source.columns)
+            for name, table in tables.items()
+            if len(table) == len(keys)
+        }
     for name, vocabulary in vocabularies.items():
         request.tell(f"The {len(vocabulary):,} keys are in the vocabulary {name}.")
     return tables | vocabularies
@@ -101,6 +110,8 @@ def convert(
     check_names([*source.matrices, *source.keys])
     for name in source.matrices.keys() & source.keys.keys():
         raise ValueError(f"{path} would give the name {name!r} to a table and to its keys")
+    if request.columns and len(source.keys) != 1:
+        raise ValueError(f"{path} needs one column of keys for --column; name it with --key")
     work: dict[tuple[Matrix, RowFormat], list[str]] = {}
     for name, format in (formats := encoding.assign(source, path)).items():
         work.setdefault((source.matrices[name], format), []).append(name)
@@ -120,4 +131,4 @@ def convert(
     tables = {name: tables[name] for name in formats}
     if source.rebuild:
         return source.rebuild(tables, store is in_memory), source.metadata
-    return _with_keys(path, source, tables, request), source.metadata
+    return _with_keys(source, tables, request), source.metadata

@@ -9,8 +9,10 @@ import numpy as np
 from .._files.paths import AnyPath, as_path
 from .._files.replacing import replacing, saving_to
 from .._inputs.arrays import Array
+from .._store.collection import Collection
+from .._store.rows import StoredRows
 from .._store.vocabulary import Vocabulary
-from .._table.table import as_table
+from .._table.table import Table, as_table
 from . import writers
 from .base import progress_bar
 from .writers import Rows
@@ -41,46 +43,81 @@ def _format_of(path: str) -> _Format:
     return format
 
 
-def _rows_of(table: Any, keys: Any, advance: Callable[[int], object]) -> Rows:
-    table = as_table(table, "table")[:]  # one version of a table that changes
-    count, dim = table.shape
+class _Parts(NamedTuple):
+    """One version of what is exported. The functions take a range of rows."""
+
+    shape: tuple[int, int]
+    table_of: Callable[[slice], Table]
+    keys_of: Callable[[slice], Array] | None
+    columns: dict[str, Array]
+
+
+def _parts_of_collection(items: Collection, keys: Any) -> _Parts:
+    if keys is not None and keys is not False:
+        raise ValueError("keys must be None or False for a Collection, which has its own")
+    snapshot = items._live_rows()
+    frozen, ids = items._frozen(snapshot), snapshot.ids()
+    return _Parts(
+        frozen.shape,
+        lambda rows: StoredRows(frozen, snapshot, ids[rows]).table(),
+        None if keys is False else lambda rows: snapshot.keys_of(ids[rows]).to_array(),
+        {name: frozen.column(name) for name in frozen.columns},
+    )
+
+
+def _parts_of_table(table: Table, keys: Any) -> _Parts:
+    table = table[:]  # one version, if it changes
+    if keys is None or keys is False:
+        return _Parts(table.shape, table.__getitem__, None, {})
+    vocabulary = keys if isinstance(keys, Vocabulary) else Vocabulary(keys)
+    if len(vocabulary) != len(table):
+        raise ValueError(
+            f"keys has {len(vocabulary):,} keys, but the table has {len(table):,} rows"
+        )
+    return _Parts(
+        table.shape,
+        table.__getitem__,
+        lambda rows: vocabulary.keys(np.arange(rows.start, rows.stop)),
+        {},
+    )
+
+
+def _in_blocks(parts: _Parts, advance: Callable[[int], object]) -> Rows:
+    (count, dim), table_of, keys_of, columns = parts
     step = min(max(1, _VALUES_PER_STEP // dim), _MOST_ROWS)
-    steps = [range(start, min(start + step, count)) for start in range(0, max(1, count), step)]
+    steps = [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]
 
     def values() -> Iterator[Array]:
         for rows in steps:
-            yield table[rows.start : rows.stop].dequantize()
-            advance(len(rows))
+            yield table_of(rows).dequantize()
+            advance(rows.stop - rows.start)
 
-    if keys is None or keys is False:
-        return Rows(table.shape, values, None, {})
-    vocabulary = keys if isinstance(keys, Vocabulary) else Vocabulary(keys)
-    if len(vocabulary) != count:
-        raise ValueError(f"there are {len(vocabulary):,} keys, but the table has {count:,} rows")
-
-    def blocks_of_keys() -> Iterator[Array]:
-        return (vocabulary.keys(np.arange(rows.start, rows.stop)) for rows in steps)
-
-    return Rows(table.shape, values, blocks_of_keys, {})
+    return Rows(parts.shape, values, (lambda: map(keys_of, steps)) if keys_of else None, columns)
 
 
 def write_export(path: str, table: Any, keys: Any, no_keys: str) -> None:
     """`no_keys` is how the user asks to leave the keys out."""
     format = _format_of(path)
-    with progress_bar(None, " rows") as progress:
-        rows = _rows_of(table, keys, progress.update)
-        progress.total = rows.shape[0]
-        if rows.labels and not format.holds_keys:
-            raise ValueError(
-                f"{path} cannot hold the keys; write .parquet or .npz, or give {no_keys}"
-            )
-        if format.needs_keys and not rows.labels:
-            raise ValueError(f"{path} needs a key for each row; without keys, write .npy")
-        with replacing(path) as file, saving_to(path):
-            try:
-                format.write(file, rows)
-            except ValueError as error:
-                raise ValueError(f"cannot write {path}: {error}") from None
+    if isinstance(table, Collection):
+        parts = _parts_of_collection(table, keys)
+    else:
+        parts = _parts_of_table(as_table(table, "table"), keys)
+    if parts.keys_of and not format.holds_keys:
+        raise ValueError(f"{path} cannot hold the keys; write .parquet or .npz, or give {no_keys}")
+    if format.needs_keys and not parts.keys_of:
+        raise ValueError(f"{path} needs a key for each row; without keys, write .npy")
+    for name in parts.columns if format.holds_keys and not format.needs_keys else ():
+        if name in (writers.KEY, writers.EMBEDDING):
+            raise ValueError(f"{path} cannot hold the column {name!r} beside its own of that name")
+    with (
+        progress_bar(parts.shape[0], " rows") as progress,
+        replacing(path) as file,
+        saving_to(path),
+    ):
+        try:
+            format.write(file, _in_blocks(parts, progress.update))
+        except ValueError as error:
+            raise ValueError(f"cannot write {path}: {error}") from None
 
 
 def export(path: AnyPath, table: Any, keys: Any = None) -> None:

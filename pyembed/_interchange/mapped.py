@@ -2,22 +2,26 @@
 
 import mmap
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from .._inputs.arrays import Array
-
-
-def map_bytes(file: BinaryIO | Path, start: int = 0, count: int | None = None) -> Array:
-    if count == 0:
-        return np.empty(0, np.uint8)
-    return np.memmap(file, np.uint8, "r", start, count).view(np.ndarray)
+from .._store.mapping import _libc, map_file, pages_of
 
 
 def release_pages(array: Any) -> None:
-    """If it lies in a read-only mapping. A page that is still in use simply comes back."""
-    while isinstance(array, np.ndarray) and not array.flags.writeable:
+    """If it lies in a file that is mapped for reading. A page that is still in use comes back."""
+    if not isinstance(array, np.ndarray) or array.flags.writeable:
+        return
+    if (pages := pages_of(array)) and pages.source:
+        _libc.madvise(pages.address, pages.source.identity[2], mmap.MADV_DONTNEED)
+    while isinstance(array, np.ndarray):  # NumPy's own mappings
         array = array.base
     if isinstance(array, mmap.mmap):
         array.madvise(mmap.MADV_DONTNEED)
+
+
+def map_path(path: Path) -> Array:
+    with path.open("rb") as file:
+        return map_file(file)

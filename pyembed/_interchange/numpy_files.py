@@ -10,7 +10,7 @@ import numpy as np
 
 from .._inputs.arrays import Array
 from .base import MAX_WIDTH, Tensor, reading, stem_of
-from .mapped import map_bytes, release_pages
+from .mapped import map_path, release_pages
 
 _NPZ = "a .npz archive"
 
@@ -83,7 +83,9 @@ class _Fvecs:
     """Each row is its width, as an int32, and then so many float32 values."""
 
     def __init__(self, path: Path) -> None:
-        data = map_bytes(path)
+        if not path.stat().st_size:
+            raise ValueError(f"{path} is empty")
+        data = map_path(path)
         self._path, dim = path, int.from_bytes(data[:4].tobytes(), "little")
         if not 1 <= dim <= MAX_WIDTH:
             raise ValueError(

@@ -6,8 +6,8 @@ from pathlib import Path
 from .._files.container import Span, dtype_name, dtype_named, open_container
 from .._files.format import VERSION_KEY
 from .._inputs.arrays import Array
+from .._store.mapping import map_file
 from .base import Tensor
-from .mapped import map_bytes
 
 
 def _view(data: Array, span: Span) -> Array:
@@ -25,7 +25,7 @@ def is_table_file(path: Path) -> bool:
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
     with open_container(str(path)) as (file, header):
-        data = map_bytes(file)
+        data = map_file(file)
     if VERSION_KEY in header.metadata:
         raise ValueError(f"{path} is a pyembed table file; give it alone as SOURCE")
     return {

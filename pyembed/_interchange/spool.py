@@ -2,7 +2,6 @@
 
 import functools
 import mmap
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, TypeAlias
 
@@ -13,10 +12,10 @@ from .._files.replacing import saving_to
 from .._files.saving import BYTES_PER_STEP, Streamed
 from .._inputs.arrays import UINT8, Array
 from .._kernels.buffers import allocate
-from .._store.mapping import advise_huge_pages
+from .._store.mapping import advise_huge_pages, map_file
 from .._store.vocabulary import Vocabulary
 from .._table.table import Table
-from .mapped import map_bytes, release_pages
+from .mapped import release_pages
 
 _HELD_BYTES = 1 << 24
 # Takes a table's bytes in pieces. What it returns gives them whole, once all tables are stored.
@@ -47,7 +46,7 @@ class Spool:
 
     @functools.cached_property
     def _mapped(self) -> Array:
-        return map_bytes(self._file, 0, os.fstat(self._file.fileno()).st_size)
+        return map_file(self._file, self._dest) if self._file.tell() else np.empty(0, UINT8)
 
     def store(self, pieces: Iterable[Array]) -> Callable[[], Array]:
         start = self._file.tell()

@@ -25,15 +25,18 @@ def _matrix_of(table: Table) -> Matrix:
     return Matrix(table.nbytes, blocks, sample, len(table))
 
 
-def _embedding_tables(contents: Contents) -> list[str]:
-    """Those that are stored, but for an optimiser's moments and for what is no longer named."""
-    wanted = set(contents.names.values())
+def _embedding_tables(contents: Contents) -> dict[str, str]:
+    """From the user's name for each to its stored one. An optimiser's moments are left out."""
+    wanted, owners = set(contents.names.values()), {}
     for name, entry in reversed(contents.objects.items()):
         if name in wanted:
             is_optimizer = entry.kind == "optimizer"
             state = [v for key, v in entry.state.items() if not (is_optimizer and key == "state")]
             wanted.update(parts_of(state))
-    return [n for n, entry in contents.tensors.items() if n in wanted and isinstance(entry, Entry)]
+        if entry.kind == "collection":
+            owners[next(parts_of(entry.state["rows"]))] = name
+    tables = (name for name, entry in contents.tensors.items() if isinstance(entry, Entry))
+    return {owners.get(name, name): name for name in tables if name in wanted}
 
 
 def _copied(value: Table | Array) -> Table | Array:
@@ -48,8 +51,9 @@ def _rebuild(
     tables: dict[str, Table],
     is_copied: bool,
 ) -> dict[str, Any]:
-    wanted, new = with_parts(contents, contents.names.values()), dict[str, Any](tables)
-    for name in wanted & contents.tensors.keys() - tables.keys():
+    wanted, stored_as = with_parts(contents, contents.names.values()), _embedding_tables(contents)
+    new: dict[str, Any] = {stored_as[name]: table for name, table in tables.items()}
+    for name in wanted & (contents.tensors.keys() - new.keys()):
         new[name] = _copied(old[name]) if is_copied else old[name]
     for name in filter(wanted.__contains__, contents.objects):
         try:
@@ -72,12 +76,12 @@ def read_table_file(path: Path, request: Request) -> Source:
         old, metadata = load_stored(file), file.metadata()
     names = {name: at for name, at in file.contents.names.items() if name not in request.ignored}
     contents = file.contents._replace(names=names)
-    offered = {stored: _matrix_of(old[stored]) for stored in _embedding_tables(contents)}
+    offered = {name: _matrix_of(old[at]) for name, at in _embedding_tables(contents).items()}
     for name in request.names:
         if names.get(name, name) not in offered:
             cause = f"there is no table {name!r} in {path}; choose among these with --tensor:"
             raise ChoiceNeeded(cause, list(offered))
     chosen = {names.get(name, name) for name in request.names or offered}
-    matrices = {stored: matrix for stored, matrix in offered.items() if stored in chosen}
+    matrices = {name: matrix for name, matrix in offered.items() if name in chosen}
     rebuild = functools.partial(_rebuild, path, contents, old, request)
     return Source(matrices, rebuild=rebuild, metadata=metadata)

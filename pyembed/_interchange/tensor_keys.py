@@ -60,7 +60,12 @@ def with_keys(
     likely = likeliest_keys(name for name in offered if name in free or name in matrices)
     chosen = [name for name in likely if name in free] if request.key is None else [request.key]
     source = Source(dict(matrices))
-    source.columns = {name: np.array(fitting[name].read()[...]) for name in request.columns}
+    for name in request.columns:
+        if not fitting[name].dtype.startswith(("int", "uint", "float", "bool")):
+            raise ValueError(
+                f"--column {name!r} must hold numbers or bools, not {fitting[name][0]}"
+            )
+        source.columns[name] = np.array(fitting[name].read()[...])
     for name in chosen:
         source.keys[name], is_kept = _read_keys(path, name, fitting[name], request)
         request.tell(f"Taking the keys from {name}; --key chooses others.")

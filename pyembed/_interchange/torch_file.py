@@ -15,7 +15,7 @@ import numpy as np
 from .._files.container import dtype_named
 from .._inputs.arrays import Array
 from .base import Tensor, first_line, need, reading, stem_of
-from .mapped import map_bytes
+from .mapped import map_path
 
 
 def _load(torch: Any, path: Path) -> Any:
@@ -93,7 +93,7 @@ def _in_place(path: Path, members: dict[int, int], tensor: Any) -> Tensor:
 
     def read() -> Array:
         with reading(path, "a PyTorch checkpoint"):
-            data = map_bytes(path, start, members[start])
+            data = map_path(path)[start : start + members[start]]
             return np.ndarray(shape, dtype_named(dtype), data, skipped, strides)
 
     identity = start + skipped, shape, strides, dtype

@@ -4,10 +4,9 @@ import os
 
 import click
 
-from .._files.picking import Model
-from .._files.table_file import open_tables
 from .._interchange.exporting import write_export
 from ._failures import unwinding_at_signals
+from ._picking import open_table, vocabulary_of
 
 
 @click.command()
@@ -28,10 +27,7 @@ def export(
         raise ValueError(f"{dest} exists; give --force to replace it")
     if os.path.exists(dest) and os.path.samefile(path, dest):
         raise ValueError(f"{dest} is the source, which would be lost; choose another DEST")
-    with open_tables(path) as file:
-        model = Model(file)
-    vectors = model.table(table, "--table ")
-    has_keys = not no_keys and (model.has_vocabulary or vocabulary is not None)
-    keys = model.vocabulary(vocabulary, "--vocabulary ", vectors) if has_keys else None
+    model, vectors = open_table(path, table)
+    keys = False if no_keys else vocabulary_of(model, vectors, vocabulary)
     with unwinding_at_signals():
-        write_export(dest, vectors, False if no_keys else keys, "--no-keys")
+        write_export(dest, vectors, keys, "--no-keys")

@@ -1,6 +1,7 @@
 """`pyembed inspect`."""
 
 import math
+from typing import Any
 
 import click
 
@@ -27,16 +28,33 @@ def _array_cells(entry: ArrayEntry) -> list[object]:
     return [entry.shape, dtype.name, size(math.prod(entry.shape) * dtype.itemsize)]
 
 
+def _collection_cells(state: dict[str, Any], contents: Contents) -> list[object]:
+    if not isinstance(rows := contents.tensors[state["rows"]["stored"]], Entry):
+        raise TypeError("its rows are no table")
+    dtypes = {
+        name: contents.tensors[at["stored"]].tensor[0] for name, at in state["columns"]["items"]
+    }
+    columns = ", ".join(f"{name}: {dtype_name(dtype)}" for name, dtype in dtypes.items())
+    return [*_table_cells(rows)[:3], state["capacity"] or "-", state["version"], columns or "-"]
+
+
 def _sections(contents: Contents, verdicts: dict[str, str]) -> dict[str, list[list[object]]]:
     """Each heading, with commas between its columns, and its rows."""
-    tensors = contents.tensors.items()
+    tensors, objects = contents.tensors.items(), contents.objects.items()
     return {
         "table,rows,dim,format,layout,size,checksum": [
             [name, *_table_cells(entry), verdicts[name]]
             for name, entry in tensors
             if isinstance(entry, Entry)
         ],
-        "object,kind": [[name, entry.kind] for name, entry in contents.objects.items()],
+        "collection,keys,dim,format,capacity,version,columns": [
+            [name, *_collection_cells(entry.state, contents)]
+            for name, entry in objects
+            if entry.kind == "collection"
+        ],
+        "object,kind": [
+            [name, entry.kind] for name, entry in objects if entry.kind != "collection"
+        ],
         "array,shape,dtype,size,checksum": [
             [name, *_array_cells(entry), verdicts[name]]
             for name, entry in tensors
@@ -56,7 +74,10 @@ def inspect(path: str, verify: bool) -> None:
             name: "not checked" if not verify else "ok" if file.is_intact(name) else "WRONG"
             for name in file.contents.tensors
         }
-        sections = _sections(file.contents, verdicts)
+        try:
+            sections = _sections(file.contents, verdicts)
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f"{path} is inconsistent: a collection lacks a part") from None
         sections["metadata,value"] = list(map(list, file.metadata().items()))
     for number, (heading, rows) in enumerate(sections.items()):
         if number and rows:

@@ -4,23 +4,26 @@ import re
 
 import click
 
-from .. import NO_ROW, Table, Vocabulary, top_k
-from .._files.picking import Model
-from .._files.table_file import open_tables
+from .. import NO_ROW, Collection, Table, Vocabulary, embedding, top_k
+from ._picking import open_table, vocabulary_of
 from ._report import show_table
 
 
-def _row_of(key: str, table: Table, keys: Vocabulary | None, path: str) -> int:
+def _id_of(key: str, table: Table | Collection, keys: Vocabulary | None, path: str) -> str | int:
+    """A row number, or a key of a Collection."""
     number = int(key) if re.fullmatch(r"-?[0-9]{1,20}", key) else None
-    if keys is None:
+    if keys is None and not isinstance(table, Collection):
         if number is None or not 0 <= number < len(table):
             raise ValueError(
                 f"{path} has no vocabulary, so KEY must be one of its {len(table)} row numbers, "
                 f"not {key!r}"
             )
         return number
-    for spelling in key, number:
-        if spelling in keys and (row := int(keys.rows(spelling))) < len(table):
+    spellings: list[str | int] = [key] if number is None else [key, number]
+    for spelling in spellings:
+        if isinstance(table, Collection) and spelling in table:
+            return spelling
+        if keys and spelling in keys and (row := int(keys.rows(spelling))) < len(table):
             return row
     raise ValueError(f"{path} has no vector for the key {key!r}")
 
@@ -36,17 +39,18 @@ def neighbors(
     path: str, key: str, count: int, metric: str, table: str | None, vocabulary: str | None
 ) -> None:
     """Print the keys nearest to KEY. In a file without a vocabulary, keys are row numbers."""
-    with open_tables(path) as file:
-        model = Model(file)
-    vectors = model.table(table, "--table ")
-    has_keys = model.has_vocabulary or vocabulary is not None
-    keys = model.vocabulary(vocabulary, "--vocabulary ", vectors) if has_keys else None
-    row = _row_of(key, vectors, keys, path)
-    searched = vectors if keys is None else vectors[: len(keys)]
-    query = vectors.take([row]).dequantize()
-    scores, rows = top_k(query, searched, min(count, len(searched)), metric=metric, exclude=[[row]])
-    found = [(at, score) for at, score in zip(rows[0], scores[0], strict=True) if at != NO_ROW]
+    model, vectors = open_table(path, table)
+    keys = vocabulary_of(model, vectors, vocabulary)
+    own = [_id_of(key, vectors, keys, path)]
+    searched = vectors[: len(keys)] if keys and isinstance(vectors, Table) else vectors
+    query = embedding(own, vectors)
+    scores, ids = top_k(query, searched, min(count, len(searched)), metric=metric, exclude=[own])
+    found = zip(ids[0].tolist(), scores[0], strict=True)
     show_table(
-        ["row" if keys is None else "key", metric],
-        [[at if keys is None else keys.keys(at), f"{score:.4f}"] for at, score in found],
+        ["key" if keys or isinstance(vectors, Collection) else "row", metric],
+        [
+            [keys.keys(at) if keys else at, f"{score:.4f}"]
+            for at, score in found
+            if at not in (None, NO_ROW)
+        ],
     )

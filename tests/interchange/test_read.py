@@ -1,5 +1,6 @@
 """`pyembed.read`, on arrays with keys beside them, on parts and on our own files."""
 
+import io
 import os
 import pickle
 import sys
@@ -136,6 +137,15 @@ def test_reading_and_exporting_are_imported_when_they_are_used():
     code = "import sys, pyembed; print('pyembed._interchange' in sys.modules)"
     assert run_python(code, PYTHONPATH=IMPORTED_FROM).stdout == "False\n"
     assert pickle.loads(pickle.dumps([pe.read, pe.export])) == [pe.read, pe.export]
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_shows_only_on_a_terminal(monkeypatch, is_terminal):
+    for action in lambda: pe.export("t.npy", MATRIX), lambda: pe.read("t.npy"):
+        monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+        screen.isatty = lambda: is_terminal
+        action()
+        assert ("0%" in screen.getvalue()) == is_terminal
 
 
 @pytest.mark.slow
