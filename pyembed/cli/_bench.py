@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -32,6 +31,7 @@ from .._table.encoding import quantize_rows
 from .._table.formats import FORMAT_OF_DTYPE, FORMATS, RowFormat, row_format
 from .._training.settings import STATE_NAMES
 from ._report import size
+from ._timing import take_turns, time_calls
 
 _OUTPUT_DTYPES = {format: dtype for dtype, format in FORMAT_OF_DTYPE.items()}
 _TRAINABLE = "fp32", "fp16", "bf16"
@@ -214,11 +214,8 @@ def _lookup_or_train(work: Workload, rng: np.random.Generator) -> _Task:
 
 def measure(work: Workload) -> dict[str, Any]:
     prepare = _search if work.workload == "search" else _lookup_or_train
-    task, seconds = prepare(work, np.random.default_rng(42)), []
-    for batch in itertools.islice(task.batches, work.warmup_runs + work.iters):
-        start = time.perf_counter()
-        task.call(batch)
-        seconds.append(time.perf_counter() - start)
+    task, rounds = prepare(work, np.random.default_rng(42)), work.warmup_runs + work.iters
+    seconds = take_turns([lambda: time_calls(task.call, [next(task.batches)])], rounds)
     median, p99 = np.percentile(seconds[work.warmup_runs :], [50, 99])
     return {
         **{name: value for name, value in asdict(work).items() if _applies(name, work.workload)},

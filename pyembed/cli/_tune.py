@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import click
@@ -18,6 +19,7 @@ from .._runtime.memory import memory_limit
 from .._runtime.tuning import RECORDS, Tuning, describe
 from .._table.formats import row_format
 from ._report import show_table
+from ._timing import take_turns, time_calls
 
 
 @dataclass(frozen=True)
@@ -93,9 +95,7 @@ def make_timer(memory_bytes: int) -> Timer:
         for which in [*order[:1].repeat(6 if workload.table_bytes else 1), *order]:
             ids = rng.integers(0, rows, workload.ids)
             runtime.set_tuning(tunings[which])
-            start = time.perf_counter()
-            look_up(ids, table)
-            times[which] = time.perf_counter() - start
+            times[which] = time_calls(lambda given: look_up(given, table), [ids])
         return times
 
     return seconds
@@ -127,11 +127,9 @@ def _gain(workloads: Sequence[Workload], logs: Array) -> Gain:
 def race(
     timer: Timer, tunings: Sequence[Tuning], workloads: Sequence[Workload], seconds: float
 ) -> list[Gain]:
-    """Each tuning's gain over the first. They take turns, so that noise hits all alike."""
-    end, rounds = time.monotonic() + seconds, list[list[Sequence[float]]]()
-    while len(rounds) < _LEAST_ROUNDS or time.monotonic() < end:
-        rounds.append([timer(workload, tunings) for workload in workloads])
-    logs = np.log(rounds)
+    """Each tuning's gain over the first."""
+    sides = [partial(timer, workload, tunings) for workload in workloads]
+    logs = np.log(take_turns(sides, _LEAST_ROUNDS, seconds))
     return [_gain(workloads, logs[..., 0] - logs[..., which]) for which in range(len(tunings))]
 
 
