@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -107,9 +108,12 @@ def _pin(df: DataFrame, path: AnyPath, check: _Check) -> _PinnedFile:
     return _PinnedFile(paths, *_check_on_an_executor(df, paths, check))
 
 
-def _use_the_tasks_cores() -> None:
+@contextmanager
+def _in_a_task(file: _PinnedFile) -> Iterator[Model]:
     if task := TaskContext.get():
         set_num_threads(max(1, int(task.cpus())))
+    yield file.open()
+    file.open()  # which raises if the mapped rows were overwritten while they were read
 
 
 def _key_type(keys: Vocabulary | Collection) -> str:
@@ -170,9 +174,8 @@ class _Pooling(NamedTuple):
     def check(self, model: Model) -> None:
         self.lookup_in(model)
 
-    def run(self, file: _PinnedFile, ids: Any, weights: Any = None) -> Any:
-        _use_the_tasks_cores()
-        pooled = self.lookup_in(file.open())(ids, weights)
+    def run(self, model: Model, ids: Any, weights: Any = None) -> Any:
+        pooled = self.lookup_in(model)(ids, weights)
         vectors = pa.FixedSizeListArray.from_arrays(pooled.ravel(), pooled.shape[1])
         return vectors.cast(pa.list_(pa.float32()))
 
@@ -205,10 +208,9 @@ class _Search(NamedTuple):
         found = keys.keys(ids[is_found]) if isinstance(keys, Vocabulary) else ids[is_found]
         return is_found, found, scores[is_found]
 
-    def run(self, file: _PinnedFile, queries: Any, *bags: Any) -> Any:
-        _use_the_tasks_cores()
-        table, keys = self.choice.find_in(file.open())
-        if (keys is None) != (file.key_type is None):
+    def run(self, model: Model, key_type: str | None, queries: Any, *bags: Any) -> Any:
+        table, keys = self.choice.find_in(model)
+        if (keys is None) != (key_type is None):
             raise ValueError("to give keys, with_top_k needs the file to exist when it is called")
         is_given = queries.is_valid()
         given = queries.filter(is_given)
@@ -222,13 +224,11 @@ class _Search(NamedTuple):
         is_found, found, scores = self._best(vectors, table, keys, named)
         counts = np.zeros(len(queries) + 1, np.int64)
         counts[1:][is_given.to_numpy(zero_copy_only=False)] = is_found.sum(1)
-        if file.key_type == "string":
+        if key_type == "string":
             ids = pa.array(found, pa.string())
         else:  # Spark has no unsigned integers, and a key is its 64 bits
             ids = found.astype(np.uint64 if found.dtype == object else found.dtype).view(np.int64)
-        best = pa.StructArray.from_arrays(
-            [ids, scores], ["key" if file.key_type else "row", "score"]
-        )
+        best = pa.StructArray.from_arrays([ids, scores], ["key" if key_type else "row", "score"])
         offsets = pa.array(counts.cumsum(), pa.int32())
         return pa.ListArray.from_arrays(offsets, best, mask=queries.is_null())
 
@@ -314,7 +314,8 @@ def with_embedding(
     file = _pin(df, path, pooling.check)
 
     def pyembed_pool(*columns: pa.Array) -> pa.Array:  # Spark reads these annotations
-        return pooling.run(file, *columns)
+        with _in_a_task(file) as model:
+            return pooling.run(model, *columns)
 
     return _with_column(df, output, pyembed_pool, types.FloatType(), columns)
 
@@ -377,7 +378,8 @@ def with_top_k(
     file = _pin(df, path, search.check)
 
     def pyembed_top_k(*columns: pa.Array) -> pa.Array:  # Spark reads these annotations
-        return search.run(file, *columns)
+        with _in_a_task(file) as model:
+            return search.run(model, file.key_type, *columns)
 
     first = types.StringType() if file.key_type == "string" else types.LongType()
     entry = types.StructType().add("key" if file.key_type else "row", first)

@@ -90,11 +90,14 @@ def test_a_model_comes_back_whole_from_wherever_it_is_moved(path, mmap):
     assert pe.read_metadata(moved) == METADATA
 
 
-def test_version_2_files_still_open():
-    """This file was written once and must never be written again."""
-    assert_is_the_model(pe.load(FIXTURE))
-    assert pe.read_metadata(FIXTURE) == METADATA
-    assert header_of(FIXTURE)["pyembed.version"] == "2"
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("version", "23")
+def test_stored_files_still_open(version, mmap):
+    """These files were written once and must never be written again."""
+    stored = FIXTURE.with_name(f"version-{version}.safetensors")
+    assert_is_the_model(pe.load(stored, mmap=mmap))
+    assert pe.read_metadata(stored) == METADATA
+    assert header_of(stored)["pyembed.version"] == version
 
 
 def test_the_same_model_gives_the_same_bytes(path):

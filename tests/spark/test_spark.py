@@ -10,7 +10,7 @@ from pyspark.errors import PythonException
 from pyspark.sql import SparkSession
 
 import pyembed as pe
-from pyembed.spark import with_embedding, with_top_k
+from pyembed.spark import _in_a_task, _pin, with_embedding, with_top_k
 
 pytestmark = pytest.mark.slow
 
@@ -121,6 +121,15 @@ def test_a_file_replaced_during_a_query_is_an_error(spark, tmp_path):
     ids = spark.sparkContext.parallelize(range(2), 2).map(lambda n: [replace_at_the_second(n)])
     with pytest.raises(PythonException, match=f"{path} has been replaced"):
         with_embedding(spark.createDataFrame(ids, "ids array<int>"), "ids", path).collect()
+
+
+def test_a_file_overwritten_during_a_batch_is_an_error(spark, tmp_path, monkeypatch):
+    monkeypatch.setattr(SparkFiles, "get", lambda name: str(tmp_path / "sent" / name))
+    pe.save(path := tmp_path / "t", {"w": W})
+    pe.save(tmp_path / "next", {"w": -W})
+    file = _pin(spark.range(1), path, lambda model: None)
+    with pytest.raises(ValueError, match="has been replaced"), _in_a_task(file):
+        path.write_bytes((tmp_path / "next").read_bytes())
 
 
 def test_a_file_that_only_executors_have_is_pinned_too(spark, tmp_path):
