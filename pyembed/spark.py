@@ -51,23 +51,28 @@ def _spellings(path: str) -> list[str]:
     return [path if "://" in path else str(Path(path).absolute())]
 
 
-def _copies_on_executor(paths: list[str]) -> Iterator[Model]:
+def _copies_on_executor(paths: list[str]) -> list[str]:
     from pyspark import SparkFiles
 
     # Spark Connect keeps each session's artifacts in a folder of their own.
     folders = os.environ.get("SPARK_JOB_ARTIFACT_UUID", ""), ""
     sent = [SparkFiles.get(os.path.join(f, os.path.basename(p))) for f in folders for p in paths]
-    return map(_open, filter(os.path.exists, paths + sent))
+    if found := list(filter(os.path.exists, paths + sent)):
+        return found
+    raise FileNotFoundError(
+        f"this executor has no file {paths[0]}; put it there, or send it with "
+        "SparkContext.addFile or SparkSession.addArtifact(path, file=True)"
+    )
 
 
 # Raises if the arguments do not suit the file. It may return the type of the keys in the result.
 _Check = Callable[[Model], str | None]
 
 
-def _check_on_an_executor(df: DataFrame, paths: list[str], check: _Check) -> list[str | None]:
+def _check_on_an_executor(df: DataFrame, paths: list[str], check: _Check) -> list[Any]:
     def pyembed_check(rows: pa.Array) -> pa.Array:  # Spark reads these annotations
-        model = next(_copies_on_executor(paths), None)
-        found = [model.version, check(model)] if model else [None, None]
+        model = _open(_copies_on_executor(paths)[0], verify=False)
+        found = [model.version, check(model)]
         return pa.array([found] * len(rows), pa.list_(pa.string()))
 
     run = arrow_udf(pyembed_check, types.ArrayType(types.StringType()))  # type: ignore[call-overload]
@@ -79,23 +84,16 @@ class _PinnedFile(NamedTuple):
     """One version of a file, wherever an executor finds it."""
 
     paths: list[str]
-    version: str | None  # None if the file is yet to come
+    version: str
     key_type: str | None
 
     def open(self) -> Model:
-        other = None
-        for model in _copies_on_executor(self.paths):
-            if self.version in (None, model.version):
+        for model in map(_open, _copies_on_executor(self.paths)):
+            if model.version == self.version:
                 return model
-            other = model
-        if other:
-            raise ValueError(
-                f"{other.path} has been replaced since this DataFrame was made, or differs "
-                "between machines; make it again, or give each version a path of its own"
-            )
-        raise FileNotFoundError(
-            f"this executor has no file {self.paths[0]}; put it there, or send it with "
-            "SparkContext.addFile or SparkSession.addArtifact(path, file=True)"
+        raise ValueError(
+            f"{model.path} has been replaced since this DataFrame was made, or differs "
+            "between machines; make it again, or give each version a path of its own"
         )
 
 
@@ -210,8 +208,6 @@ class _Search(NamedTuple):
 
     def run(self, model: Model, key_type: str | None, queries: Any, *bags: Any) -> Any:
         table, keys = self.choice.find_in(model)
-        if (keys is None) != (key_type is None):
-            raise ValueError("to give keys, with_top_k needs the file to exist when it is called")
         is_given = queries.is_valid()
         given = queries.filter(is_given)
         if lengths := set(given.value_lengths().unique().to_pylist()) - {table.shape[1]}:

@@ -320,7 +320,7 @@ def test_errors(spark, tmp_path):
     with pytest.raises(PythonException, match="= 4 is out of range for a table of 4 rows"):
         with_embedding(df, "ids", tmp_path / "t", table="a").collect()
     with pytest.raises(PythonException, match="addFile"):
-        with_embedding(df, "ids", tmp_path / "missing").collect()
+        with_embedding(df, "ids", tmp_path / "missing")
     with pytest.raises(ValueError, match=r"\['a', 'b'\]"):
         with_embedding(df, "ids", tmp_path / "t")
     with pytest.raises(TypeError, match="lists of integers"):
