@@ -26,7 +26,8 @@ from ._tensors import (
 )
 from ._views import describe, rows_of
 
-_FEW_IDS = 4096  # bytes of them
+# In bytes. Our kernels repay their call from _FEW_IDS on, but only by fetching rows from memory.
+_FEW_IDS, _SOME_IDS, _CACHED_TABLE = 4 << 10, 32 << 10, 8 << 20
 
 
 class _OneTable(StoredRows):
@@ -114,16 +115,20 @@ class _OneTable(StoredRows):
         return self
 
 
-def _few_rows(module: Any, input: Any) -> Tensor | None:
-    """torch's own lookup, where that costs less than a call to ours."""
-    if is_compiling() or type(input) is not Tensor or input.nbytes >= _FEW_IDS:
-        return None
+def _left_to_torch(module: Any, input: Any) -> Tensor | None:
+    """torch's own lookup, where a compiler fuses it or it costs less than a call to ours."""
     weight, padding = module._parameters.get("weight"), module.padding_idx
-    if weight is None or module._buffers["_result_like"] is not None:
+    if weight is None or type(input) is not Tensor or module._buffers["_result_like"] is not None:
         return None
-    padding = -1 if padding is None else padding
+    style = -1 if padding is None else padding, module.scale_grad_by_freq, module.sparse
+    if is_compiling():
+        return None if module.sparse else torch.embedding(weight, input, *style)
+    if (size := input.nbytes) >= _FEW_IDS and (
+        size >= _SOME_IDS or (weight.nbytes > _CACHED_TABLE and not torch.is_grad_enabled())
+    ):
+        return None
     try:
-        return torch.embedding(weight, input, padding, module.scale_grad_by_freq, module.sparse)
+        return torch.embedding(weight, input, *style)
     except (IndexError, RuntimeError):  # ours takes more types of id, and names a bad one
         return None
 
@@ -153,7 +158,7 @@ class Embedding(_OneTable, torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         if not is_scripting():
-            rows = _few_rows(self, input)
+            rows = _left_to_torch(self, input)
             if rows is not None:
                 return rows
         return self._run(input, None, None, "none", False)

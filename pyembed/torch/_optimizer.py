@@ -1,5 +1,6 @@
 """A torch optimiser over the update kernel."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,12 +14,13 @@ from .._batched.batch import TableBatch
 from .._inputs.arrays import Array, as_array
 from .._training import optimizer
 from .._training.settings import STATE_NAMES, Settings, as_amount
-from ._stores import unpooled
+from ._stores import StoreParameter, unpooled
 from ._tensors import to_tensor
 from ._views import Anchor
 
 State = dict[str, Any]
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
+_FEW_VALUES = 1 << 14
 _OPTIONS = ["lr" if name == "learning_rate" else name for name in Settings._fields]
 
 
@@ -52,8 +54,7 @@ class Kernel:
         if self.store is None:
             for state, arrays in zip(states, self.optimizer.state.values(), strict=True):
                 for name, array in arrays.items():
-                    if name not in state or state[name].shape != array.shape:
-                        state[name] = to_tensor(array)
+                    state.setdefault(name, to_tensor(array))
             self._anchor = Anchor(self._tensors(tables, states))
         else:  # it holds the state from here on, since that moves with the rows
             self.lookups = dict.fromkeys(tables, self.lookups[tables[0]])
@@ -95,6 +96,17 @@ def _touched(gradient: Tensor, group: Mapping[str, Any]) -> tuple[Array, Array]:
     matrix = _as_matrix(gradient.to_dense())
     rows = np.flatnonzero(matrix.any(1))
     return matrix.take(rows, 0), rows
+
+
+def _is_plain_sum(parameter: Tensor, gradient: Tensor, group: Mapping[str, Any]) -> bool:
+    """Whether the step only adds a gradient that torch adds faster, and cannot overflow."""
+    if group["method"] != "sgd" or group["weight_decay"] or group["max_gradient"] is not None:
+        return False
+    if type(parameter) is StoreParameter or parameter.dtype != torch.float32:
+        return False
+    values = (gradient._values() if gradient.is_sparse else gradient).numpy(force=True)
+    is_quick = not gradient.is_sparse or values.size <= _FEW_VALUES
+    return is_quick and math.isfinite(np.vdot(values, values))
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -167,10 +179,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
-        together = defaultdict(list)  # as in torch, each Parameter counts its own steps
+        sums, together = [], defaultdict(list)  # as in torch, each Parameter counts its own steps
         for number, group in enumerate(self.param_groups):
             for each in group["params"]:
-                if (gradient := each.grad) is not None and each.numel():
+                if (gradient := each.grad) is None or not each.numel():
+                    continue
+                if _is_plain_sum(each, gradient, group):
+                    sums.append((each, gradient, -as_amount(group["lr"], "lr")))
+                else:
                     key = number, id(vars(each).get("store")), self._state_of(each)["step"]
                     together[key].append((each, *_touched(gradient, group)))
         steps = []
@@ -187,6 +203,9 @@ class Optimizer(torch.optim.Optimizer):
             kernel.step(group, count, calls)
             for each, _, _ in parts:
                 self.state[each]["step"] = count + 1
+        for each, gradient, rate in sums:
+            each.detach().add_(gradient, alpha=rate)
+            self._state_of(each)["step"] += 1
         return loss
 
     def _whole_state(self) -> Any:

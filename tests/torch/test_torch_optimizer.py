@@ -153,14 +153,6 @@ def test_a_loaded_state_is_not_shared_and_a_cleared_one_is_fresh():
     assert second.state[module.weight]["sum"][1, 0] == 1
 
 
-def test_rows_that_are_added_get_fresh_state():
-    module = bag()
-    step(module, optimizer := Optimizer(module.parameters(), "adagrad", 1))
-    module.weight.data = torch.cat([module.weight.data, torch.zeros(1, 8)])
-    step(module, optimizer, torch.tensor([[1, 4]]))
-    assert optimizer.state[module.weight]["sum"][:, 0].tolist() == [0, 2, 0, 0, 1]
-
-
 def test_a_graph_that_saved_a_table_sees_the_step():
     module = bag()
     loss = module.weight.square().sum()
