@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+import pyembed as pe
+
 from ._cases import Call, Job, grid, suite, tensor
 from ._data import make_table
 
@@ -99,6 +101,87 @@ def converted_step(rng: Any, method: str, own: bool = False) -> Job:
     )
 
 
+def raw_id_bags(
+    capacity: int, dim: int, interval: int | None, **admission: Any
+) -> tuple[Any, Call]:
+    """A module for raw ids, and its call on a matrix of bags. It is TorchRec's if it has the
+    `interval` of steps at which that evicts."""
+    import torch
+
+    if interval is None:
+        from pyembed.torch import EmbeddingBag
+
+        module: Any = EmbeddingBag(pe.Collection(dim, capacity=capacity), mode="sum", **admission)
+        return module, module
+
+    import torchrec
+    from torchrec.modules import mc_embedding_modules, mc_modules
+
+    def normal(weight: Any) -> Any:
+        return torch.nn.init.normal_(weight, std=0.01)
+
+    configs = [torchrec.EmbeddingBagConfig(capacity, dim, "id", init_fn=normal)]
+    tables, policy = (
+        torchrec.EmbeddingBagCollection(configs),
+        mc_modules.DistanceLFU_EvictionPolicy(),
+    )
+    tables.embedding_bags["id"].sparse = True
+    remapper = mc_modules.MCHManagedCollisionModule(capacity, torch.device("cpu"), policy, interval)
+    remappers = mc_modules.ManagedCollisionCollection({"id": remapper}, configs)
+    module = mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(tables, remappers)
+
+    def call(ids: Any) -> Any:
+        lengths = torch.full((len(ids),), ids.shape[1])
+        return module(torchrec.KeyedJaggedTensor(["id"], ids.ravel(), None, lengths))[0].values()
+
+    return module, call
+
+
+def skewed_ids(rng: Any, shape: tuple[int, ...], distinct: int) -> Any:
+    """63-bit hashes, whose frequencies fall as one over their rank."""
+    ranks = (distinct ** rng.random(shape)).astype(np.uint64)
+    return (ranks * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(1)).astype(np.int64)
+
+
+def raw_id_step(rng: Any, capacity: int, interval: int, bags: int = 4096, length: int = 1) -> Job:
+    """Admission, forward, backward and a step, against TorchRec's managed collisions with sparse
+    gradients. Each side draws its own rows, so only the shapes are compared."""
+    import torch
+
+    from pyembed.torch import Optimizer
+
+    dim = 64
+    gradient = tensor(rng.standard_normal((bags, dim), np.float32))
+
+    def stepper(interval: int | None, make: Any) -> Call:
+        module, call = raw_id_bags(capacity, dim, interval)
+        optimizer = make(module.parameters(), lr=1e-3)
+
+        def step(ids: Any) -> Any:
+            with torch.enable_grad():
+                pooled = call(ids)
+            pooled.backward(gradient)
+            optimizer.step()
+            optimizer.zero_grad()
+            return pooled.detach()
+
+        for ids in inputs[::-1]:  # so that the table is full, and evicts
+            step(tensor(ids))
+        return step
+
+    inputs = list(skewed_ids(rng, (capacity // 256, bags, length), 100 * capacity))
+    return Job(
+        stepper(None, partial(Optimizer, method="sgd")),
+        inputs,
+        items=bags * length,
+        bytes_moved=4 * dim * bags * length * 5,
+        peer=lambda: stepper(interval, torch.optim.SGD),
+        agree=lambda ours, theirs: ours.shape == theirs.shape,
+        our_input=tensor,
+    )
+
+
+_RAW_IDS = "Training on raw ids, against TorchRec's managed collisions"
 _STEP = "Training a converted `nn.EmbeddingBag`"
 _COLLECTION = "A converted TorchRec collection of 26 tables"
 _ONE_BAG = "A converted `nn.EmbeddingBag`, one bag"
@@ -108,5 +191,6 @@ CASES = [
     *grid(converted_collection, "long", _COLLECTION, format=["fp32", "int4"], batch=[1, 512]),
     *grid(converted_step, "long", _STEP, method=["adagrad", "adam"], own=True),
     *grid(converted_step, "long", _STEP, method="adagrad"),
+    *grid(raw_id_step, "long", _RAW_IDS, capacity=[20_000, 100_000], interval=[1, 10]),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

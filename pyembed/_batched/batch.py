@@ -70,7 +70,7 @@ def _anchors_of(values: Iterable[Any], name: str) -> Iterator[Anchor]:
         if isinstance(value, Table) and value._anchor:
             yield value._anchor
         elif is_tensor(value):
-            yield Anchor(value, name)
+            yield Anchor([value], name)
 
 
 def _plain(remapping: Remapping) -> Any:

@@ -139,7 +139,7 @@ class Table(AnyTable):
             )
         width = max(kind.widest_dim(stored), 1) if dim is None else as_int(dim, "dim")
         kind.check_row_bytes(stored, width, may_be_padded=dim is not None)
-        anchor = Anchor(rows, "rows") if is_tensor(rows) else None
+        anchor = Anchor([rows], "rows") if is_tensor(rows) else None
         return Table._wrap(packed, kind, width, anchor, as_choice(method, "method", METHODS))
 
     @property

@@ -16,7 +16,7 @@ from .._training.backward import batch_weights_gradient, embedding_bag_backward,
 from .._training.batch_call import BatchCall
 from . import _ops
 from ._lookups import BatchedLookup, Plan, even_lengths
-from ._tensors import is_eager, needs_gradient, to_tensor
+from ._tensors import is_eager, needs_gradient, sparse_rows, to_tensor
 from ._views import rows_of
 
 _BAG_KEYWORDS = "per_sample_weights", "mode", "include_last_offset", "padding_idx"
@@ -41,12 +41,14 @@ def _final(found: Sequence[Any], *sources: Any) -> list[Any]:
     return [None if each is None else _Final.apply([each], *sources) for each in found]  # type: ignore[no-untyped-call]
 
 
+def _as_tensors(*given: Any) -> list[Any]:
+    return [x if x is None or isinstance(x, Tensor) else torch.as_tensor(x) for x in given]
+
+
 def _as_gradient(rows: Array, sums: Array, table: Tensor, sparse: bool) -> Tensor:
     if sparse:
-        indices, values = to_tensor(rows[None]), to_tensor(sums).to(table.dtype)
-        return torch.sparse_coo_tensor(
-            indices, values, table.shape, is_coalesced=True, check_invariants=False
-        )
+        values = to_tensor(sums).to(table.dtype)
+        return sparse_rows(to_tensor(rows), values, table.shape, is_coalesced=True)
     dense = table.new_zeros(table.shape)
     with np.errstate(over="ignore"):  # loss scaling looks for infinities
         as_array(dense, "gradient")[rows] = sums
@@ -89,7 +91,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     input, weight, ctx.row_format, _, offsets, weights, *ctx.settings = inputs
     # As in torch, the table may change before backward unless that needs its values.
     needs_values = ctx.settings[0] == "max" or needs_gradient(weights)
-    ctx.save_for_backward(input, offsets, weights, weight if needs_values else None)
+    ctx.save_for_backward(*_as_tensors(input, offsets, weights), weight if needs_values else None)
     ctx.weight = weight
 
 
@@ -150,10 +152,8 @@ class BatchLookup(torch.autograd.Function):
     def forward(ctx: Any, lookup: BatchedLookup, sparse: Any, step: Any, *arguments: Any) -> Tensor:
         bags, ctx.tensors = arguments[:4], arguments[4:]
         ctx.lookup, ctx.sparse, ctx.step, result = lookup, sparse, step, lookup(*bags)
-        ctx.save_for_backward(
-            *(None if each is None else torch.as_tensor(each) for each in bags),
-            *(() if step else _values_needed(lookup.plan, ctx.tensors, bags[2])),
-        )
+        values = () if step else _values_needed(lookup.plan, ctx.tensors, bags[2])
+        ctx.save_for_backward(*_as_tensors(*bags), *values)
         return result
 
     @staticmethod

@@ -9,31 +9,34 @@ import torch
 
 from .._batched.batch import TableBatch
 from .._inputs.arrays import Array, as_array
+from .._inputs.tensors import Anchor
 from .._ops.jagged import permute_features
 from .._ops.lookup import embedding, embedding_bag
-from .._table.table import Table
+from .._table.table import AnyTable
 from ._tensors import needs_gradient, to_tensor
-from ._views import Anchor, rows_of
+from ._views import rows_of
 
 _FORMAT_LENGTH = 5
 
 
-def computed_as(dtype: torch.dtype | None, rows: Table | Array) -> torch.dtype | None:
+def computed_as(dtype: torch.dtype | None, rows: AnyTable | Array) -> torch.dtype | None:
     """What to ask a kernel for; None is the rows' own. Only float64 tables are read as float64, so
     for a double model others are widened afterwards."""
-    if isinstance(rows, Table):
+    if isinstance(rows, AnyTable):
         return None if dtype is torch.float32 or dtype is torch.float64 else dtype
     return torch.float32 if dtype is torch.float64 and rows.itemsize < 8 else dtype
 
 
-def look_up(input: Any, rows: Table | Array, dtype: torch.dtype | None) -> torch.Tensor:
+def look_up(input: Any, rows: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    if callable(rows):  # it looks up raw ids
+        return pool(input, rows, dtype, None, None, "none", False, None)
     result = to_tensor(embedding(input, rows, dtype=computed_as(dtype, rows)))
     return result.double() if dtype is torch.float64 else result
 
 
 def pool(
     input: Any,
-    rows: Table | Array,
+    rows: Any,
     dtype: torch.dtype | None,
     offsets: Any,
     weights: Any,
@@ -41,6 +44,8 @@ def pool(
     include_last_offset: bool,
     padding_idx: int | None,
 ) -> torch.Tensor:
+    if callable(rows):
+        return rows(input, offsets, weights, mode, include_last_offset).to(dtype)  # type: ignore[no-any-return]
     pooled = embedding_bag(
         input,
         rows,

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._jit_internal import is_scripting
@@ -20,7 +19,6 @@ from ._tensors import (
     is_eager,
     needs_gradient,
     refuse_tangents,
-    refuse_tracer,
     to_tensor,
     uncompiled,
 )
@@ -63,13 +61,15 @@ class _OneTable(StoredRows):
         """What to run in place of an operator, if anything."""
         if isinstance(input, Tensor) and input.is_nested:
             return self._run_nested
-        has_store = "store" in self._modules
-        if has_store or self.sparse:  # no compiled graph can give a sparse gradient
-            learns = self.store.learns() if has_store else self._rows().requires_grad
-            if learns and is_compiling_only() and torch.is_grad_enabled():
-                return uncompiled(self._run)
-            if learns and has_store:
-                refuse_tracer(self)
+        if "store" in self._modules and self.store.leaves_the_graph():
+            return uncompiled(self._run)
+        if (
+            self.sparse
+            and is_compiling_only()
+            and torch.is_grad_enabled()
+            and self._rows().requires_grad
+        ):
+            return uncompiled(self._run)  # no compiled graph can give a sparse gradient
         if mode != "none" and not is_compiling():
             if not self._row_format and torch._C._are_functorch_transforms_active():
                 return self._run_in_torch
@@ -80,20 +80,16 @@ class _OneTable(StoredRows):
         self, input: Any, offsets: Any, weights: Any, mode: str, closed: bool
     ) -> Tensor:
         rows, format, dtype = self._rows(), self._row_format, self._asked_dtype()
-        padding, sparse = self.padding_idx, self.sparse
-        if torch.is_grad_enabled():
-            if "store" in self._modules and (self.store.learns() or needs_gradient(weights)):
-                rows, counts = self.store.gather(input, padding)
-                if mode == "none":
-                    return rows.view(*input.shape, self.embedding_dim).to(dtype)
-                (input, padding), format, sparse = _places(input, counts), (), False
-            if rows.requires_grad or needs_gradient(weights):
-                bags = _as_tensor(offsets), _as_tensor(weights), mode, closed, padding
-                style = self.scale_grad_by_freq, sparse
-                return Lookup.apply(input, rows, format, dtype, *bags, *style)  # type: ignore[no-any-return,no-untyped-call]
+        bags = offsets, weights, mode, closed, self.padding_idx
+        if "store" in self._modules:
+            if (result := self.store.run(input, *bags)) is not None:
+                return result.to(dtype)  # type: ignore[no-any-return]
+        elif torch.is_grad_enabled() and (rows.requires_grad or needs_gradient(weights)):
+            style = self.scale_grad_by_freq, self.sparse
+            return Lookup.apply(input, rows, format, dtype, *bags, *style)  # type: ignore[no-any-return,no-untyped-call]
         if mode == "none":
             return look_up(input, rows_of(rows, format), dtype)
-        return pool(input, rows_of(rows, format), dtype, offsets, weights, mode, closed, padding)
+        return pool(input, rows_of(rows, format), dtype, *bags)
 
     def _run_in_torch(
         self, input: Any, offsets: Any, weights: Any, mode: str, closed: bool
@@ -108,11 +104,6 @@ class _OneTable(StoredRows):
             return self._run(*_flat_bags(input, weights), mode, True)
         values = self._run(input.values(), None, None, mode, False)
         return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths())
-
-    def __prepare_scriptable__(self) -> Any:
-        if "store" in self._modules and self.store.learns():
-            refuse_tracer(self)
-        return self
 
 
 def _left_to_torch(module: Any, input: Any) -> Tensor | None:
@@ -133,28 +124,23 @@ def _left_to_torch(module: Any, input: Any) -> Tensor | None:
         return None
 
 
-def _as_tensor(values: Any) -> Any:
-    return values if values is None or isinstance(values, Tensor) else torch.as_tensor(values)
-
-
-def _places(input: Tensor, counts: Any) -> tuple[Tensor, int | None]:
-    """Ids and a padding_idx for the rows that were gathered for `input`."""
-    places, padding = np.arange(input.numel()), None
-    if counts is not None and not counts.all():
-        places[~counts] = padding = int(counts.argmin())
-    return to_tensor(places.reshape(input.shape)), padding
-
-
 class Embedding(_OneTable, torch.nn.Embedding):
     """`torch.nn.Embedding` over a `Table`, a Parameter, a tensor or an array, without a copy.
 
-    `dtype` is that of the result: by default the weight's, or float32 for a `Table`.
+    Over a `Collection` it takes raw 64-bit ids. In training mode it admits unseen ones, as
+    `Collection.admit` does with the `std`, `min_count` and `seed` in `admission`. An id that has no
+    row adds nothing. `dtype` is that of the result: by default the weight's, or else float32.
     """
 
     def __init__(
-        self, weight: Any, *, padding_idx: int | None = None, dtype: torch.dtype | None = None
+        self,
+        weight: Any,
+        *,
+        padding_idx: int | None = None,
+        dtype: torch.dtype | None = None,
+        **admission: Any,
     ) -> None:
-        super().__init__(weight, padding_idx, dtype)
+        super().__init__(weight, padding_idx, dtype, admission)
 
     def forward(self, input: Tensor) -> Tensor:
         if not is_scripting():
@@ -165,7 +151,7 @@ class Embedding(_OneTable, torch.nn.Embedding):
 
 
 class EmbeddingBag(_OneTable, torch.nn.EmbeddingBag):
-    """`torch.nn.EmbeddingBag`. `weight` and `dtype` are as in `Embedding`."""
+    """`torch.nn.EmbeddingBag`. `weight`, `dtype` and `admission` are as in `Embedding`."""
 
     def __init__(
         self,
@@ -175,8 +161,9 @@ class EmbeddingBag(_OneTable, torch.nn.EmbeddingBag):
         include_last_offset: bool = False,
         padding_idx: int | None = None,
         dtype: torch.dtype | None = None,
+        **admission: Any,
     ) -> None:
-        super().__init__(weight, padding_idx, dtype)
+        super().__init__(weight, padding_idx, dtype, admission)
         self.mode = as_choice(mode, "mode", MODES)
         self.include_last_offset = as_flag(include_last_offset, "include_last_offset")
 

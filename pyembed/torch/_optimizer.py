@@ -12,11 +12,11 @@ from torch import Tensor
 from .. import _stored
 from .._batched.batch import TableBatch
 from .._inputs.arrays import Array, as_array
+from .._inputs.tensors import Anchor
 from .._training import optimizer
 from .._training.settings import STATE_NAMES, Settings, as_amount
-from ._stores import StoreParameter, unpooled
+from ._stores import StoreParameter, give_state, state_in, unpooled
 from ._tensors import to_tensor
-from ._views import Anchor
 
 State = dict[str, Any]
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
@@ -43,24 +43,19 @@ class Kernel:
     def __init__(self, tables: Sequence[Any], states: Sequence[State], method: str) -> None:
         self.method, self._names = method, STATE_NAMES[method]
         self._options: list[Any] = []
-        self.store = getattr(tables[0], "store", None)
-        rows = list(map(_as_matrix, tables)) if self.store is None else [self.store]
+        self.store = vars(tables[0]).get("store")
+        rows = [_as_matrix(each) if self.store is None else self.store for each in tables]
         self.optimizer = optimizer.Optimizer(TableBatch(rows), method)
-        self.lookups = dict(zip(tables, map(unpooled, rows), strict=False))
-        for number, state in enumerate(states[: len(rows)] if self._names else ()):
-            if self._names[0] in state:
-                given = {name: as_array(state[name], name) for name in self._names}
-                self.optimizer._adopt_state(number, given)
-        if self.store is None:
-            for state, arrays in zip(states, self.optimizer.state.values(), strict=True):
-                for name, array in arrays.items():
-                    state.setdefault(name, to_tensor(array))
-            self._anchor = Anchor(self._tensors(tables, states))
-        else:  # it holds the state from here on, since that moves with the rows
-            self.lookups = dict.fromkeys(tables, self.lookups[tables[0]])
-            for state in states:
-                for name in state.keys() - {"step"}:
-                    del state[name]
+        self.lookups = dict(zip(tables, map(unpooled, rows), strict=True))
+        if self.store is not None:
+            give_state(self.optimizer, states)
+            return
+        for number, own in self.optimizer.state.items():
+            state = states[int(number)]
+            for name, zeros in own.items():
+                own[name] = as_array(state.setdefault(name, to_tensor(zeros)), name)
+            self.optimizer._adopt_state(number, own)
+        self._anchor = Anchor(self._tensors(tables, states))
 
     def _tensors(self, tables: Sequence[Any], states: Sequence[State]) -> list[Any]:
         return [*tables, *(state[name] for name in self._names for state in states)]
@@ -72,9 +67,6 @@ class Kernel:
             return self.store is not None or self._anchor.holds(self._tensors(tables, states))
         except KeyError:  # a state was cleared
             return False
-
-    def state_of_store(self) -> State:
-        return {name: torch.tensor(array) for name, array in self.optimizer.state[0].items()}
 
     def step(self, group: Mapping[str, Any], count: int, calls: Iterable[Any]) -> None:
         """Takes the step after `count` others, with the options of a parameter group."""
@@ -216,7 +208,7 @@ class Optimizer(torch.optim.Optimizer):
         whole = self.state.copy()
         for kernel in self._kernels.values():
             for each in () if kernel.store is None else kernel.lookups:
-                whole[each] = self._state_of(each) | kernel.state_of_store()
+                whole[each] = self._state_of(each) | state_in(kernel.optimizer)
         return whole
 
     def state_dict(self) -> dict[str, Any]:

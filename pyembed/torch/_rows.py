@@ -8,9 +8,9 @@ from .. import _stored
 from .._inputs.arrays import Array, as_array, as_int
 from .._ops.lookup import embedding
 from .._table.formats import FORMATS
-from .._table.table import Table
+from .._table.table import AnyTable, Table
 from ._lookups import computed_as
-from ._stores import Store, is_store
+from ._stores import Store, is_store, takes_raw_ids
 from ._tensors import borrow, to_tensor
 from ._views import describe, notes_on, view_rows
 
@@ -24,7 +24,7 @@ def _tensor_of(weight: Any, rows: Table | Array) -> torch.Tensor:
     if is_store(weight):
         return torch.empty(0, 0, dtype=torch.uint8)
     if isinstance(weight, Table) and weight._anchor:
-        weight = weight._anchor.tensor
+        weight = weight._anchor.tensors[0]
     if isinstance(weight, torch.Tensor):
         return weight.view_as(weight) if weight.requires_grad else weight.detach()
     return borrow(rows.packed if isinstance(rows, Table) else rows)
@@ -59,9 +59,9 @@ class StoredRows(torch.nn.Module):
     _method = "auto"  # by which packed rows were quantised
     _loads_packed = False  # whether a float table takes packed rows from a state dict
 
-    def __init__(self, weight: Any, padding_idx: int | None, dtype: torch.dtype | None) -> None:
+    def __init__(self, weight: Any, padding_idx: Any, dtype: Any, admission: Any) -> None:
         torch.nn.Module.__init__(self)  # not nn.Embedding's, which would make a table
-        is_packed = isinstance(weight, Table) or is_store(weight)
+        is_packed = isinstance(weight, AnyTable)
         rows = weight if is_packed else as_array(weight, "weight")
         like = embedding([], rows, dtype=computed_as(dtype, rows))  # also checks both arguments
         self.num_embeddings, self.embedding_dim = rows.shape
@@ -70,7 +70,7 @@ class StoredRows(torch.nn.Module):
             self.weight = weight
         elif is_packed:
             self._keep(packed=_tensor_of(weight, rows), row_format=torch.tensor(self._row_format))
-            self._method = getattr(weight, "method", "auto")
+            self._method = weight.method
         else:
             self.register_buffer("weight", _tensor_of(weight, rows))
         # A buffer, so that half() and to() change the result's type as they do in torch.
@@ -78,13 +78,13 @@ class StoredRows(torch.nn.Module):
         result_like = None if follows_weight else to_tensor(like).new_empty(1, dtype=dtype).zero_()
         self.register_buffer("_result_like", result_like, persistent=False)
         self.padding_idx = None if padding_idx is None else as_int(padding_idx, "padding_idx")
-        if self.padding_idx is not None:
+        if not takes_raw_ids(weight, admission) and self.padding_idx is not None:
             if not -len(rows) <= self.padding_idx < len(rows):
                 raise ValueError(f"padding_idx={padding_idx} is out of range for {len(rows)} rows")
             self.padding_idx %= len(rows)
         vars(self).update(max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False)
         if is_store(weight):
-            self.store, notes_on(self.packed)["store"] = Store(weight), weight
+            self.store = Store(weight, self.padding_idx, admission).behind(self.packed)
             del self.num_embeddings  # it changes, so __getattr__ gives it
 
     def _keep(self, **tensors: torch.Tensor) -> None:
@@ -146,24 +146,22 @@ class StoredRows(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        if "store" in self._modules and self.store.rows is None and isinstance(self.table, Table):
-            # Nothing could change a copy of a quantised LiveTable, so the copy is a plain one.
-            state |= self.store.contents() | {"_modules": self._modules.copy()}
-            del state["_modules"]["store"]
-        return state
+        return self.store.for_a_copy(state) if "store" in self._modules else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "store" in self._modules:
-            notes_on(self.packed)["store"] = self.table
+            self.store.behind(self.packed)
 
     def _saved_names(self) -> list[str]:
+        if "store" in self._modules:
+            return self.store.names()  # type: ignore[no-any-return]
         return [name for name in self._verbatim if name not in self._non_persistent_buffers_set]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        own = {name: vars(self)[name].detach() for name in self._saved_names()}
-        own |= self.store.contents() if "store" in self._modules else {}
+        tensors = self.store.contents() if "store" in self._modules else vars(self)
+        own = {name: tensors[name].detach() for name in self._saved_names()}
         own |= {"weight": torch.zeros(_PLACEHOLDER_SHAPE)} if self._saves_placeholder else {}
         destination.update({prefix + name: tensor for name, tensor in own.items()})
 
@@ -183,8 +181,9 @@ class StoredRows(torch.nn.Module):
         for name, tensor in given.items():
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
                 raise ValueError(f"its {name} is no dense tensor")
-            own = getattr(self, name)
-            if tensor.is_meta and not (own.is_meta or (assigns and name in self._parameters)):
+            if tensor.is_meta and not (
+                self._rows().is_meta or (assigns and name in self._parameters)
+            ):
                 raise ValueError("it is on the meta device, which holds no data")
         if given.keys() & {rows, "row_format"} and not getattr(row_format, "is_meta", False):
             saved = () if row_format is None else tuple(row_format.tolist())
@@ -196,7 +195,7 @@ class StoredRows(torch.nn.Module):
         if "packed" in given and given["packed"].dtype != torch.uint8:
             raise ValueError(f"packed rows are uint8, not {given['packed'].dtype}")
         if "store" in self._modules:
-            return self.store.check(given) if "packed" in given else None
+            return self.store.check(given)  # type: ignore[no-any-return]
         for name, tensor in given.items():
             if tensor.shape != (shape := getattr(self, name).shape):
                 raise ValueError(f"size mismatch: its {name} has shape {tensor.shape}, not {shape}")
@@ -223,7 +222,7 @@ class StoredRows(torch.nn.Module):
         if "store" not in self._modules:
             for name, tensor in given.items():
                 vars(self)[name] = _repointed(vars(self)[name], tensor, assigns)
-        elif "packed" in given:
+        elif given:
             self.store.load(given)
         if "weight" in self._buffers and prefix + "weight" in state:  # torch would load in place
             new = _repointed(self.weight, state[prefix + "weight"], assigns)

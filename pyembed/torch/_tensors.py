@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 
 from .._inputs.arrays import Array
+from .._store.mapping import pages_of
 
 _Function = TypeVar("_Function")
 is_compiling = torch.compiler.is_compiling
@@ -22,10 +23,22 @@ def to_tensor(array: Array) -> torch.Tensor:
 
 
 def borrow(array: Array) -> torch.Tensor:
-    """`to_tensor` for a caller's array, which may be read-only."""
-    with warnings.catch_warnings():  # torch has no read-only tensors; our modules never write
+    """`to_tensor` for a caller's array. torch has no read-only tensors, so one is copied unless a
+    write would be harmless: in memory that NumPy allocated, or in a private mapping of ours."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not (array.flags.writeable or owner is None or pages_of(array)):
+        array = np.array(array)
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return to_tensor(array)
+
+
+def sparse_rows(rows: torch.Tensor, values: torch.Tensor, shape: Any, **known: Any) -> torch.Tensor:
+    if not len(rows):  # adding to it resizes these, which torch cannot do to an array's memory
+        rows, values = rows.clone(), values.clone()
+    return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False, **known)
 
 
 def is_eager(value: Any) -> bool:
@@ -69,6 +82,6 @@ def refuse_tracer(module: torch.nn.Module) -> None:
     """For a module that learns only in eager calls."""
     if module.training and torch.is_grad_enabled():
         raise ValueError(
-            f"this {type(module).__name__} cannot learn in a traced graph; to trace it for "
+            "this module cannot learn in a traced graph; to trace it for "
             "inference, freeze it, call its eval() or use torch.no_grad()"
         )

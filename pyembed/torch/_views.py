@@ -4,13 +4,13 @@ A `row_format` is empty for a float matrix. For packed rows it holds what `descr
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._inputs.arrays import Array, as_array
+from .._inputs.tensors import Anchor
 from .._table.formats import FORMATS, LAYOUTS
 from .._table.table import Table
 
@@ -46,29 +46,6 @@ def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return address_of(tensor) or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 
-_ADDRESS, _SIZE, _STRIDES = torch.Tensor.data_ptr, attrgetter("nbytes"), torch.Tensor.stride
-
-
-class Anchor:
-    """Notices when to(), share_memory(), a load or a resize gives some tensors other memory."""
-
-    __slots__ = ("_are_bytes", "_places", "tensors")
-
-    def __init__(self, tensors: Iterable[Any]) -> None:
-        # `data` holds the GIL, unlike detach(), so no load can swap the memory meanwhile.
-        self.tensors = [tensor.data for tensor in tensors]
-        self._are_bytes = all(tensor.element_size() == 1 for tensor in self.tensors)
-        self._places = self._places_of(self.tensors)
-
-    def _places_of(self, tensors: Sequence[Any]) -> list[Any]:
-        if self._are_bytes:  # packed rows move, but never change their shape
-            return list(map(_ADDRESS, tensors))
-        return [*map(_ADDRESS, tensors), *map(_SIZE, tensors), *map(_STRIDES, tensors)]
-
-    def holds(self, tensors: Sequence[Any]) -> bool:
-        return self._places_of(tensors) == self._places
-
-
 class _Notes(dict[Any, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, ()  # they are of this tensor's memory, which no copy has
@@ -84,7 +61,7 @@ def notes_on(tensor: torch.Tensor) -> dict[Any, Any]:
 
 
 def rows_of(tensor: torch.Tensor, row_format: Sequence[int]) -> Any:
-    """The matrix or the Table that `tensor` holds, or the changing table that it stands for."""
+    """The matrix or the Table that `tensor` holds, or the changing one that is behind it."""
     if not row_format:
         return as_array(tensor, "weight")
     notes, key = notes_on(tensor), tuple(row_format)

@@ -64,6 +64,13 @@ def test_rows(options, ids, width):
     assert_same(gradients_of(ours, ids), gradients_of(theirs, ids), atol=1e-4, rtol=0)
 
 
+def test_sparse_gradients_add_up_after_an_empty_one():
+    module = convert(nn.EmbeddingBag(10, 1, mode="sum", sparse=True))
+    for ids in IDS[:0], IDS, IDS[:0], IDS:
+        module(ids, OFFSETS[:1]).sum().backward()
+    assert module.weight.grad.to_dense()[:3, 0].tolist() == [2, 2, 4]
+
+
 def test_a_bag_scales_by_the_frequency_in_the_batch():
     module = convert(nn.EmbeddingBag(4, 1, mode="sum", scale_grad_by_freq=True))
     module(torch.tensor([[3, 3], [1, 3]])).backward(torch.tensor([[3.0], [6.0]]))

@@ -179,6 +179,10 @@ def on_a_rank(rank, folder):
     files.load(state := bag.state_dict(), checkpoint_id=folder / "c")
     bag.load_state_dict(state)
     assert bag(torch.tensor([[1]]))[0, 0] == 1
+    with pytest.raises((RuntimeError, ValueError)):  # each rank would admit other ids
+        nn.parallel.DistributedDataParallel(
+            nn.Sequential(EmbeddingBag(pe.Collection(8)), nn.Linear(8, 1))
+        )
     torch.save(found, folder / str(rank))
     dist.destroy_process_group()
 

@@ -187,4 +187,4 @@ def test_refusals():
         Optimizer(weights, "sgd").load_state_dict(torch.optim.SGD(weights).state_dict())
     module = nn.Conv2d(3, 2, 2).to(memory_format=torch.channels_last)
     with pytest.raises(ValueError, match="must be contiguous"):
-        step(module, Optimizer(module.parameters(), "sgd"), torch.ones(1, 3, 2, 2))
+        step(module, Optimizer(module.parameters(), "adam"), torch.ones(1, 3, 2, 2))

@@ -1,6 +1,7 @@
 """The stand-ins for torch.ao's, FBGEMM's and TorchRec's modules, against those modules."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from torch_models import (
     saved,
     sequence_collection,
 )
+from torchrec.distributed import DistributedModelParallel
 from torchrec.models.dlrm import DLRM
 from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_split_scale_bias
 
@@ -276,3 +278,18 @@ def test_without_what_torch_2_6_and_torchrec_1_1_lack():
         print("same")
     """
     assert run_python(code, PYTHONPATH=f"{ROOT}:{ROOT}/tests/support").stdout == "same\n"
+
+
+def test_a_sharded_model_is_refused_or_left_with_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/rank", rank=0, world_size=1)
+    try:
+        model = DistributedModelParallel(dlrm(), device=torch.device("cpu"))
+        inputs = torch.rand(6, 4), make_features("abcd")
+        expected = model(*inputs)
+        with pytest.raises(ValueError, match="sharded by TorchRec"):
+            convert(model, "int8")
+        with pytest.warns(UserWarning, match="stays as it is: .*sharded by TorchRec"):
+            assert_same(convert(model)(*inputs), expected)
+    finally:
+        torch.distributed.destroy_process_group()

@@ -55,10 +55,21 @@ def test_a_state_dict_of_another_format_is_refused():
 
 def test_loading_a_state_dict_spares_a_mapped_file(tmp_path):
     pe.save(tmp_path / "t", {"w": pe.quantize(W, "int8")})
-    table = pe.load(tmp_path / "t")["w"]
+    table = pe.load(tmp_path / "t", mmap=True)["w"]
     module = Embedding(table)
     module.load_state_dict(Embedding(pe.quantize(-W, "int8")).state_dict())
     assert (module(torch.tensor(1))[0], table.dequantize()[1, 0]) == (-10, 10)
+
+
+def test_torch_may_write_to_a_table_over_a_read_only_file(tmp_path):
+    pe.save(tmp_path / "t", {"w": pe.quantize(W, "int8")})
+    np.save(tmp_path / "w.npy", W)
+    mapped = np.load(tmp_path / "w.npy", mmap_mode="r")
+    for table in pe.load(tmp_path / "t", mmap=True)["w"], mapped:
+        module = Embedding(table)
+        next(iter(module.state_dict().values())).zero_()
+        assert not module(torch.tensor(1)).any()
+    assert (pe.load(tmp_path / "t")["w"].dequantize()[1, 0], mapped[1, 0]) == (10, 10)
 
 
 def test_loading_spares_the_callers_array_and_tensor():
