@@ -79,6 +79,9 @@ class ManyTables(torch.nn.Module):
             return BatchLookup.apply(lookup, *self._learning(), *bags, *tensors)  # type: ignore[no-any-return,no-untyped-call]
         return lookup(*bags)
 
+    def _learns(self) -> bool:
+        return any(holder._rows().requires_grad for holder in self._holders().values())
+
     def _learning(self) -> tuple[Sequence[int], Any]:
         """The tables that have sparse gradients, and the step that takes the place of all."""
         return [n for n, holder in enumerate(self._holders().values()) if holder.sparse], None

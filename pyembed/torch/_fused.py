@@ -84,9 +84,6 @@ class Fused(ManyTables):
             kernels[number].step(group, int(count), [call])
             count += 1
 
-    def _learns(self) -> bool:
-        return any(holder._rows().requires_grad for holder in self._holders().values())
-
     def _leaves_the_graph(self, weights: Any) -> bool:
         """No graph can hold a step."""
         if self._learns() and is_compiling_only():

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._jit_internal import is_scripting
+from torch.fx import _symbolic_trace as fx
 from torch.nn import functional
 
 from .._inputs.arrays import as_choice, as_flag
@@ -114,6 +115,8 @@ def _left_to_torch(module: Any, input: Any) -> Tensor | None:
     style = -1 if padding is None else padding, module.scale_grad_by_freq, module.sparse
     if is_compiling():
         return None if module.sparse else torch.embedding(weight, input, *style)
+    if fx._is_fx_tracing_flag:  # constant ids must not make the rows a constant
+        return None
     if (size := input.nbytes) >= _FEW_IDS and (
         size >= _SOME_IDS or (weight.nbytes > _CACHED_TABLE and not torch.is_grad_enabled())
     ):

@@ -26,7 +26,7 @@ def _tensor_of(weight: Any, rows: Table | Array) -> torch.Tensor:
     if isinstance(weight, Table) and weight._anchor:
         weight = weight._anchor.tensors[0]
     if isinstance(weight, torch.Tensor):
-        return weight.view_as(weight) if weight.requires_grad else weight.detach()
+        return weight if weight.requires_grad else weight.detach()
     return borrow(rows.packed if isinstance(rows, Table) else rows)
 
 

@@ -151,11 +151,7 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
         # A graph cannot know where one call's result splits, so it makes a call for each feature.
         self._feature_plans = [
             plan._replace(
-                tables=[name := plan.tables[table]],
-                feature_tables=[0],
-                pooling=["none"],
-                keys=[key],
-                sparse=[0] * tables[name].sparse,
+                tables=[plan.tables[table]], feature_tables=[0], pooling=["none"], keys=[key]
             ).to_json()
             for key, table in zip(plan.keys, plan.feature_tables, strict=True)
         ]
@@ -164,9 +160,9 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
         return JaggedTensor(rows, ids if self._need_indices else None, lengths)
 
     def _look_up_at_once(self, features: Any) -> dict[str, Any]:
-        (lookup, tensors), keys = self._lookup(), features.keys()
+        lookup, keys = self._lookup()[0], features.keys()
         lengths, ids, _ = lookup.select(keys, features.values(), features.lengths(), None)
-        rows = self._call(lookup, tensors, ids, None, None, lengths)
+        rows = lookup(ids, None, None, lengths)
         lengths = torch.as_tensor(lengths).view(len(self._keys), -1)
         sizes = lengths.sum(1).tolist()
         all_ids = (
@@ -177,11 +173,10 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         features = maybe_td_to_kjt(features, None)
-        if not is_scripting():
-            if _is_plain(features):
+        if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
+            # In one call, a table whose rows the loss leaves out would get a gradient of zeros.
+            if _is_plain(features) and not (torch.is_grad_enabled() and self._learns()):
                 return self._look_up_at_once(features)
-            if self._leaves_the_graph(None):
-                return uncompiled(self.forward)(features)
         by_key = features.to_dict()
         result: dict[str, JaggedTensor] = {}
         for number, holder in enumerate(self.embeddings.values()):
@@ -189,9 +184,12 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
             for at, table in enumerate(self._feature_tables):  # which are in the tables' order
                 if table == number:
                     bags, plan = by_key[self._inputs[at]], self._feature_plans[at]
-                    rows = torch.ops.pyembed.table_batch(
-                        [stored], format, plan, bags.values(), bags.offsets(), None
-                    )
+                    if len(format) == 0:
+                        rows = holder(bags.values()).float()
+                    else:
+                        rows = torch.ops.pyembed.table_batch(
+                            [stored], format, plan, bags.values(), bags.offsets(), None
+                        )
                     result[self._keys[at]] = self._jagged(rows, bags.lengths(), bags.values())
         return result
 

@@ -164,7 +164,7 @@ def test_nested_tensors():
     ids = torch.nested.nested_tensor_from_jagged(IDS, OFFSETS)
     weights = torch.nested.nested_tensor_from_jagged(torch.rand(6), ids.offsets())
     bag, rows = nn.EmbeddingBag(10, 8, mode="sum"), nn.Embedding(10, 8)
-    assert_close(convert(bag)(ids, None, weights), bag(ids, None, weights))
+    torch.testing.assert_close(convert(bag)(ids, None, weights), bag(ids, None, weights))
     torch.testing.assert_close(convert(rows)(ids).unbind(), rows(ids).unbind())
 
 

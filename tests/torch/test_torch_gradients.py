@@ -198,15 +198,18 @@ def test_a_forward_derivative_is_right_or_refused(derivative):
     for module, inputs in [
         (nn.EmbeddingBag(10, 4), IDS[None]),
         (bag_collection(), features),
-        (sequence_collection(), features),
     ]:
         with pytest.raises(NotImplementedError, match="forward"):
             derivative(convert(module), inputs)
 
 
 def test_functional_gradients():
-    functions = [as_function(model, IDS, OFFSETS) for model in pair(Model())]
-    torch.testing.assert_close(*(torch.func.grad(loss)(weights) for loss, weights in functions))
+    for module, inputs in (Model(), (IDS, OFFSETS)), (sequence_collection(), (make_features(),)):
+        functions = [as_function(model, *inputs) for model in pair(module)]
+        torch.testing.assert_close(*(torch.func.grad(loss)(given) for loss, given in functions))
+    loss, weights = as_function(convert(bag_collection()), make_features())
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(loss)(weights)
 
 
 def test_a_table_that_moves_before_backward():
@@ -244,6 +247,27 @@ def test_collections(build, option):
     features.weights().requires_grad_(option and build is bag_collection)
     copied = copy.deepcopy(features)
     assert_same(gradients_of(ours, features), gradients_of(theirs, copied))
+
+
+def test_a_table_that_the_loss_leaves_out_gets_no_gradient():
+    module = convert(sequence_collection())
+    module(make_features())["d"].values().sum().backward()
+    assert [each.grad is None for each in module.parameters()] == [True, True, False]
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 4)
+
+    def forward(self, scale):
+        return self.table(torch.arange(3)) * scale
+
+
+def test_a_graph_with_constant_ids_gives_the_gradient():
+    ours, theirs = pair(Positions())
+    traced, scale = torch.fx.symbolic_trace(ours), torch.tensor(2.0)
+    assert_same(gradients_of(traced, scale), gradients_of(theirs, scale))
 
 
 TRACERS = {

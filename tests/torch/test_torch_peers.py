@@ -119,7 +119,7 @@ def test_torchrec_collections(build, option, dtype):
     for features in make_features(), make_features("abcd", batch=1):
         assert_same(ours(features), theirs(features))
     assert_same(opened(saved(ours))(features), theirs(features))
-    with pytest.raises(ValueError, match="no key 'd'"):
+    with pytest.raises((ValueError, KeyError), match="'d'"):
         ours(make_features("abc"))
 
 
@@ -196,7 +196,7 @@ def test_minus_one_is_an_error_unless_fbgemm_took_it(build, format):
     ours = convert(build(), format)
     ours(features(0, 1, 2, 3, -1))
     for bad in -1, -2, 10:
-        with pytest.raises(IndexError, match=f"= {bad} .*table .t[01]."):
+        with pytest.raises(IndexError, match=f"= {bad} .*table (.t[01].|of 10)"):
             ours(features(0, bad, 2, 3, 4))
     theirs = bag_collection(dtype=torch.qint8)
     assert_same(convert(theirs)(features(0, -1, 2, 3, 4)), theirs(features(0, -1, 2, 3, 4)))

@@ -113,7 +113,7 @@ def compiled(module, _, backend="aot_eager"):
 
 def symbolically_traced(module, _):
     traced = torchrec.fx.symbolic_trace(module)
-    assert "torch.ops.pyembed" in traced.code
+    assert "torch.ops.pyembed" in traced.code or "torch.embedding(" in traced.code
     return opened(saved(traced))
 
 
