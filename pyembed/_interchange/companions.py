@@ -188,7 +188,8 @@ class _Rows:
 
     def sample(self, count: int) -> Array:
         decoded = self._decoder()
-        return np.concatenate([decoded(slice(at, at + 1)) for at in spaced(self.count, count)])
+        rows = spaced(self.count, count)  # each is copied at once, so that its pages can go
+        return np.concatenate([decoded(slice(at, at + 1)).copy() for at in rows])
 
 
 def decode(

@@ -117,7 +117,7 @@ class _Sample:
         self._path, self._rows, self._separator, self._request = path, rows, separator, request
         self._kinds = {row.line: [kind_of_cell(c, separator) for c in row.cells] for row in rows}
         numeric = [row for row in rows if _VALUES & set(self._kinds[row.line])]
-        if len(rows) == 1 and not numeric and len(rows[0].cells) > 1:
+        if len(rows) == 1 and not numeric and (len(rows[0].cells) > 1 or "\t" in rows[0].cells[0]):
             raise ValueError(f"{path} has a header, but no rows")
         if not numeric:
             raise ValueError(
