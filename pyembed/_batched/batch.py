@@ -81,25 +81,37 @@ def _plain(remapping: Remapping) -> Any:
 
 
 class TableBatch(HasFeatures):
-    """Looks up many features at once, each in its own table or in a shared one.
-
-    It may be called from many threads, and pickles.
+    """Looks up all the features of a model in one call.
 
     Args:
-        tables: A sequence, or a mapping by name, of `Table`s, `Collection`s or float matrices.
-            None is copied. A collection's ids, padding and substitute are keys.
-        feature_table_map: Each feature's table, by position or name; a mapping also names the
+        tables: `Table`s, `Collection`s or float matrices of any formats and widths, as a sequence
+            or as a mapping by name. They are not copied.
+        feature_table_map: Each feature's table, by position or name. A mapping also names the
             features. By default there is one feature for each table.
-        pooling: "sum", "mean", "max" or "none"; or one of the first three for each feature.
+        pooling: "sum", "mean" or "max", for all features or for each. "none" gives a row for each
+            id, and needs tables of one width.
         dtype: float32, float16 or bfloat16.
-        index_remapping: For each table, by position or name: None, an array that takes an id to a
-            row or to -1, or for sparse ids a `Vocabulary`, a dict or arrays `(ids, rows)`.
-        on_bad_index: "raise"; "skip", which leaves the index out, though a mean counts it under
-            `on_missing="prune"`; or "row0", which uses 0.
-        on_missing: For all tables or by table, what becomes of an id that is -1 or that its
-            remapping takes to no row: "drop", which leaves it out; "prune", which adds nothing
-            but counts in a mean, as in FBGEMM; "raise"; or a row to use in its place.
-        padding_idx: For all tables or by table, a row that is skipped and not counted.
+        index_remapping: How ids become rows, for each table by position or name. Give None, a
+            `Vocabulary`, a dict, two arrays `(ids, rows)`, or one array that holds each id's row
+            or -1.
+        on_bad_index: What an index out of range does. "raise" is an IndexError, "row0" reads row
+            0, and "skip" leaves it out, though a mean counts it under `on_missing="prune"`.
+        on_missing: What an id without a row does, for all tables or by table. That is an unknown
+            key, the index -1, or an id that is remapped to -1. "drop" leaves it out. "prune" adds
+            nothing but counts it in a mean, as FBGEMM does. Without pooling, both give zeros.
+            "raise" gives an error that is both a KeyError and an IndexError. Or name a row, or a
+            `Collection`'s key, to stand in for it.
+        padding_idx: For all tables or by table, a row (after any remapping) or a `Collection`'s
+            key that is skipped and not counted.
+
+    Example:
+        >>> weight = np.float32([[1], [10]])
+        >>> lookup = pe.TableBatch(
+        ...     {"user": weight, "tags": weight},
+        ...     index_remapping={"tags": pe.Vocabulary(["a", "b"])},
+        ... )
+        >>> lookup({"user": [1], "tags": [["a", "b", "new"]]}).tolist()
+        [[10.0, 11.0]]
     """
 
     def __init__(
@@ -253,17 +265,27 @@ class TableBatch(HasFeatures):
         lengths: ArrayLike | None = None,
         out: Array | None = None,
     ) -> Array:
-        """Returns (batch size, total width), or (number of ids, width) without pooling.
+        """Look up a batch of samples.
 
         Args:
-            indices: The ids of all bags, feature by feature; -1 is a missing id. Or a mapping, a
-                data frame or an Arrow table with each feature's bags, in any form that
-                `embedding_bag` takes; there a flat column is one id for each sample.
-            offsets: Features * batch size + 1 positions in `indices`, from 0 to its length.
-            per_sample_weights: A factor for each index, under sum and mean pooling. If `indices`
-                is a mapping, so is this, of the features that have weights.
-            lengths: The size of each bag, in place of `offsets`.
-            out: Where to put the result.
+            indices: A mapping from each feature to its bags, in any form that `embedding_bag`
+                takes. A data frame, an Arrow table or a `KeyedJaggedTensor` is such a mapping,
+                and a flat column in it is one id for each sample. Or give the ids of all bags
+                joined, feature by feature: with B samples, bag `f * B + b` is feature f of
+                sample b.
+            offsets: For joined ids, where each bag starts, and then their total number.
+            per_sample_weights: A factor for each id, under "sum" or "mean". If `indices` is a
+                mapping, so is this, of the features that have weights.
+            lengths: The size of each bag, in place of `offsets`: flat, or (features, B).
+            out: An array to fill and return.
+
+        Returns:
+            A row for each sample, with the features side by side. Without pooling, it has a row
+            for each id.
+
+        Raises:
+            KeyError: The mapping lacks a feature. Its other entries are not read.
+            ValueError: The features have different numbers of samples, or the offsets are bad.
         """
         call = self._reader.read(indices, offsets, per_sample_weights, lengths)
         # The kernel's entry compares `out` with whatever reaches it unconverted.
@@ -286,10 +308,17 @@ class TableBatch(HasFeatures):
         broadcast: bool | Sequence[bool] | Mapping[Any, bool] = False,
         out: Array | None = None,
     ) -> Array:
-        """The result of `self(*reorder_requests(...))`, bit for bit: a row for each candidate.
+        """Look up requests that each have many candidates, and return a row for each candidate.
 
-        It reorders no ids, and pools a broadcast feature once for its request. The arguments are
-        those of `reorder_requests`; `broadcast` may also be a mapping by feature.
+        It takes the arguments of `reorder_requests`, and `broadcast` may also be a mapping by
+        feature. The result and the counts of missing and bad ids are those of
+        `self(*reorder_requests(...))`, but a broadcast feature is pooled only once for a request.
+
+        Example:
+            >>> weight = np.float32([[1], [10], [100]])
+            >>> lookup = pe.TableBatch({"history": weight, "item": weight})
+            >>> lookup.for_requests([2, 1, 1], [0, 1, 2, 0], [2], broadcast=[True, False]).tolist()
+            [[11.0, 100.0], [11.0, 1.0]]
         """
         call = self._reader.read_requests(lengths, values, candidates, weights, broadcast)
         if out is not None:
@@ -303,7 +332,7 @@ class TableBatch(HasFeatures):
         *,
         lengths: ArrayLike | None = None,
     ) -> Table:
-        """The stored row for each index, undecoded. Missing ids give rows of zeros.
+        """Return the stored row for each id, undecoded, as a `Table`. Missing ids give zeros.
 
         All tables must share a format, a layout and a width.
         """

@@ -35,7 +35,7 @@ class HasFeatures:
 
     @property
     def features(self) -> tuple[Name, ...]:
-        """The features' names, or their positions if they have none."""
+        """The features' names, in the order of the result."""
         return tuple(feature.name for feature in self._features)
 
     @property
@@ -44,7 +44,7 @@ class HasFeatures:
         return self._columns
 
     def split(self, pooled: Any) -> dict[Name, Any]:
-        """Each feature's columns of a pooled result, as views, by name."""
+        """Map each feature's name to a view of its columns in a pooled result."""
         if self._features[0].pooling == "none":
             raise ValueError("split needs pooling: without it, features share their columns")
         if not hasattr(pooled, "shape"):

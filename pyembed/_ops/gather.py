@@ -45,10 +45,23 @@ def _gather(input: Any, dim: Any, index: Any, selecting: bool, out: Any) -> Arra
 
 
 def gather(input: ArrayLike, dim: int, index: ArrayLike, *, out: Array | None = None) -> Array:
-    """`out[i, j] = input[index[i, j], j]` for `dim=0`, and so on, as `torch.gather` does.
+    """Pick single values along an axis, as `torch.gather` does.
 
-    `index` has the rank of `input` and gives the result its shape. It is not broadcast, and a
-    negative index is an error.
+    For `dim=0`, the result is `out[i, j] = input[index[i, j], j]`.
+
+    Args:
+        input: An array of any rank and strides, whose items take 1, 2, 4, 8 or 16 bytes and are
+            not Python objects. It is never copied.
+        dim: The axis.
+        index: It has the rank of `input`, gives the result its shape, and is not broadcast.
+        out: An array to fill and return.
+
+    Raises:
+        IndexError: An index is negative or too large.
+
+    Example:
+        >>> pe.gather([[0, 1, 2], [3, 4, 5]], 1, [[2, 0]]).tolist()
+        [[2, 0]]
     """
     return _gather(input, dim, index, False, out)
 
@@ -56,5 +69,12 @@ def gather(input: ArrayLike, dim: int, index: ArrayLike, *, out: Array | None = 
 def index_select(
     input: ArrayLike, dim: int, index: ArrayLike, *, out: Array | None = None
 ) -> Array:
-    """The slices of `input` at 1-D `index` along `dim`, as `torch.index_select` does."""
+    """Pick whole slices along an axis, as `torch.index_select` does.
+
+    `index` is 1-D. The other arguments and the errors are those of `gather`.
+
+    Example:
+        >>> pe.index_select([[0, 1, 2], [3, 4, 5]], -1, [2]).tolist()
+        [[2], [5]]
+    """
     return _gather(input, dim, index, True, out)

@@ -90,27 +90,40 @@ def embedding_bag(
     include_last_offset=False, padding_idx=None, dtype=None, out=None, lengths=None, mask=None,
     row_weights=None, normalize=False,
 ):
-    """Pool bags of rows, as `torch.nn.functional.embedding_bag` does. Returns (bags, width).
+    """Pool each bag of ids into one vector, as `torch.nn.functional.embedding_bag` does.
 
     Args:
-        input: Row numbers: 1-D with `offsets` or `lengths`; 2-D, with a bag in each row; lists of
-            lists or of arrays; a pandas, Polars, Arrow or `datasets` list column; a jagged tensor;
-            or a sparse matrix, whose data are the weights. A null bag is empty.
-        weight: A `Table` or a float matrix, which is never copied. With a `Collection`, `input`
-            and `padding_idx` are keys, `row_weights` names a column, and an unknown key is a
-            KeyError.
-        offsets: Where each bag starts in `input`, from 0.
-        mode: "sum", "mean" or "max". An empty bag gives zeros. The default is "mean", but
-            weights need a mode, unless `normalize` makes the two alike.
-        per_sample_weights: A factor for each index. A mean divides by the count all the same.
+        input: The ids. They may be 1-D with `offsets` or `lengths`, 2-D with a bag in each row,
+            lists of lists, a data frame's list column, a jagged tensor or a sparse matrix.
+        weight: A `Table`, a `Collection` or a float matrix. It is never copied.
+        offsets: Where each bag starts in `input`. They start at 0 and never fall.
+        mode: "sum", "mean" or "max". An empty bag gives zeros, and a NaN wins a max. The default
+            is "mean", but with weights you must choose, unless `normalize` is set.
+        per_sample_weights: A factor for each id, under "sum" or "mean". A mean divides by the
+            number of ids, not by the sum of the weights.
         include_last_offset: Whether `offsets` ends with `len(input)`.
-        padding_idx: A row that is skipped and not counted.
-        dtype: float32, float16 or bfloat16; by default that of `weight`, or float32 for a `Table`.
-        out: Where to put the result.
+        padding_idx: An id that is skipped and not counted. A negative row counts from the end.
+        dtype: float32, float16 or bfloat16, or float64 for such a matrix. The default is that of
+            a matrix, and otherwise float32.
+        out: An array to fill and return.
         lengths: The size of each bag in 1-D `input`, or how much of each row is valid.
-        mask: Like `input`, with 1 for each index that is in its row's bag and 0 for the others.
-        row_weights: A factor for each row of `weight`, which multiplies `per_sample_weights`.
+        mask: Shaped like `input`, with 1 for each id to keep, as an attention mask has.
+        row_weights: A factor for each row, such as its IDF, or the name of a `Collection`'s
+            column. It multiplies `per_sample_weights`.
         normalize: Whether to scale each result to unit length. Zeros stay zeros.
+
+    Returns:
+        An array of shape (bags, width).
+
+    Raises:
+        IndexError: A row number is out of range.
+        KeyError: A key is not in the `Collection`. A `TableBatch` can leave such keys out.
+        ValueError: The offsets, lengths or weights do not fit the ids.
+
+    Example:
+        >>> weight = np.float32([[1], [10], [100]])
+        >>> pe.embedding_bag([[0, 1], [], [2]], weight, mode="sum").tolist()
+        [[11.0], [0.0], [100.0]]
     """
     cdef pe_lookup job
     cdef pe_feature feature
@@ -132,9 +145,16 @@ def embedding_bag(
 
 
 def embedding(input, weight, *, dtype=None, out=None):
-    """Look up rows without pooling. Returns `input.shape + (width,)`.
+    """Look up one vector for each id, without pooling.
 
-    The arguments are those of `embedding_bag`. `Table.take` gives the rows undecoded.
+    The arguments and the errors are those of `embedding_bag`.
+
+    Returns:
+        An array of shape `input.shape + (width,)`.
+
+    Example:
+        >>> pe.embedding([2, 0], np.float32([[1], [10], [100]])).tolist()
+        [[100.0], [1.0]]
     """
     rows = rows_of(weight)
     ids = ids_in_shape(rows, input) if is_keyed(rows) else as_integers(input, "input", IndexError)

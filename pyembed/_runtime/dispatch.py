@@ -65,18 +65,27 @@ _activate_latest()
 
 
 def available_isas() -> tuple[str, ...]:
-    """The kernel variants that this machine can run, best first."""
+    """Return the instruction sets whose kernels this machine can run, best first."""
     return _USABLE
 
 
 def get_isa() -> str:
-    """The kernel variant in use."""
+    """Return the instruction set whose kernels are in use."""
     return runtime.active_isa()
 
 
 @contextmanager
 def use_isa(name: str) -> Iterator[None]:
-    """Use another kernel variant, in the whole process, until the block ends."""
+    """Use another instruction set's kernels, in the whole process, until the block ends.
+
+    Raises:
+        ValueError: `name` is not one of `available_isas()`.
+
+    Example:
+        >>> with pe.use_isa("scalar"):
+        ...     pe.get_isa()
+        'scalar'
+    """
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {type(name).__name__}")
     token = object()

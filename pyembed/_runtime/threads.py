@@ -24,12 +24,18 @@ def default_threads(environment: Mapping[str, str], cores: int) -> int:
 
 
 def get_num_threads() -> int:
-    """The most threads that one call uses, the caller's included."""
+    """Return the most threads that one call uses, counting the caller's."""
     return runtime.get_num_threads()
 
 
 def set_num_threads(count: int) -> None:
-    """Set the most threads that one call uses, for the whole process. Results do not change."""
+    """Set the most threads that one call uses, for the whole process. Results do not change.
+
+    Example:
+        >>> pe.set_num_threads(1)
+        >>> pe.get_num_threads()
+        1
+    """
     try:
         if type(count).__name__ in ("bool", "bool_"):  # NumPy's too
             raise TypeError

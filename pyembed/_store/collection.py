@@ -45,10 +45,11 @@ def _as_capacity(capacity: Any, count: int) -> int | None:
 
 
 class Collection(AnyTable):
-    """Rows that go by key, with columns beside them. It can change while other threads read it.
+    """A table whose rows go by key, with columns beside them. It can change while it serves.
 
-    Every function that takes a table takes a collection, and its ids are then keys: 64-bit
-    integers or strings. A call sees each write wholly or not at all, and never waits for one.
+    Every function that takes a table takes a collection, and its ids are then keys. They are
+    64-bit integers or strings, and the first write decides which. `len`, `in` and iteration work
+    as they do on a set of the keys.
 
     Args:
         dim: The number of values in a row.
@@ -57,6 +58,12 @@ class Collection(AnyTable):
         capacity: The most keys that it holds. A new key then evicts the one that has gone
             longest without being admitted, written or trained.
         layout: As for `quantize`, like `method`, `exponent_bits` and `exponent_bias`.
+
+    Example:
+        >>> items = pe.Collection(2, columns={"price": "f4"})
+        >>> items.upsert(["tea", "rye"], [[1, 0], [0, 1]], {"price": [3, 5]})
+        >>> items.keys(where={"price": slice(4, None)}).tolist()
+        ['rye']
     """
 
     __slots__ = ("_capacity", "_schema", "_store")
@@ -160,6 +167,7 @@ class Collection(AnyTable):
 
     @property
     def capacity(self) -> int | None:
+        """The most keys that it holds, or None if it never evicts."""
         return self._capacity
 
     @property
@@ -169,12 +177,12 @@ class Collection(AnyTable):
 
     @property
     def nbytes(self) -> int:
-        """What the rows and the columns take."""
+        """The bytes that the rows and the columns take."""
         snapshot = self._live_rows()
         return len(snapshot) * sum(snapshot.store.widths)
 
     def keys(self, where: Mapping[str, Any] | None = None) -> Array:
-        """All keys, or those that pass `where`, as an array of integers or of `str` objects.
+        """Return all keys, or those that pass `where`, as an array of integers or of `str` objects.
 
         `where` is as for `top_k`. The order is that of `score`, and can change with each write.
         """
@@ -182,7 +190,7 @@ class Collection(AnyTable):
         return snapshot.keys_of(_columns.ids_passing(snapshot, self._schema, where)).to_array()
 
     def column(self, name: str, keys: Any = None) -> Any:
-        """A column's value for each of the keys, arranged as they are, or for all of `keys()`."""
+        """Return a column's value for each of `keys`, or for all keys in the order of `keys()`."""
         snapshot = self._live_rows()
         values = _columns.by_slot(snapshot, self._schema, name, "name")
         if keys is None:
@@ -259,16 +267,17 @@ class Collection(AnyTable):
         return int(self._write(kind, removed=listed)[0])
 
     def admit(self, keys: Any, std: float = 0.01, min_count: int = 1, *, seed: int = 0) -> Array:
-        """Give random rows to unseen keys, and mark the known ones as used. Returns the evicted.
+        """Give random rows to unseen keys, so that they can be trained. Returns the evicted keys.
 
-        If the keys are more than the capacity holds, the later ones stay unseen.
+        Known keys are marked as used. If the keys exceed the capacity, the later ones stay unseen.
 
         Args:
             keys: Keys, in any arrangement, such as the ids of a batch.
-            std: The standard deviation of a new row's values, which are normal.
-            min_count: How often a key must have come first, over all calls. About a million keys
-                can wait; past that, those that have not come for longest start again.
-            seed: A new row depends on this and on its key alone.
+            std: The standard deviation of a new row's values, which are normally distributed.
+            min_count: How often a key must have come, over all calls, before it gets a row. The
+                counts take 8 MB, which holds about a million waiting keys. Past that, those that
+                have not come for longest start again from zero, as all do after a load.
+            seed: A new row depends only on this and on its key.
         """
         listed, scale = _keys.keys_in_any_form(keys), as_amount(std, "std")
         _keys.refuse_no_row(listed)
@@ -296,9 +305,9 @@ class Collection(AnyTable):
     # Other processes
 
     def save_changes(self, path: Any, since: int = 0) -> int:
-        """Write what was upserted, trained, evicted or removed after a version, as `save` writes.
+        """Write a file of all that was upserted, trained, evicted or removed after a version.
 
-        Returns the version reached, which is the next call's `since`. `since=0` is everything.
+        Returns the version reached, which is the next call's `since`. `since=0` writes everything.
 
         Raises:
             ValueError: `since` is before the collection was loaded, or before its latest 65,536
@@ -328,13 +337,15 @@ class Collection(AnyTable):
         return snapshot.version
 
     def apply_changes(self, path: Any) -> int:
-        """Take a file that `save_changes` wrote, as one write, and return the version reached.
+        """Apply a file that `save_changes` wrote, as one write, and return the version reached.
 
         A follower starts empty or as a saved copy of the source. It keeps its own format, and
-        those of the source's columns that it has. A file that it has had does nothing.
+        takes only the columns that it has. A file that it has already had does nothing.
 
         Raises:
-            ValueError: The file is damaged, is another collection's, or leaves a gap.
+            ValueError: The file is damaged, is another collection's, or leaves a gap. Or the two
+                were changed apart, as when you write to a follower or restart a trainer from an
+                older checkpoint. A new file with `since=0` joins them again.
         """
         loaded = Collection._files().load(path)
         if not isinstance(changes := loaded.get("changes"), Changes):

@@ -16,13 +16,21 @@ from .unverified import inherit
 
 
 class LiveTable(Table):
-    """A `Table` that can change while it serves. A call sees all of an update or none of it.
+    """A `Table` whose rows can be replaced and appended while other threads read it.
 
-    Its rows go by number. For rows that go by key, and can be removed, use a `Collection`.
+    Its rows go by number. For rows that go by key, and can be removed, use a `Collection`. A
+    slice shows later updates by copying its rows again after each, so to search a part of a table
+    that changes often, give `top_k` its `rows` or `where` instead.
 
     Args:
-        table: A `Table` or a float matrix, which never changes. One that `load` mapped is not
-            copied: only the rows that are updated take memory.
+        table: A `Table` or a float matrix to start from, which never changes. One that `load`
+            mapped is not copied: only the rows that are updated take memory.
+
+    Example:
+        >>> live = pe.LiveTable(np.zeros((2, 2), "float32"))
+        >>> live.update([0], [[1, 2]])
+        >>> live.append([[3, 4]]).tolist()
+        [2]
     """
 
     __slots__ = ("_has_vocabulary", "_store")
@@ -62,7 +70,12 @@ class LiveTable(Table):
             raise explain(fault, row_numbers(numbers, "rows", range(before))) from None
 
     def append(self, values: Table | ArrayLike) -> NDArray[np.int64]:
-        """Add rows at the end, given as for `update`, and return their numbers."""
+        """Add rows at the end, given as for `update`, and return their numbers.
+
+        Raises:
+            ValueError: A `TableBatch` has tied the table to a `Vocabulary`. The two cannot grow
+                in one step, so use a `Collection` for that.
+        """
         if self._has_vocabulary:
             raise ValueError(
                 "a TableBatch ties this LiveTable to a Vocabulary, and the two cannot grow in one "

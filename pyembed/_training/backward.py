@@ -56,12 +56,23 @@ def embedding_bag_backward(
     row_weights: ArrayLike | str | None = None,
     normalize: bool = False,
 ) -> SparseGradient:
-    """The sparse gradient of `weight`, given that of `embedding_bag`'s result.
+    """Turn the gradient of `embedding_bag`'s result into the sparse gradient of `weight`.
 
-    Returns the distinct rows that the bags hold, in order, and the sum of each one's gradients.
-    A `Collection` gives keys, in no order.
-    The sums are float32, or float64 for such a matrix, whatever `dtype` the lookup had. Under
-    "max", a tie goes to the first in the bag. The other arguments are those of `embedding_bag`.
+    The other arguments are those that `embedding_bag` was given. Under "max", each column's
+    gradient goes to the first of the bag's largest values, or to its first NaN. A quantised table
+    gets the gradient of its decoded values. An infinity or a NaN in `grad_output` reaches the rows
+    of its own bag, as loss scaling expects.
+
+    Returns:
+        The distinct rows that the bags hold, in order and without `padding_idx`, and the sum of
+        each one's gradients. A `Collection` gives keys, in no order. The sums are float32, or
+        float64 for such a matrix.
+
+    Example:
+        >>> weight = np.zeros((5, 1), "float32")
+        >>> rows, sums = pe.embedding_bag_backward(np.ones((2, 1)), [[4, 1], [4]], weight)
+        >>> rows.tolist(), sums.tolist()
+        ([1, 4], [[0.5], [1.5]])
     """
     result_dtype(dtype, None)
     call = _read_call(

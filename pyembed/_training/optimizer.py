@@ -26,25 +26,38 @@ _Result = TypeVar("_Result")
 
 
 class Optimizer:
-    """Updates the fp32, fp16 or bf16 tables of a lookup in place, from the gradient of its result.
+    """Trains the tables of a lookup in place, from the gradient of its result.
 
-    A row's gradient is summed over the whole batch first. Rows that the batch does not hold keep
-    their values and their state. In a table that changes, a step is one write, and a key that is
-    new starts with fresh state. It pickles, with its lookup, and `save` takes it.
+    A row's gradient `g` is first summed over the whole batch and all features. Rows that the
+    batch does not hold keep their values and their state, and a new key starts with fresh state.
+    The arithmetic and the state are float32.
 
     Args:
         lookup: A `TableBatch` or a `ShardedTableBatch`.
-        method: "sgd", "adagrad", "rowwise_adagrad" or "adam", which is torch's `SparseAdam`.
-        learning_rate: It can be set between steps.
-        eps: Added after the square root.
+        method: "sgd" subtracts `learning_rate * g`. "adagrad" divides that by the root of each
+            value's sum of `g**2`. "rowwise_adagrad" keeps one sum for a row, of `mean(g**2)`.
+            "adam" is torch's `SparseAdam`, with one count of steps for all rows.
+        learning_rate: The size of a step.
+        eps: It is added after the square root, and counts as at least 2**-63.
         betas: For "adam".
         weight_decay: A touched row is first scaled by `1 - learning_rate * weight_decay`.
         stochastic_rounding: Whether fp16 and bf16 rows round up or down by chance, so that small
-            updates add up. Otherwise they round to the nearest.
+            updates add up. Rounding to the nearest would lose them.
         seed: For that rounding.
-        tables: The names or positions of the tables to train; by default, all.
-        weight_decay_mode: "decoupled"; or "l2", which adds `weight_decay * row` to the gradient.
+        tables: The names or positions of the tables to train. The default is all of them.
+        weight_decay_mode: "decoupled", or "l2" to add `weight_decay * row` to `g` instead.
         max_gradient: Each value of `grad_output` is first clamped to plus or minus this.
+
+    Raises:
+        ValueError: A table to train is not fp32, fp16 or bf16, is read-only, or overlaps another.
+            One matrix under two names counts as one table.
+
+    Example:
+        >>> weight = np.zeros((2, 1), "float32")
+        >>> optimizer = pe.Optimizer(pe.TableBatch({"item": weight}), "sgd", learning_rate=0.5)
+        >>> optimizer.step(np.ones((1, 1)), {"item": [1]})
+        >>> weight.tolist()
+        [[0.0], [-0.5]]
     """
 
     def __init__(
@@ -103,14 +116,17 @@ class Optimizer:
 
     @property
     def lookup(self) -> Any:
+        """The lookup whose tables it trains."""
         return self._lookup
 
     @property
     def method(self) -> str:
+        """The name of its update rule."""
         return self._settings.method
 
     @property
     def learning_rate(self) -> float:
+        """You can set it between steps."""
         return self._settings.learning_rate
 
     @learning_rate.setter
@@ -128,9 +144,10 @@ class Optimizer:
 
     @property
     def state(self) -> dict[Name, dict[str, Array]]:
-        """Views of each trained table's float32 state, under the names that torch gives them.
+        """Views of each trained table's state: `sum`, or Adam's `exp_avg` and `exp_avg_sq`.
 
-        A `Collection`'s is a copy, in the order of its `keys()`.
+        That of a table that changes is valid until its next write. A `Collection`'s is a copy, in
+        the order of its `keys()`.
         """
         states = self._between_steps(lambda: {n: s.arrays() for n, s in self._states.items()})
         return {name: states[owner] for name, owner in self._owners.items()}
@@ -147,9 +164,12 @@ class Optimizer:
         *,
         lengths: ArrayLike | None = None,
     ) -> None:
-        """Takes the gradient of the lookup's result, and then the arguments that it was given.
+        """Take one step, given the gradient of the lookup's result and then the lookup's arguments.
 
-        A bad index, offset or shape, or a gradient that is not finite, raises and changes nothing.
+        Raises:
+            IndexError: An id is out of range, in any feature. An error changes nothing.
+            ValueError: An offset or a shape is bad, a gradient or a weight is not finite, or a
+                row's gradient or its square overflows float32.
         """
         lookup, arguments = (
             self._lookup,
