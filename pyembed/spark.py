@@ -296,6 +296,10 @@ def with_embedding(
             leaves no doubt which; or False for row numbers. Strings imply True. Integers imply
             False, unless the file has integer keys: then it must be given.
         on_missing: For an unknown key: as for `TableBatch`.
+
+    Raises:
+        ValueError: `df` has `output` already, or the file leaves the table or the ids in doubt.
+        TypeError: A column holds no lists, or ids of another type than the file's keys.
     """
     _refuse_to_replace(df, output)
     if mode is None and weights is not None:
@@ -333,8 +337,9 @@ def with_top_k(
 ) -> DataFrame:
     """Add each query's `k` best rows, as `array<struct<row: bigint, score: float>>`.
 
-    They are those of `pyembed.top_k`, without its padding. A null query gives null. With a
-    `Collection` or a vocabulary, the first field is `key`, and `rows` and `exclude` hold keys.
+    They are those of `pyembed.top_k`, without its filler, so there may be fewer. A null query
+    gives null. With a `Collection` or a vocabulary, the first field is `key`, `rows` and `exclude`
+    hold keys, and rows that have no key are not searched.
 
     Args:
         df: The rows to search for.

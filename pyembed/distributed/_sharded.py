@@ -107,6 +107,9 @@ class ShardedTableBatch(Router, Sharded):
                 keys to rows, or False for row numbers. A file with integer keys needs it.
             on_missing: As for `TableBatch`.
             group: A gloo process group; by default, that of all ranks.
+
+        Raises:
+            ValueError: On every rank, if one's file is damaged or its file or arguments differ.
         """
         check_membership(group)
         lookup, opened = object.__new__(cls), []
