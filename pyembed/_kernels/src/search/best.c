@@ -3,7 +3,7 @@
 
 #include "search/best.h"
 
-enum { INSERTION_SORT_MOST = 4 };
+enum { INSERTION_SORT_MOST = 4, RADIX_SORT_LEAST = 64 };
 
 /* Makes a float's bits rise with its value, as a signed integer, or undoes that. */
 PE_INLINE int32_t in_order(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
@@ -22,7 +22,7 @@ PE_INLINE float key_of(pe_entry entry) {
 PE_INLINE int64_t row_of(pe_entry entry) { return ~(uint64_t)entry; }
 PE_INLINE bool beats(pe_entry a, pe_entry b) { return a > b; }
 
-static void sort_entries(pe_entry *entries, int64_t count, pe_entry *spare) {
+static void merge_sort(pe_entry *entries, int64_t count, pe_entry *spare) {
     if (count <= INSERTION_SORT_MOST) {
         for (int64_t i = 1, at; i < count; i++) {
             const pe_entry entry = entries[i];
@@ -32,8 +32,8 @@ static void sort_entries(pe_entry *entries, int64_t count, pe_entry *spare) {
         return;
     }
     const int64_t half = count / 2;
-    sort_entries(entries, half, spare);
-    sort_entries(entries + half, count - half, spare);
+    merge_sort(entries, half, spare);
+    merge_sort(entries + half, count - half, spare);
     memcpy(spare, entries, half * sizeof *entries);
     const pe_entry *left = spare, *right = entries + half;
     pe_entry *next = entries;
@@ -43,6 +43,29 @@ static void sort_entries(pe_entry *entries, int64_t count, pe_entry *spare) {
         right += takes_right, left += !takes_right;
     }
     memcpy(next, left, (spare + half - left) * sizeof *entries);
+}
+
+/* By each byte of the key in turn, and then the ties by their rows. */
+static void radix_sort(pe_entry *entries, int64_t count, pe_entry *spare) {
+    int64_t places[4][256] = {{0}};
+    for (int64_t i = 0; i < count; i++) {
+        PE_UNROLL for (int d = 0; d < 4; d++) places[d][(uint8_t)(entries[i] >> (64 + 8 * d))]++;
+    }
+    pe_entry *from = entries, *to = spare;
+    PE_UNROLL for (int d = 0; d < 4; d++) {
+        for (int64_t byte = 255, end = 0; byte >= 0; byte--) {
+            const int64_t begin = end;
+            end += places[d][byte], places[d][byte] = begin;
+        }
+        for (int64_t i = 0; i < count; i++)
+            to[places[d][(uint8_t)(from[i] >> (64 + 8 * d))]++] = from[i];
+        pe_entry *sorted = to;
+        to = from, from = sorted;
+    }
+    for (int64_t begin = 0, end = 1; begin < count; begin = end++) {
+        while (end < count && entries[end] >> 64 == entries[begin] >> 64) end++;
+        if (end - begin > 1) merge_sort(entries + begin, end - begin, spare);
+    }
 }
 
 PE_INLINE bool holds(const pe_best *best, pe_entry entry) {
@@ -66,7 +89,8 @@ static void merge_waiting(const pe_search *job, pe_query *query) {
     const int64_t capacity = job->capacity;
     pe_entry *entries = best->entries, *waiting = entries + capacity;
     int64_t old = best->count, fresh = best->num_waiting;
-    sort_entries(waiting, fresh, waiting + job->waiting_room);
+    (fresh < RADIX_SORT_LEAST ? merge_sort : radix_sort)(waiting, fresh,
+                                                         waiting + job->waiting_room);
     if (job->candidates.kind != PE_NO_BAG) fresh = drop_repeats(best, waiting, fresh);
     while (old + fresh > capacity) {
         const bool drops_old = old && (!fresh || beats(waiting[fresh - 1], entries[old - 1]));
@@ -84,6 +108,18 @@ static void merge_waiting(const pe_search *job, pe_query *query) {
     __atomic_store(&query->bar, &bar, __ATOMIC_RELAXED);
 }
 
+/* A key that at least `k` of a whole block's rows reach: each lane's best is another row. */
+PE_INLINE float reached_by(int64_t k, const row_floats *keys) {
+    vec peaks = vec_splat(-__builtin_inff());
+    PE_UNROLL for (int v = 0; v < SCAN_VECTORS; v++) peaks = vec_max(keys->vectors[v], peaks);
+    ivec reaching = {0};
+    PE_UNROLL for (int lane = 0; lane < LANES; lane++) reaching -= peaks <= peaks[lane];
+    peaks = vec_select(reaching >= (int32_t)k, peaks, vec_splat(-__builtin_inff()));
+    float bar = peaks[0];
+    PE_UNROLL for (int lane = 1; lane < LANES; lane++) bar = peaks[lane] > bar ? peaks[lane] : bar;
+    return bar;
+}
+
 void PE_VARIANT(offer_rows)(const pe_search *job, pe_query *query, const row_block *block,
                             const row_floats *keys, row_set offered) {
     pe_best *best = &query->best;
@@ -92,6 +128,10 @@ void PE_VARIANT(offer_rows)(const pe_search *job, pe_query *query, const row_blo
     for (row_set left = job->allowed ? offered : 0; left; left &= left - 1)
         if (!is_allowed(job, block->numbers[__builtin_ctzll(left)])) offered ^= left & -left;
     if (!offered) return;
+    /* Among few rows, most would be the best so far when their turn came. */
+    if (capacity <= LANES && offered & (offered - 1) && block->count == SCAN_ROWS &&
+        !job->allowed && !best->num_slots && job->candidates.kind == PE_NO_BAG)
+        offered &= rows_reaching(block, keys, reached_by(capacity, keys), false);
     const pe_slots *slots = job->table.slots;
     pthread_mutex_lock(&best->lock);
     /* All the ties of a table of equal rows lose at once. */

@@ -83,6 +83,7 @@ typedef struct {
     const uint8_t *rows[GROUP_ROWS];
     quad params[GROUP_ROWS];
     vec sums[GROUP_ROWS], squares[GROUP_ROWS];
+    const float *factors; /* or NULL */
 } row_group;
 
 PE_INLINE void add_chunk(pe_metric metric, const row_reader *reader, const vec *query,
@@ -92,6 +93,7 @@ PE_INLINE void add_chunk(pe_metric metric, const row_reader *reader, const vec *
         vec values[MAX_PARTS];
         read_chunk(reader, group->rows[r], group->params[r], number, is_tail, values);
         PE_UNROLL for (int p = 0; p < parts; p++) {
+            if (group->factors) values[p] *= group->factors[r];
             group->sums[r] =
                 accumulate(metric, values[p], query[number * parts + p], group->sums[r]);
             if (metric == PE_COSINE)
@@ -100,13 +102,23 @@ PE_INLINE void add_chunk(pe_metric metric, const row_reader *reader, const vec *
     }
 }
 
-/* Leaves each group's sums, and for the cosine its squares, as fold_four gives them. */
+/* Rows whose squares leave float32's range, unless they are multiplied by these factors. */
+typedef struct {
+    row_set rows;
+    row_floats factors; /* 1 for the other rows */
+} rescaling;
+
+/* Leaves each group's sums, and for the cosine its squares, as fold_four gives them. With `again`,
+   it only does so for the groups that hold one of its rows. */
 PE_INLINE void sum_rows(pe_format format, pe_metric metric, const pe_rows *table,
-                        const row_block *block, const vec *query, vec *sums, vec *squares) {
+                        const row_block *block, const rescaling *again, const vec *query, vec *sums,
+                        vec *squares) {
     const row_reader reader = reader_of(format, metric == PE_DOT, table, block);
-    for (int first = 0; first < block->count; first += GROUP_ROWS) {
-        prefetch_after(block, reader.extent, first, GROUP_ROWS);
+    for (int first = 0; first < block->count; first += GROUP_ROWS, sums++, squares++) {
+        if (again && !(again->rows >> first & first_rows(GROUP_ROWS))) continue;
+        if (!again) prefetch_after(block, reader.extent, first, GROUP_ROWS);
         row_group group;
+        group.factors = again ? again->factors.of + first : NULL;
         PE_UNROLL for (int r = 0; r < GROUP_ROWS; r++) {
             group.rows[r] = row_at(block->rows[first + r]);
             group.params[r] = params_of(&reader, group.rows[r]);
@@ -118,8 +130,8 @@ PE_INLINE void sum_rows(pe_format format, pe_metric metric, const pe_rows *table
         if (reader.tail_bytes) {
             add_chunk(metric, &reader, query, reader.whole_chunks, true, &group);
         }
-        *sums++ = fold_four(AS_FLOATS, group.sums);
-        if (metric == PE_COSINE) *squares++ = fold_four(AS_FLOATS, group.squares);
+        *sums = fold_four(AS_FLOATS, group.sums);
+        if (metric == PE_COSINE) *squares = fold_four(AS_FLOATS, group.squares);
     }
 }
 
@@ -127,8 +139,9 @@ PE_INLINE void decode_rows(pe_format format, bool as_codes, const pe_rows *table
                            const row_block *block, vec *values) {
     const row_reader reader = reader_of(format, as_codes, table, block);
     const int parts = parts_of(format);
+    const bool shares_lines = block->has_room && reader.extent <= LINE / 2;
     for (int i = 0; i < block->count; i++) {
-        prefetch_after(block, reader.extent, i, 1);
+        if (!shares_lines) prefetch_after(block, reader.extent, i, 1);
         const uint8_t *row = row_at(block->rows[i]);
         const quad params = params_of(&reader, row);
         for (int64_t number = 0; number < reader.whole_chunks; number++, values += parts) {
@@ -138,23 +151,6 @@ PE_INLINE void decode_rows(pe_format format, bool as_codes, const pe_rows *table
         read_chunk(&reader, row, params, reader.whole_chunks, true, values);
         values += parts;
     }
-}
-
-/* For a row whose squares leave float32's range unless it is multiplied by `factor`. */
-PE_INLINE float rescaled_cosine(pe_format format, const pe_rows *table, const row_block *block,
-                                int i, const vec *query, float factor) {
-    const row_reader reader = reader_of(format, false, table, block);
-    const uint8_t *row = row_at(block->rows[i]);
-    const quad params = params_of(&reader, row);
-    vec sum = {0}, squares = {0}, values[MAX_PARTS];
-    for (int64_t number = 0; number < reader.whole_chunks + !!reader.tail_bytes; number++) {
-        read_chunk(&reader, row, params, number, number == reader.whole_chunks, values);
-        PE_UNROLL for (int p = 0; p < parts_of(format); p++) {
-            sum = vec_fma(values[p] * factor, *query++, sum);
-            squares = vec_fma(values[p] * factor, values[p] * factor, squares);
-        }
-    }
-    return vec_total(sum) / __builtin_sqrtf(vec_total(squares));
 }
 
 /* For a dot product that overflowed in float32, which it may do on the way to a finite value. */
@@ -179,16 +175,18 @@ PE_INLINE float wide_dot(pe_format format, const pe_rows *table, const row_block
 typedef struct {
     void (*sum)(pe_metric, const pe_rows *, const row_block *, const vec *, vec *, vec *);
     void (*decode)(bool, const pe_rows *, const row_block *, vec *);
-    float (*rescaled_cosine)(const pe_rows *, const row_block *, int, const vec *, float);
+    void (*sum_again)(const pe_rows *, const row_block *, const rescaling *, const vec *, vec *,
+                      vec *);
     float (*wide_dot)(const pe_rows *, const row_block *, int, const vec *);
 } format_loops;
 
 #define DEFINE_LOOPS(format, ...)                                                                  \
     static void sum_##format(pe_metric metric, const pe_rows *table, const row_block *block,       \
                              const vec *query, vec *sums, vec *squares) {                          \
-        if (metric == PE_DOT) sum_rows(format, PE_DOT, table, block, query, sums, squares);        \
-        if (metric == PE_COSINE) sum_rows(format, PE_COSINE, table, block, query, sums, squares);  \
-        if (metric == PE_L2) sum_rows(format, PE_L2, table, block, query, sums, squares);          \
+        if (metric == PE_DOT) sum_rows(format, PE_DOT, table, block, NULL, query, sums, squares);  \
+        if (metric == PE_COSINE)                                                                   \
+            sum_rows(format, PE_COSINE, table, block, NULL, query, sums, squares);                 \
+        if (metric == PE_L2) sum_rows(format, PE_L2, table, block, NULL, query, sums, squares);    \
     }                                                                                              \
     static void decode_##format(bool as_codes, const pe_rows *table, const row_block *block,       \
                                 vec *values) {                                                     \
@@ -197,16 +195,18 @@ typedef struct {
         else                                                                                       \
             decode_rows(format, false, table, block, values);                                      \
     }                                                                                              \
-    static float cosine_##format(const pe_rows *table, const row_block *block, int i,              \
-                                 const vec *query, float factor) {                                 \
-        return rescaled_cosine(format, table, block, i, query, factor);                            \
+    static void again_##format(const pe_rows *table, const row_block *block,                       \
+                               const rescaling *again, const vec *query, vec *sums,                \
+                               vec *squares) {                                                     \
+        if (!again) __builtin_unreachable();                                                       \
+        sum_rows(format, PE_COSINE, table, block, again, query, sums, squares);                    \
     }                                                                                              \
     static float dot_##format(const pe_rows *table, const row_block *block, int i,                 \
                               const vec *query) {                                                  \
         return wide_dot(format, table, block, i, query);                                           \
     }
 #define LIST_LOOPS(format, ...)                                                                    \
-    [format] = {sum_##format, decode_##format, cosine_##format, dot_##format},
+    [format] = {sum_##format, decode_##format, again_##format, dot_##format},
 
 PE_EACH_FORMAT(DEFINE_LOOPS)
 static const format_loops loops[PE_NUM_FORMATS] = {PE_EACH_FORMAT(LIST_LOOPS)};
@@ -222,82 +222,95 @@ PE_INLINE bool sums_codes(const pe_search *job) {
     return job->metric == PE_DOT && is_scaled(job->table.format);
 }
 
-static void find_facts(const pe_search *job, const row_block *block, vec *squares,
-                       row_facts *facts) {
-    if (sums_codes(job)) read_params(&job->table, block, &facts->params);
-    if (job->metric != PE_COSINE) return;
-    pad_groups(block, squares);
-    for (int v = 0; v < vectors_in(block); v++)
-        facts->lengths.vectors[v] = vec_sqrt(fold_quads(AS_FLOATS, squares + v * QUADS));
+PE_INLINE void total_groups(const row_block *block, vec *groups, row_floats *totals) {
+    pad_groups(block, groups);
+    for (int v = 0, count = vectors_in(block); v < count; v++)
+        totals->vectors[v] = fold_quads(AS_FLOATS, groups + v * QUADS);
+}
+
+/* Returns whether any row must be rescaled. */
+static bool find_lengths(const row_block *block, vec *squares, row_floats *lengths,
+                         rescaling *again) {
+    row_set extremes = 0;
+    total_groups(block, squares, lengths);
+    for (int v = 0, count = vectors_in(block); v < count; v++) {
+        const vec total = lengths->vectors[v];
+        const ivec is_tiny = total < 0x1p-120f, is_huge = total > 0x1p120f;
+        extremes |= lane_bits(is_tiny | is_huge) << v * LANES;
+        again->factors.vectors[v] = vec_select(
+            is_tiny, vec_splat(0x1p100f), vec_select(is_huge, vec_splat(0x1p-80f), vec_splat(1)));
+        lengths->vectors[v] = vec_sqrt(total);
+    }
+    return (again->rows = extremes & first_rows(block->count));
 }
 
 /* The query has unit length. */
-PE_INLINE vec cosines_of(const pe_rows *table, const row_block *block, int first,
-                         const pe_query *query, vec products, vec lengths) {
-    const ivec is_extreme = (lengths < 0x1p-60f) | (lengths > 0x1p60f);
-    vec cosines = (vec)((ivec)(products / lengths) & (products != 0));
-    row_set extremes = lane_bits(is_extreme & (products != 0)) & first_rows(block->count - first);
-    for (; unlikely(extremes); extremes &= extremes - 1) {
-        const int lane = __builtin_ctzll(extremes);
-        cosines[lane] = loops[table->format].rescaled_cosine(
-            table, block, first + lane, (const vec *)query->values,
-            lengths[lane] < 1 ? 0x1p100f : 0x1p-80f);
-    }
+PE_INLINE vec cosines_of(vec products, vec lengths) {
+    const vec cosines = (vec)((ivec)(products / lengths) & (products != 0));
     return vec_max(vec_splat(-1), vec_min(vec_splat(1), cosines));
 }
 
-PE_INLINE vec dots_of(const pe_rows *table, const row_block *block, int first,
-                      const pe_query *query, vec dots) {
-    row_set lost = lane_bits(~(vec_abs(dots) < __builtin_inff()));
-    if (!unlikely(lost)) return dots;
-    for (lost &= first_rows(block->count - first); lost; lost &= lost - 1) {
-        const int lane = __builtin_ctzll(lost);
-        dots[lane] =
-            loops[table->format].wide_dot(table, block, first + lane, (const vec *)query->values);
-    }
-    return dots;
+PE_NOINLINE void mend_dots(const pe_rows *table, const row_block *block, const pe_query *query,
+                           row_floats *dots) {
+    for (int i = 0; i < block->count; i++)
+        if (!(__builtin_fabsf(dots->of[i]) < __builtin_inff()))
+            dots->of[i] =
+                loops[table->format].wide_dot(table, block, i, (const vec *)query->values) + 0.0f;
 }
 
-static void finish_scores(const pe_search *job, const row_block *block, const row_facts *facts,
-                          const pe_query *query, vec *sums, row_floats *scores) {
-    const bool has_params = sums_codes(job), is_cosine = job->metric == PE_COSINE;
-    const float *bias = block->bias;
-    const vec query_sum = vec_splat(query->sum);
-    pad_groups(block, sums);
-    for (int v = 0, count = vectors_in(block); v < count; v++) {
-        vec score = fold_quads(AS_FLOATS, sums + v * QUADS);
-        if (has_params)
-            score = vec_fma(score, facts->params.scales.vectors[v],
-                            facts->params.biases.vectors[v] * query_sum);
-        if (job->metric == PE_DOT) score = dots_of(&job->table, block, v * LANES, query, score);
-        if (is_cosine)
-            score =
-                cosines_of(&job->table, block, v * LANES, query, score, facts->lengths.vectors[v]);
-        if (bias) score += vec_load(bias + v * LANES);
-        scores->vectors[v] = score + 0.0f; /* which turns -0 into 0 */
+/* `scores` holds the totals of the sums so far. Adding 0 turns -0 into 0. */
+PE_INLINE void finish_scores(const pe_search *job, const row_block *block, const row_facts *facts,
+                             const pe_query *query, row_floats *scores) {
+    const int count = vectors_in(block);
+    vec *score = scores->vectors;
+    if (sums_codes(job)) {
+        const vec query_sum = vec_splat(query->sum);
+        for (int v = 0; v < count; v++)
+            score[v] = vec_fma(score[v], facts->params.scales.vectors[v],
+                               facts->params.biases.vectors[v] * query_sum);
     }
+    if (job->metric == PE_DOT) {
+        ivec largest = {0}; /* as an integer, NaN is above all */
+        for (int v = 0; v < count; v++)
+            largest = ivec_max(largest, (ivec)vec_abs(score[v] += 0.0f));
+        if (unlikely(lane_bits(~((vec)largest < __builtin_inff()))))
+            mend_dots(&job->table, block, query, scores);
+    }
+    if (job->metric == PE_COSINE)
+        for (int v = 0; v < count; v++)
+            score[v] = cosines_of(score[v], facts->lengths.vectors[v]) + 0.0f;
+    const float *bias = block->bias;
+    for (int v = 0; bias && v < count; v++) score[v] += vec_load(bias + v * LANES);
 }
 
 void PE_VARIANT(score_block)(const pe_search *job, const row_block *block, const pe_query *query,
                              row_floats *scores) {
+    const format_loops *loop = &loops[job->table.format];
+    const vec *values = (const vec *)query->values;
     vec sums[SCAN_GROUPS], squares[SCAN_GROUPS];
     row_facts facts;
-    loops[job->table.format].sum(job->metric, &job->table, block, (const vec *)query->values, sums,
-                                 squares);
-    find_facts(job, block, squares, &facts);
-    finish_scores(job, block, &facts, query, sums, scores);
+    rescaling again;
+    loop->sum(job->metric, &job->table, block, values, sums, squares);
+    if (sums_codes(job)) read_params(&job->table, block, &facts.params);
+    if (job->metric == PE_COSINE && find_lengths(block, squares, &facts.lengths, &again)) {
+        loop->sum_again(&job->table, block, &again, values, sums, squares);
+        find_lengths(block, squares, &facts.lengths, &again);
+    }
+    total_groups(block, sums, scores);
+    finish_scores(job, block, &facts, query, scores);
 }
 
 /* Staged rows */
 
-void PE_VARIANT(stage_block)(const pe_search *job, const row_block *block, staged_rows *staged) {
-    const int64_t width = staged->width = decoded_vectors(&job->table);
-    const int num_groups = ceil_div(block->count, GROUP_ROWS);
+PE_INLINE bool is_narrow(const staged_rows *staged) {
+    return staged->width * LANES <= NARROW_COLUMNS && __builtin_popcountll(staged->width) == 1;
+}
+
+/* As find_lengths. */
+static bool measure_staged(const row_block *block, staged_rows *staged, rescaling *again) {
+    const int64_t width = staged->width;
     vec squares[SCAN_GROUPS];
-    PE_VARIANT(decode_block)(&job->table, block, job->metric == PE_DOT, staged->values);
-    memset(staged->values + block->count * width, 0,
-           (num_groups * GROUP_ROWS - block->count) * width * sizeof(vec));
-    for (int g = 0; g < num_groups && job->metric == PE_COSINE; g++) {
+    for (int g = 0; g < ceil_div(block->count, GROUP_ROWS); g++) {
         const vec *rows = staged->values + g * GROUP_ROWS * width;
         vec sums[GROUP_ROWS] = {{0}};
         for (int64_t v = 0; v < width; v++) {
@@ -306,7 +319,68 @@ void PE_VARIANT(stage_block)(const pe_search *job, const row_block *block, stage
         }
         squares[g] = fold_four(AS_FLOATS, sums);
     }
-    find_facts(job, block, squares, &staged->facts);
+    return find_lengths(block, squares, &staged->facts.lengths, again);
+}
+
+/* LANES narrow rows become a vector for each column. */
+PE_INLINE void transpose_rows(vec *rows, int width) {
+    vec columns[NARROW_COLUMNS];
+    for (int v = 0; v < width; v++) {
+        PE_UNROLL for (int r = 0; r < LANES; r++) columns[v * LANES + r] = rows[r * width + v];
+        transpose(columns + v * LANES);
+    }
+    for (int v = 0; v < width; v++)
+        memcpy(rows + v * LANES, columns + v * LANES, LANES * sizeof(vec));
+}
+
+void PE_VARIANT(stage_block)(const pe_search *job, const row_block *block, staged_rows *staged) {
+    const int64_t width = staged->width = decoded_vectors(&job->table);
+    vec *values = staged->values;
+    rescaling again;
+    PE_VARIANT(decode_block)(&job->table, block, job->metric == PE_DOT, values);
+    memset(values + block->count * width, 0, (-block->count & (LANES - 1)) * width * sizeof(vec));
+    if (sums_codes(job)) read_params(&job->table, block, &staged->facts.params);
+    if (job->metric == PE_COSINE && measure_staged(block, staged, &again)) {
+        for (; again.rows; again.rows &= again.rows - 1) {
+            const int i = __builtin_ctzll(again.rows);
+            for (int64_t v = 0; v < width; v++) values[i * width + v] *= again.factors.of[i];
+        }
+        measure_staged(block, staged, &again);
+    }
+    for (int v = 0; is_narrow(staged) && v < vectors_in(block); v++)
+        transpose_rows(values + v * LANES * width, width);
+}
+
+/* With a row in each lane, what would be the lanes of its accumulator are whole vectors. Columns
+   past `count` are zeros, which would change nothing but the sign of a zero. */
+PE_INLINE void sum_columns(pe_metric metric, int count, const row_block *block,
+                           const staged_rows *staged, const float *query, row_floats *totals) {
+    vec factors[NARROW_COLUMNS];
+    PE_UNROLL for (int c = 0; c < count; c++) factors[c] = vec_splat(query[c]);
+    const vec *columns = staged->values;
+    const int step = max64(count, LANES), used = min64(count, LANES);
+    for (int v = 0, num_vectors = vectors_in(block); v < num_vectors; v++, columns += step) {
+        vec sums[LANES] = {{0}};
+        PE_UNROLL for (int c = 0; c < count; c++) sums[c % LANES] =
+            accumulate(metric, columns[c], factors[c], sums[c % LANES]);
+        PE_UNROLL for (int round = 1; round <= __builtin_ctz(used); round++) {
+            PE_UNROLL for (int i = 0; i < LANES / 2; i++) {
+                if (i < used >> round) sums[i] = sums[2 * i] + sums[2 * i + 1];
+            }
+        }
+        totals->vectors[v] = sums[0];
+    }
+}
+
+PE_INLINE void sum_narrow(pe_metric metric, const pe_rows *table, const row_block *block,
+                          const staged_rows *staged, const float *query, row_floats *totals) {
+    const int64_t count = parts_of(table->format) == 1 ? table->dim : staged->width * LANES;
+    if (count <= 4)
+        sum_columns(metric, 4, block, staged, query, totals);
+    else if (count <= 8)
+        sum_columns(metric, 8, block, staged, query, totals);
+    else
+        sum_columns(metric, NARROW_COLUMNS, block, staged, query, totals);
 }
 
 PE_INLINE void sum_tiles(pe_metric metric, int num_queries, const vec *rows, int64_t width,
@@ -347,10 +421,22 @@ void PE_VARIANT(score_staged)(const pe_search *job, const row_block *block,
     const int64_t width = staged->width;
     const int num_groups = ceil_div(block->count, GROUP_ROWS);
     vec sums[TILE_QUERIES][SCAN_GROUPS];
+    if (is_narrow(staged)) {
+        for (int q = 0; q < count; q++) {
+            if (job->metric == PE_L2)
+                sum_narrow(PE_L2, &job->table, block, staged, queries[q]->values, &scores[q]);
+            else
+                sum_narrow(PE_DOT, &job->table, block, staged, queries[q]->values, &scores[q]);
+            finish_scores(job, block, &staged->facts, queries[q], &scores[q]);
+        }
+        return;
+    }
     if (job->metric == PE_L2)
         sum_staged(PE_L2, staged->values, width, num_groups, queries, count, sums);
     else
         sum_staged(PE_DOT, staged->values, width, num_groups, queries, count, sums);
-    for (int q = 0; q < count; q++)
-        finish_scores(job, block, &staged->facts, queries[q], sums[q], &scores[q]);
+    for (int q = 0; q < count; q++) {
+        total_groups(block, sums[q], &scores[q]);
+        finish_scores(job, block, &staged->facts, queries[q], &scores[q]);
+    }
 }

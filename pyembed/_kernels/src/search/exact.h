@@ -1,7 +1,8 @@
 /* Scores in float32: the values that `score` returns and `top_k` ranks.
 
    A pair of query and row has one accumulator, which takes the row's vectors in order and is then
-   totalled by fold_four and fold_quads. Every path does just that, so all give the same bits. */
+   totalled by fold_four and fold_quads. Every path does just that arithmetic, so all give the
+   same bits. */
 #pragma once
 
 #include "search/block.h"
@@ -9,6 +10,7 @@
 enum {
     TILE_QUERIES = REGISTER_ACCUMULATORS >= 16 ? 4 : 3,
     LEAST_STAGED_ROWS = 16,
+    NARROW_COLUMNS = 16,  /* up to this, totalling lanes would cost more than the products */
     STAGED_FLOATS = 4096, /* narrow rows are staged until they fill half of L1 */
 };
 
@@ -18,7 +20,7 @@ typedef struct {
     row_floats lengths; /* for the cosine */
 } row_facts;
 
-/* Rows decoded once for many queries. */
+/* Rows decoded once for many queries. Narrow ones are transposed, LANES of them at a time. */
 typedef struct {
     row_facts facts;
     int64_t width; /* in vectors */

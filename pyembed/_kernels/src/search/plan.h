@@ -6,7 +6,8 @@
 #include "search/job.h"
 
 enum {
-    WIDEST_CHUNK = 256,         /* the most columns that any kernel reads in one step */
+    WIDEST_CHUNK = 256,         /* the most columns that any sieve reads in one step */
+    WIDEST_PART = 16,           /* the most floats in a vector */
     BATCH_COLUMNS = 256 * 1024, /* as bytes, a batch of queries stays in L2 */
     LEAST_BATCH = 16,
     LEAST_SIEVED_ROWS = 2048, /* fewer do not repay rounding a query */
@@ -44,11 +45,13 @@ PE_INLINE int64_t ids_in_batch(const pe_row_bags *bags, span batch) {
 /* Points the batch's queries into one block, which it returns for the caller to free. */
 static inline void *allocate_batch(pe_search *job) {
     const int64_t count = job->batch.end - job->batch.begin;
-    const int64_t width = ceil_div(job->table.dim, WIDEST_CHUNK) * WIDEST_CHUNK;
+    const int bits = bits_of(job->table.format);
+    const int64_t step = job->sieve ? WIDEST_CHUNK : WIDEST_PART * (bits < 8 ? 8 / bits : 1);
+    const int64_t width = ceil_div(job->table.dim, step) * step;
     const int64_t num_entries = job->capacity + 2 * job->waiting_room;
     const int64_t num_excluded = ids_in_batch(&job->excluded, job->batch);
     /* The odd line keeps queries of a round width out of the same sets of the cache. */
-    const double values_bytes = 4.0 * width + 64, weights_bytes = job->sieve ? width + 64 : 0;
+    const double values_bytes = 4 * width | 64, weights_bytes = job->sieve ? width + 64 : 0;
     const double each =
         sizeof(pe_query) + values_bytes + weights_bytes + (double)num_entries * sizeof(pe_entry);
     const double total = 64 + count * each + 2.0 * num_excluded * sizeof(int64_t);

@@ -5,6 +5,7 @@
 #include "formats/floats.h"
 #include "search/bounds.h"
 #include "search/exact.h"
+#include "simd/copy.h"
 
 enum { SLAB = PE_MAX_STAGED_WIDTH, MOST_WEIGHT = 127 };
 
@@ -28,9 +29,15 @@ static void read_query(const pe_search *job, int64_t number, query_slab *slab, f
     const pe_vector *queries = &job->queries;
     const int64_t dim = job->table.dim;
     const int parts = parts_of(job->table.format);
+    const bool is_plain_float = queries->type == PE_F32 && queries->stride == sizeof(float);
+    if (is_plain_float && parts == 1 && !job->sieve && dim) {
+        vec_store(values + ((dim - 1) & -LANES), (vec){0});
+        copy_bytes((uint8_t *)values, address_of(queries, number * dim), dim * sizeof(float));
+        return;
+    }
     for (int64_t column = 0; column < dim; column += SLAB) {
         const int64_t count = min64(SLAB, dim - column), at = number * dim + column;
-        if (queries->type == PE_F32 && queries->stride == sizeof(float))
+        if (is_plain_float)
             memcpy(slab->of, address_of(queries, at), count * sizeof(float));
         else
             read_reals(queries, at, count, PE_F32, slab->of);
