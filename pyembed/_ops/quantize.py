@@ -25,22 +25,30 @@ def quantize(
     exponent_bits: int = 4,
     exponent_bias: int | None = None,
 ) -> Collection | Table:
-    """Store a float matrix as a `Table`, row by row.
+    """Store a float matrix in a smaller format, and return it as a `Table`.
 
     Args:
         matrix: The values, of any width. float64 is rounded to float32 first. A `Table` is
-            decoded a few rows at a time, never whole. A `Collection` gives a copy of itself.
+            decoded a few rows at a time, and its rounding errors stay. A `Collection` gives a
+            new `Collection`.
         format: "fp32", "fp16", "bf16", "fp8", "int8", "int4" or "int2".
-        layout: "torch" puts each row's scale and bias last, "tbe" first.
-        method: How an integer row gets its scale and bias. "minmax" gives the bytes that PyTorch
-            and FBGEMM give. "mse" searches for the least error. "auto" is "mse" at 2 bits, and
-            otherwise "minmax" but for the rows that it would ruin. The table remembers it.
-        exponent_bits: For fp8.
-        exponent_bias: For fp8. By default it is 7, unless the values are too small or too large
-            for that, and then it is chosen from them.
+        layout: "torch" puts each row's scale and bias last, as PyTorch does. "tbe" puts them
+            first, as FBGEMM's table-batched modules do.
+        method: How an integer row gets its scale and bias. "minmax" spans the row's range, and
+            gives exactly the bytes of PyTorch and FBGEMM. "mse" searches for the least squared
+            error, and is never worse. "auto" is "mse" at 2 bits, and otherwise "minmax" except
+            for rows that it would ruin. The table remembers the method for later writes.
+        exponent_bits: The size of an fp8 exponent, from 1 to 7.
+        exponent_bias: Its bias, from 0 to 119, and at least 2 with 7 bits. The default is 7 if
+            that suits the values, and is otherwise chosen from them.
 
     Raises:
         ValueError: A row holds NaN, an infinity or values too large for the format.
+
+    Example:
+        >>> table = pe.quantize(np.ones((1000, 64)), "int4")
+        >>> table.shape, table.nbytes
+        ((1000, 64), 36000)
     """
     bias = USUAL_BIAS if exponent_bias is None else exponent_bias
     kind = row_format(format, layout, exponent_bits, bias)

@@ -47,22 +47,22 @@ def _encode(
 ) -> tuple[Table, list[float]]:
     """With `measures`, the list spans the largest magnitudes of the rows that are not all 0."""
     count, dim = matrix.shape
-    packed = allocate((count, format.row_bytes(dim)), UINT8)
+    table = Table._wrap(allocate((count, format.row_bytes(dim)), UINT8), format, dim, None, method)
     peaks: list[float] = []
     in_place = not isinstance(matrix, Table) and _is_read_in_place(matrix)
     step = max(1, count if in_place else _VALUES_PER_STEP // dim)
     for start in range(0, count, step):
-        part = matrix[start : min(start + step, count)]
+        rows = slice(start, min(start + step, count))
+        part, target = (matrix, table) if step == count else (matrix[rows], table[rows])
         values = part.dequantize() if isinstance(part, Table) else part
         floats = values if in_place else _narrowed(values)
         try:
-            target = format.describe(packed[start : start + step], dim)
-            peaks += encode(floats, target, method, measures) or ()
+            peaks += encode(floats, target._rows, method, measures) or ()
         except KernelFault as fault:
             row = first_row + start + fault.position
             cause = _why_unstorable(values[fault.position], format)
             raise ValueError(f"row {row} of {name} cannot be stored: {cause}") from None
-    return Table._wrap(packed, format, dim, method=method), peaks
+    return table, peaks
 
 
 def quantize_rows(

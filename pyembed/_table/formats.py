@@ -1,5 +1,6 @@
 """How a row is stored."""
 
+import functools
 from typing import Any, NamedTuple
 
 from .._inputs.arrays import Array, as_choice, as_int
@@ -21,7 +22,7 @@ class RowFormat(NamedTuple):
 
     @property
     def _kernel_format(self) -> str:
-        return "int8-fp32" if (self.name, self.layout) == ("int8", "torch") else self.name
+        return "int8-fp32" if self.name == "int8" and self.layout == "torch" else self.name
 
     @property
     def bits(self) -> int:
@@ -38,7 +39,8 @@ class RowFormat(NamedTuple):
         return range(max(0, 2**self.exponent_bits - 126), 120)
 
     def row_bytes(self, dim: int) -> int:
-        return (dim * self.bits + 7) // 8 + self.params_bytes
+        bits, params_bytes = format_sizes(self._kernel_format)
+        return (dim * bits + 7) // 8 + params_bytes
 
     def widest_dim(self, row_bytes: int) -> int:
         return (row_bytes - self.params_bytes) * 8 // self.bits
@@ -61,11 +63,16 @@ class RowFormat(NamedTuple):
 def row_format(format: Any, layout: Any, exponent_bits: Any, exponent_bias: Any) -> RowFormat:
     name = as_choice(format, "format", FORMATS)
     bits, bias = as_int(exponent_bits, "exponent_bits"), as_int(exponent_bias, "exponent_bias")
+    return _checked_format(name, as_choice(layout, "layout", LAYOUTS), bits, bias)
+
+
+@functools.cache
+def _checked_format(name: str, layout: str, bits: int, bias: int) -> RowFormat:
     if name != "fp8" and (bits, bias) != _DEFAULT_EXPONENT:
         raise ValueError(f"exponent_bits and exponent_bias apply to 'fp8', not to {name!r}")
     if not 1 <= bits <= 7:
         raise ValueError(f"exponent_bits must be from 1 to 7, not {bits}")
-    kind = RowFormat(name, as_choice(layout, "layout", LAYOUTS), bits, bias)
+    kind = RowFormat(name, layout, bits, bias)
     if bias not in (allowed := kind.allowed_biases):
         raise ValueError(f"exponent_bias must be from {allowed[0]} to {allowed[-1]}, not {bias}")
     return kind

@@ -15,6 +15,7 @@ from .._kernels.runtime import KernelFault
 from .formats import FORMAT_OF_DTYPE, METHODS, RowFormat, row_format
 
 _ROWS_PER_STEP = 1 << 16
+_JOINED_VALUES = 512
 _LEAST_ALIGNMENT = 4  # to which anyone pads rows
 _Kind = TypeVar("_Kind", bound="Table")
 
@@ -51,29 +52,40 @@ class AnyTable:
 
     @property
     def format(self) -> str:
+        """How the values are stored, such as "int4"."""
         return self._format.name
 
     @property
     def layout(self) -> str:
+        """Where a row's scale and bias lie: "torch" or "tbe"."""
         return self._format.layout
 
     @property
     def method(self) -> str:
-        """How `quantize` encoded the rows, and how an update encodes new ones."""
+        """How `quantize` encoded the rows, and how a write encodes new ones."""
         return self._method
 
     @property
     def exponent_bits(self) -> int:
-        """Matters to fp8 only, as `exponent_bias` does."""
+        """The size of an fp8 exponent."""
         return self._format.exponent_bits
 
     @property
     def exponent_bias(self) -> int:
+        """The bias of an fp8 exponent."""
         return self._format.exponent_bias
 
 
 class Table(AnyTable):
-    """An embedding table in a stored format. `quantize`, `load` and `from_packed` make one."""
+    """A matrix of embeddings in a stored format. `quantize`, `load` and `from_packed` make one.
+
+    `table[a:b]` is a view of some of its rows, and `np.asarray(table)` decodes all of them.
+
+    Example:
+        >>> table = pe.quantize([[0.0, 15.0], [1.0, 1.0]], "int4")
+        >>> table[:1].dequantize().tolist()
+        [[0.0, 15.0]]
+    """
 
     __slots__ = ("_rows",)
     _rows: Rows
@@ -118,11 +130,15 @@ class Table(AnyTable):
         exponent_bits: int = 4,
         exponent_bias: int = 7,
     ) -> "Table":
-        """Wrap a uint8 matrix of stored rows, without a copy.
+        """Wrap rows that are already quantised, such as PyTorch's or FBGEMM's, without a copy.
 
-        `layout` is "torch" (scale and bias last) or "tbe" (first). `dim` defaults to all that a
-        row can hold. Give it when the last byte is partly used, and for "tbe" rows, which may end
-        in padding. `method` is how rows that are written later will be encoded.
+        Args:
+            rows: A uint8 matrix of stored rows.
+            format: As for `quantize`, like `layout`, `exponent_bits` and `exponent_bias`.
+            dim: The number of values in a row. The default is all that a row can hold. Give it
+                if the last byte is partly used. "tbe" rows whose length is a multiple of 4 bytes
+                need it, since they may end in padding.
+            method: How rows that are written later will be encoded.
         """
         kind = row_format(format, layout, exponent_bits, exponent_bias)
         packed = as_array(rows, "rows")
@@ -144,24 +160,36 @@ class Table(AnyTable):
 
     @property
     def packed(self) -> NDArray[np.uint8]:
-        """A view of the stored rows."""
+        """A uint8 view of the stored rows."""
         return self._live_rows().array.view()
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the stored rows take."""
         return self._rows.array.nbytes
 
     def dequantize(self) -> NDArray[np.float32]:
-        """Every value, as float32."""
+        """Decode every value to float32."""
         rows = self._live_rows()
         result = allocate((len(rows), self._dim), FLOAT32)
-        for start in range(0, len(result), _ROWS_PER_STEP):
-            part = result[start : start + _ROWS_PER_STEP]
-            read_rows(np.arange(start, start + len(part)), "rows", rows, FLOAT32, part)
+        joined = _JOINED_VALUES // self._dim  # floats share no scale, so rows can be decoded as one
+        done = 0
+        if (
+            1 < joined <= len(result) // 2
+            and not self._changes
+            and self._holds_only_floats(rows.array)
+        ):
+            done, width = len(result) // joined * joined, joined * self._dim
+            wide = self._format.describe(rows.array[:done].reshape(done // joined, -1), width)
+            _decode(wide, 0, result[:done].reshape(-1, width))
+        _decode(rows, done, result)
         return result
 
+    def _holds_only_floats(self, packed: Array) -> bool:
+        return packed.flags.c_contiguous and 8 * packed.shape[1] == self._dim * self._format.bits
+
     def take(self, indices: ArrayLike) -> "Table":
-        """A new table of the rows at 1-D `indices`, copied without decoding."""
+        """Copy the rows at 1-D `indices` into a new table, without decoding them."""
         ids = as_integers(indices, "indices", IndexError)
         if ids.ndim != 1:
             raise ValueError(f"indices must have 1 dimension, not shape {ids.shape}")
@@ -210,6 +238,12 @@ class Table(AnyTable):
     ) -> "Table":
         # Stored pickles name this method and give these arguments.
         return Table._wrap(packed, row_format(name, layout, bits, bias), dim, method=method)
+
+
+def _decode(rows: Rows, first: int, result: Array) -> None:
+    for start in range(first, len(result), _ROWS_PER_STEP):
+        part = result[start : start + _ROWS_PER_STEP]
+        read_rows(np.arange(start, start + len(part)), "rows", rows, FLOAT32, part)
 
 
 def as_table(table: Any, name: str) -> Table:

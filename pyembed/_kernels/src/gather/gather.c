@@ -10,6 +10,8 @@ enum {
     SMALL_STRIP = 64 * 1024, /* a copy of this size is mostly read from L1 */
     SMALL_SOURCE = 2 * 1024 * 1024,
     STRIP_AHEAD = 4, /* rows */
+    FEW_COLUMNS = 8,
+    BAND_ROWS = 128,
 };
 
 typedef struct {
@@ -64,10 +66,30 @@ PE_INLINE bad_item gather_rows(int size, pe_type type, row_walk walk, plane at, 
     return NULL;
 }
 
+/* Short rows that share their indices go a column at a time, in bands that stay in L1. */
+PE_INLINE bad_item select_columns(int size, pe_type type, row_walk walk, plane at, pe_axis down,
+                                  int64_t width) {
+    for (int64_t first = 0; first < down.size; first += BAND_ROWS) {
+        const plane band = advance(at, &down, first);
+        const int64_t count = min64(BAND_ROWS, down.size - first);
+        for (int64_t j = 0; j < width; j++) {
+            const int64_t index = pin(load_int(type, band.index + j * walk.index_stride));
+            uint8_t *out = band.out + j * size;
+            if (unlikely((uint64_t)index >= (uint64_t)walk.limit)) return out;
+            const uint8_t *item = band.source + index * walk.step + j * walk.source_stride;
+            _Pragma("GCC unroll 4") for (int64_t row = 0; row < count; row++)
+                memcpy(out + row * down.out_stride, item + row * down.source_stride, size);
+        }
+    }
+    return NULL;
+}
+
 /* The commonest strides become literals. */
 PE_INLINE bad_item gather_sized(int size, pe_type type, row_walk walk, plane at, pe_axis down,
                                 int64_t width, bool is_strip) {
     const int64_t limit = walk.limit, plain = size_of(type);
+    if (!down.index_stride && width < FEW_COLUMNS && (uint64_t)down.source_stride <= LINE)
+        return select_columns(size, type, walk, at, down, width);
     if (walk.index_stride == plain && walk.source_stride == 0 && walk.step == size)
         return gather_rows(size, type, (row_walk){limit, size, 0, plain}, at, down, width, false);
     if (walk.index_stride == plain && walk.source_stride == size) {

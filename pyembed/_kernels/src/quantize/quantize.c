@@ -4,7 +4,10 @@
 #include "quantize/rescue.h"
 #include "quantize/row_ranges.h"
 
-enum { TARGET_DISTANCE = 2048 }; /* bytes to prefetch ahead */
+enum {
+    TARGET_DISTANCE = 2048, /* bytes to prefetch ahead */
+    JOINED_VALUES = 4096,
+};
 
 _Static_assert(sizeof(panel) <= PE_SCRATCH_BYTES, "scratch is too small");
 
@@ -212,33 +215,63 @@ static void widen_peaks(pe_peaks *shared, pe_peaks mine) {
     }
 }
 
+/* Up to LANES values. Returns their magnitudes as integers, among which NaN is above all. */
+PE_INLINE ivec encode_vector(pe_format from, pe_format to, minifloat fp8, const uint8_t *values,
+                             int64_t at, int64_t count, uint8_t *out) {
+    const int size = bits_of(to) / 8;
+    const vec x = load_values(from, values, at, count);
+    const bytes encoded =
+        to == PE_ROW_FP8
+            ? bytes_from_u8((minifloat_encode(fp8, vec_abs(x)) & 0x7f) | ((uvec)x >> 24 & 0x80))
+            : encode_floats(stored_type(to), x);
+    store_at_most(out + at * size, encoded, LANES * size, count * size);
+    return (ivec)vec_abs(x);
+}
+
+/* Returns the bits of the largest magnitude. */
+PE_INLINE uint32_t encode_values_as(pe_format from, pe_format to, minifloat fp8,
+                                    const uint8_t *values, int64_t count, uint8_t *out) {
+    ivec largest = {0};
+    int64_t at = 0;
+    _Pragma("GCC unroll 2") for (; at + LANES <= count; at += LANES) largest =
+        ivec_max(largest, encode_vector(from, to, fp8, values, at, LANES, out));
+    if (at < count)
+        largest = ivec_max(largest, encode_vector(from, to, fp8, values, at, count - at, out));
+    return -ivec_least(-largest);
+}
+
+PE_INLINE uint32_t encode_values(pe_format from, const pe_rows *target, const uint8_t *values,
+                                 int64_t count, uint8_t *out) {
+    const minifloat fp8 = fp8_of(target);
+    switch (target->format) {
+    case PE_ROW_F32: return encode_values_as(from, PE_ROW_F32, fp8, values, count, out);
+    case PE_ROW_F16: return encode_values_as(from, PE_ROW_F16, fp8, values, count, out);
+    case PE_ROW_BF16: return encode_values_as(from, PE_ROW_BF16, fp8, values, count, out);
+    default: return encode_values_as(from, PE_ROW_FP8, fp8, values, count, out);
+    }
+}
+
+PE_INLINE bool has_no_gaps(const pe_rows *rows) { return rows->stride == rows->row_bytes; }
+
+/* Floats share no scale, so neighbouring rows go as one, until a fault must be found among them. */
 PE_INLINE int64_t encode_float_rows(pe_format from, const pe_quantize *job, span group) {
     const pe_rows source = job->source, target = job->target;
     const float limit = job->peaks ? __builtin_inff() : overflow_of(&target);
+    const bool may_join = !job->peaks && has_no_gaps(&source) && has_no_gaps(&target);
     pe_peaks peaks = {UINT32_MAX, 0};
-    for (int64_t r = group.begin; r < group.end; r++) {
-        const uint8_t *row = source.data + r * source.stride;
-        uint8_t *out = target.data + r * target.stride;
-        ivec largest = {0}; /* as an integer, NaN is above all */
-        for (int64_t c = 0; c < source.dim; c += LANES) {
-            const int64_t left = source.dim - c;
-            const vec x = load_values(from, row, c, left);
-            largest = ivec_max(largest, (ivec)vec_abs(x));
-            if (bits_of(target.format) == 8) {
-                const uvec code = minifloat_encode(fp8_of(&target), vec_abs(x));
-                store_at_most(out + c, bytes_from_u8((code & 0x7f) | ((uvec)x >> 24 & 0x80)), LANES,
-                              left);
-            } else if (target.format == PE_ROW_F32) {
-                store_at_most(out + 4 * c, (bytes)x, 4 * LANES, 4 * left);
-            } else {
-                const pe_type type = stored_type(target.format);
-                store_at_most(out + 2 * c, encode_floats(type, x), 2 * LANES, 2 * left);
-            }
+    int64_t at_once = may_join ? ceil_div(JOINED_VALUES, source.dim) : 1;
+    for (int64_t r = group.begin; r < group.end;) {
+        const int64_t count = min64(at_once, group.end - r);
+        const uint32_t peak = encode_values(from, &target, source.data + r * source.stride,
+                                            count * source.dim, target.data + r * target.stride);
+        if (peak >= LOAD_AS(uint32_t, &limit)) {
+            if (count == 1) return r;
+            at_once = 1;
+            continue;
         }
-        const uint32_t peak = -ivec_least(-largest);
-        if (peak >= LOAD_AS(uint32_t, &limit)) return r;
         if (job->peaks && peak)
             peaks = (pe_peaks){min64(peaks.least, peak), max64(peaks.greatest, peak)};
+        r += count;
     }
     if (job->peaks) widen_peaks(job->peaks, peaks);
     return -1;

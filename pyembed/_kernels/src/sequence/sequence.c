@@ -7,7 +7,7 @@
 #include "lookup/walk.h"
 #include "simd/copy.h"
 
-enum { GROUP_ROWS = 8, GROUP_DISTANCE = 16 };
+enum { GROUP_ROWS = 8, GROUP_DISTANCE = 16, NARROW_COLUMNS = 32 };
 
 typedef struct {
     const row_address *rows;
@@ -17,6 +17,7 @@ typedef struct {
     uint8_t *out;
     int64_t out_stride;
     pe_type out_type;
+    bool is_cached; /* the table */
 } sequence_block;
 
 PE_INLINE bool streams(const sequence_block *b) {
@@ -110,13 +111,55 @@ PE_INLINE void write_sequence_as(pe_format format, bool copies, const pe_rows *t
     }
 }
 
+/* Narrow rows take so few steps that the processor has many in flight by itself. From a cache, any
+   prefetch or choice for each row would take longer than the row does. */
+PE_INLINE bool may_run_ahead(const sequence_block *b) {
+    return b->is_cached && b->loop == PE_PLAIN_STORES;
+}
+
+/* Of `size` to twice `size` bytes. */
+PE_INLINE void copy_narrow_rows(int size, int64_t length, sequence_block b) {
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < b.count; i++, b.out += b.out_stride) {
+        if (unlikely(b.rows[i] < 0))
+            memset(b.out, 0, length);
+        else
+            copy_ends(b.out, row_at(b.rows[i]), length, 1, size);
+    }
+}
+
+PE_INLINE void decode_narrow_rows(pe_format format, pe_rows table, sequence_block b) {
+    for (int64_t i = 0; i < b.count; i++, b.out += b.out_stride) {
+        if (unlikely(b.rows[i] < 0))
+            memset(b.out, 0, table.dim * sizeof(float));
+        else
+            decode_row(format, PE_F32, &table, row_at(b.rows[i]), b.out, false, 0);
+    }
+}
+
 PE_NOINLINE void copy_sequence(const pe_rows *table, const sequence_block *b) {
-    write_sequence_as(PE_ROW_F32, true, table, b);
+    const int64_t length = table->row_bytes;
+    if (!may_run_ahead(b) || length < 2 || length > min64(LINE, 2 * VEC_BYTES))
+        write_sequence_as(PE_ROW_F32, true, table, b);
+    else if (VEC_BYTES >= 32 && length > 32)
+        copy_narrow_rows(32, length, *b);
+    else if (length >= 16)
+        copy_narrow_rows(16, length, *b);
+    else if (length >= 8)
+        copy_narrow_rows(8, length, *b);
+    else if (length > 4)
+        copy_narrow_rows(4, length, *b);
+    else if (length == 4)
+        copy_narrow_rows(4, 4, *b);
+    else
+        copy_narrow_rows(2, length, *b);
 }
 
 PE_INLINE void write_sequence(pe_format format, const pe_rows *table, const sequence_block *b) {
     if (b->out_type == stored_type(format) || b->out_type == PE_U8)
         copy_sequence(table, b);
+    else if (format != PE_ROW_F64 && b->out_type == PE_F32 && table->dim <= NARROW_COLUMNS &&
+             may_run_ahead(b))
+        decode_narrow_rows(format, *table, *b);
     else
         write_sequence_as(format, false, table, b);
 }
@@ -168,6 +211,7 @@ pe_outcome PE_VARIANT(sequence)(const void *untyped, pe_task task) {
     id_walk *walk = task.scratch;
     start_walk(walk, input, 0, mine);
     sequence_block b = {.out_stride = job->out_stride, .out_type = job->out_type};
+    b.is_cached = input->residence <= PE_WARM;
     for (int64_t at = mine.begin; at < mine.end; at += b.count) {
         while (segment[1].position <= at) segment++;
         const pe_rows *table = &segment->feature->rows;
