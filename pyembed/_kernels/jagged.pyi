@@ -19,6 +19,9 @@ def reorder(
     out: _Array | None,
     names: object,
 ) -> _Array: ...
+def take_features(
+    items: _Array, offsets: _Array, order: _Array, num_features: int, batch: int
+) -> _Array: ...
 def pad(
     values: _Array, offsets: _Array, max_length: int, padding: bytes, out: _Array | None
 ) -> _Array: ...

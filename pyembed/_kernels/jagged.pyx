@@ -3,6 +3,7 @@
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t
+from libc.string cimport memcpy
 
 from . cimport contract as c
 from .buffers cimport (
@@ -17,6 +18,13 @@ from .runtime import KernelFault
 
 cdef extern from *:
     ctypedef long long product "__int128"  # of two sizes, which cannot overflow
+
+
+cdef extern from "runtime/compiler.h" nogil:
+    ctypedef struct span:
+        int64_t begin, end
+
+    span share_of(int64_t total, c.pe_task task)
 
 
 cdef extern from "jagged/job.h":
@@ -262,6 +270,59 @@ cpdef cnp.ndarray reorder(
     finally:
         PyMem_Free(requests)
     return close_result(out, result)
+
+
+cdef struct runs_job:
+    const char *items
+    char *out
+    const int64_t *begins  # in bytes of items
+    const int64_t *borders  # in bytes of the result
+    int64_t count
+
+
+cdef c.pe_outcome copy_runs(const void *untyped, c.pe_task task) noexcept nogil:
+    cdef runs_job job = (<const runs_job *>untyped)[0]
+    cdef span mine = share_of(job.count, task)
+    cdef int64_t at
+    for at in range(mine.begin, mine.end):
+        memcpy(
+            job.out + job.borders[at], job.items + job.begins[at],
+            job.borders[at + 1] - job.borders[at],
+        )
+    return c.pe_outcome(c.PE_OK, 0)
+
+
+def take_features(
+    cnp.ndarray items not None, cnp.ndarray offsets not None, cnp.ndarray order not None,
+    int64_t num_features, int64_t batch,
+):
+    """The items of the features in `order`, each of which has `batch` segments in `offsets`."""
+    cdef c.pe_vector features, starts
+    describe_ints(order, "permute", &features)
+    describe_ints(offsets, "offsets", &starts)
+    if batch < 0 or <product>num_features * batch != starts.count - 1:
+        raise ValueError("offsets must have an entry for each segment, and one more")
+    items = contiguous(items, items.descr)
+    cdef cnp.ndarray places = allocate((2 * features.count + 1,), INT64)
+    cdef int64_t *begins = <int64_t *>places.data
+    cdef int64_t *borders = begins + features.count
+    cdef int64_t at, feature, begin, end, size = item_bytes(items, 1)
+    cdef product total = 0
+    borders[0] = 0
+    for at in range(features.count):
+        feature = c.int_at(&features, at)
+        if not 0 <= feature < num_features:
+            raise KernelFault("index", at)
+        begin, end = c.int_at(&starts, feature * batch), c.int_at(&starts, (feature + 1) * batch)
+        if not 0 <= begin <= end <= items.shape[0]:
+            raise KernelFault("offset", feature * batch)
+        total += end - begin
+        begins[at], borders[at + 1] = begin * size, <int64_t>(total * size)
+    shape = (<int64_t>min(total, INT64_MAX), *shape_of(items)[1:])
+    cdef cnp.ndarray result = open_result(None, shape, items.descr, None, False)
+    cdef runs_job job = runs_job(items.data, result.data, begins, borders, features.count)
+    run(copy_runs, &job, copy_cost(result, 8 * features.count))
+    return result
 
 
 def pad(

@@ -63,9 +63,16 @@ def as_item_weights(weights: Any, values: Array) -> Array | None:
 
 
 def lengths_to_offsets(lengths: ArrayLike, *, dtype: Any = None, out: Array | None = None) -> Array:
-    """The running total of 1-D `lengths`, from 0: one entry longer.
+    """Return the running total of 1-D `lengths`. It starts at 0, so it is one entry longer.
 
-    `dtype` is int32 or int64; by default int32 lengths keep theirs. Overflow is a ValueError.
+    `dtype` is int32 or int64. By default, int32 lengths give int32 and others give int64.
+
+    Raises:
+        ValueError: A length is negative, or the total overflows.
+
+    Example:
+        >>> pe.lengths_to_offsets([2, 0, 3]).tolist()
+        [0, 2, 2, 5]
     """
     sizes, out = as_integer_vector(lengths, "lengths"), as_out(out, lengths)
     if dtype is not None:
@@ -84,7 +91,12 @@ def permute_features(
 ) -> tuple[Array, Array, Array | None]:
     """Select features, in any order and with repeats, as FBGEMM's `permute_2D_sparse_data` does.
 
-    `lengths` is (features, batch size). Returns the new lengths, values and weights.
+    `lengths` has the shape (features, batch size). Returns the new lengths, values and weights.
+
+    Example:
+        >>> lengths, values, _ = pe.permute_features([1, 0], [[1], [2]], [7, 8, 9])
+        >>> lengths.tolist(), values.tolist()
+        ([[2], [1]], [8, 9, 7])
     """
     order, sizes = as_integers(permute, "permute", IndexError), as_integers(lengths, "lengths")
     if order.ndim != 1 or sizes.ndim != 2:
@@ -93,22 +105,15 @@ def permute_features(
         )
     items = as_items(values, "values")
     item_weights = as_item_weights(weights, items)
-    order = order.copy()
-    Indices(order, "permute", len(sizes), f"{len(sizes)} features").check()
-    order = order.astype(np.int64)
-    offsets = closed_offsets(sizes, "lengths", len(items), "values")
-    begins, ends = offsets[order * sizes.shape[1]], offsets[(order + 1) * sizes.shape[1]]
-    borders = running_total(ends - begins, "lengths", INT64)
-
-    def move(source: Array) -> Array:
-        # To the reordering kernel, each chosen feature is a request with one segment.
-        pieces = [source[a:b] for a, b in zip(begins.tolist(), ends.tolist(), strict=True)]
-        requests = np.arange(len(order) + 1)
-        return jagged.reorder(
-            pieces or [source[:0]], borders, borders, requests, False, None, None, None, None, None
-        )
-
-    return sizes[order], move(items), None if item_weights is None else move(item_weights)
+    order, offsets = order.copy(), closed_offsets(sizes, "lengths", len(items), "values")
+    try:
+        moved = jagged.take_features(items, offsets, order, *sizes.shape)
+    except KernelFault as fault:
+        features = Indices(order, "permute", len(sizes), f"{len(sizes)} features")
+        raise explain(fault, features) from None
+    if item_weights is not None:
+        item_weights = jagged.take_features(item_weights, offsets, order, *sizes.shape)
+    return sizes.take(order.astype(np.intp, copy=False), 0), moved, item_weights
 
 
 def _as_padding(value: Any, dtype: DType) -> bytes:
@@ -137,9 +142,14 @@ def jagged_to_padded(
     *,
     out: Array | None = None,
 ) -> Array:
-    """One row for each segment, padded or cut to `max_length`, which defaults to the longest.
+    """Give each segment of `values` a row, padded or cut to `max_length`.
 
-    `offsets` runs from 0 to `len(values)`. Returns (segments, max_length) + `values.shape[1:]`.
+    `offsets` runs from 0 to `len(values)`, and `max_length` defaults to the longest segment. The
+    result has the shape `(segments, max_length) + values.shape[1:]`.
+
+    Example:
+        >>> pe.jagged_to_padded([7, 8, 9], [0, 1, 3]).tolist()
+        [[7, 0], [8, 9]]
     """
     items, starts = as_items(values, "values"), as_integer_vector(offsets, "offsets")
     if max_length is None:
@@ -155,7 +165,15 @@ def jagged_to_padded(
 
 
 def padded_to_jagged(padded: ArrayLike, offsets: ArrayLike, *, out: Array | None = None) -> Array:
-    """The leading part of each row of `padded`, joined: the reverse of `jagged_to_padded`."""
+    """Join the leading part of each row of `padded`. It is the reverse of `jagged_to_padded`.
+
+    Raises:
+        ValueError: A segment is longer than its row.
+
+    Example:
+        >>> pe.padded_to_jagged([[7, 0], [8, 9]], [0, 1, 3]).tolist()
+        [7, 8, 9]
+    """
     rows, starts = as_items(padded, "padded", 2), as_integer_vector(offsets, "offsets")
     try:
         return jagged.unpad(rows, starts, as_out(out, offsets))
