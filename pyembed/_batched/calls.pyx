@@ -19,6 +19,7 @@ from collections.abc import Mapping, Set
 
 import numpy as np
 
+from .._inputs.arrays import tensors_as_arrays
 from .._ops.reorder import reorder_requests
 from .._store.collection import Collection
 from .._store.vocabulary import Vocabulary
@@ -172,7 +173,7 @@ cdef class CallReader:
             columns = columns_named(indices, self.names, "indices", needs_all=True)
         if columns is None:
             raise TypeError("give either offsets or lengths, or a mapping from features to bags")
-        weight_columns = [None] * self.count
+        columns, weight_columns = tensors_as_arrays(columns), [None] * self.count
         if weights is not None:
             name = "per_sample_weights"
             weight_columns = columns_named(weights, self.names, name, needs_all=False)

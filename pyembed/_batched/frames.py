@@ -23,7 +23,7 @@ def _by_label(value: Any, wanted: Sequence[Name], name: str) -> tuple[Any, list[
         return value, list(value)
     library = library_of(value)
     if is_frame(value) and library in ("pandas", "polars"):
-        return value, list(value.columns)
+        return value, list(value.columns) if library == "polars" else value.columns.tolist()
     if library == "datasets" and hasattr(value, "column_names"):
         return value, list(value.column_names)
     if library == "torchrec" and hasattr(value, "to_dict"):

@@ -28,6 +28,8 @@ DType = np.dtype[Any]
 
 INT64, FLOAT32, UINT8 = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.uint8)
 
+cdef Py_ssize_t MANY_TENSORS = 16, SMALL_TENSOR = 512
+
 # The commonest ways to name a result's type, which NumPy takes longer to read than a small lookup.
 cdef dict KNOWN_DTYPES = {
     spelling: dtype
@@ -74,6 +76,31 @@ cdef cnp.ndarray from_tensor(tensor, str name):
         raise TypeError(f"{name} is a tensor that NumPy cannot view: {error}") from None
 
 
+def tensors_as_arrays(items):
+    """Many small 1-D tensors of one type, as arrays. Any other list is given back as it is.
+
+    Joining them and cutting that up takes a third of the time that viewing each does.
+    """
+    if len(items) < MANY_TENSORS or not is_tensor(first := items[0]):
+        return items
+    torch, dtype, tensors = sys.modules["torch"], first.dtype, tuple(items)
+    kind = torch.Tensor
+    sizes = [each.numel() for each in tensors if type(each) is kind and each.dtype is dtype]
+    if len(sizes) < len(tensors) or sum(sizes) > SMALL_TENSOR * len(sizes):
+        return items
+    try:
+        joined = from_tensor(torch.cat(tensors), "")
+    except (RuntimeError, TypeError, ValueError):  # reading each one will say what is wrong
+        return items
+    if joined.ndim != 1:
+        return items
+    arrays, end = [], 0
+    for size in sizes:
+        arrays.append(joined[end:end + size])
+        end += size
+    return arrays
+
+
 cdef bint is_column_of_lists(cnp.ndarray array) except -1:
     if not (cnp.PyArray_ISOBJECT(array) and array.ndim == 1 and array.shape[0]):
         return False
@@ -86,7 +113,7 @@ cpdef cnp.ndarray as_array(value, str name):
         return value
     if is_tensor(value):
         return from_tensor(value, name)
-    if "numpy.ma" in sys.modules and np.ma.is_masked(value):
+    if cnp.PyArray_Check(value) and "numpy.ma" in sys.modules and np.ma.is_masked(value):
         place = ", ".join(map(str, np.argwhere(np.ma.getmaskarray(value))[0]))
         raise ValueError(
             f"{name} has masked entries, the first at {name}[{place}]; fill or remove them first"

@@ -13,6 +13,8 @@ from .column cimport NULL_FAULT, Column, concatenate, gather_lists, new_column
 
 import numpy as np
 
+from .nulls import type_has
+
 cnp.import_array()
 
 
@@ -75,7 +77,7 @@ cdef class Export:
 
     def __init__(self, value, str name):
         self.chunks = []
-        if hasattr(value, "__arrow_c_array__"):
+        if type_has(type(value), "__arrow_c_array__"):
             schema, array = value.__arrow_c_array__()
             self.take_array(schema, array, name)
         else:
@@ -237,8 +239,8 @@ cdef class Reader:
                 offsets = np.arange(self.count + 1) * width
             else:
                 offsets = self.offsets(LIST_OFFSETS[format])
-                begin, end = offsets[0], offsets[-1]
-                offsets = offsets - offsets[0] if begin else offsets
+                begin, end = offsets.item(0), offsets.item(-1)
+                offsets = from_zero(offsets) if begin else offsets
             items = self.child(0, begin, end - begin).read(False)
             if nulls is None or not np.diff(offsets)[nulls].any():
                 items.offsets = offsets
@@ -257,6 +259,16 @@ cdef Reader new_reader(
     reader.schema, reader.array, reader.owner, reader.name = schema, array, owner, name
     reader.first, reader.count = start + (array.offset if array else 0), count
     return reader
+
+
+cdef cnp.ndarray from_zero(cnp.ndarray offsets):
+    """For the few of a small chunk, NumPy's subtraction would take longer than all the rest."""
+    cdef cnp.ndarray moved = cnp.PyArray_Cast(offsets, cnp.NPY_INT64)
+    cdef int64_t *offset = <int64_t *>moved.data
+    cdef int64_t at, first = offset[0]
+    for at in range(moved.shape[0]):
+        offset[at] -= first
+    return moved
 
 
 cdef Column null_like(Column column):
@@ -279,8 +291,12 @@ cdef list readers_of(Export export, str name):
     ] or [new_reader(&export.schema, NULL, 0, 0, None, name)]
 
 
+cpdef bint is_arrow_type(kind) except -1:
+    return type_has(kind, "__arrow_c_stream__") or type_has(kind, "__arrow_c_array__")
+
+
 def exports_arrow(value):
-    return hasattr(type(value), "__arrow_c_array__") or hasattr(type(value), "__arrow_c_stream__")
+    return is_arrow_type(type(value))
 
 
 def read_arrow(value, str name):

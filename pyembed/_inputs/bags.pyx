@@ -27,6 +27,10 @@ ctypedef fused flag_t:
     int64_t
     double
 
+ctypedef fused word_t:
+    int32_t
+    int64_t
+
 
 @cython.freelist(4)
 @cython.no_gc
@@ -264,11 +268,38 @@ cdef Column read_beside(value, str name, str unit, Column indices, str indices_n
     return column
 
 
+cdef void compress(
+    const word_t *values, const uint8_t *kept, int64_t count, word_t *to
+) noexcept nogil:
+    cdef int64_t at
+    for at in range(count):
+        to[0] = values[at]
+        to += kept[at]
+
+
+cdef those_kept(values, cnp.ndarray kept):
+    """`values[kept]`, without the branch for each value that a scattered mask would mispredict."""
+    cdef cnp.ndarray array = values if cnp.PyArray_CheckExact(values) else None
+    if array is None or not (
+        cnp.PyArray_ISNUMBER(array) and cnp.PyArray_ISCARRAY_RO(array)
+        and cnp.PyArray_ITEMSIZE(array) in (4, 8) and cnp.PyArray_SAMESHAPE(array, kept)
+    ):
+        return values[kept]
+    cdef int64_t count = cnp.PyArray_SIZE(kept), total = np.count_nonzero(kept)
+    cdef cnp.ndarray result = allocate((total + 1,), array.descr)
+    with nogil:
+        if cnp.PyArray_ITEMSIZE(result) == 8:
+            compress(<int64_t *>array.data, <uint8_t *>kept.data, count, <int64_t *>result.data)
+        else:
+            compress(<int32_t *>array.data, <uint8_t *>kept.data, count, <int32_t *>result.data)
+    return result[:total]
+
+
 cdef cnp.ndarray weights_of(Column column, str name, Bags bags, tuple shape):
     if column.offsets is not None or column.faults is not None or type(column.values) is Strings:
         column.check(name, REALS, ValueError, bags.kept)
     weights = as_reals(column.values if len(column.values) else np.empty(0), name).reshape(shape)
-    return weights if bags.kept is None else weights[bags.kept]
+    return weights if bags.kept is None else those_kept(weights, bags.kept)
 
 
 cdef object indices_of(Column column, Content content, Bags bags):
@@ -276,7 +307,7 @@ cdef object indices_of(Column column, Content content, Bags bags):
     if column.offsets is not None or column.faults is not None or type(values) is Strings:
         column.check(bags.name, content, IndexError, bags.kept)
     if bags.kept is not None:
-        values = values[bags.kept]
+        values = those_kept(values, bags.kept)
     if type(values) is Strings:
         return values if len(values) else np.empty(0, INT64)
     return as_integers(values, bags.name, IndexError)

@@ -162,6 +162,22 @@ cpdef Column gather_lists(Column items, starts, lengths, str name):
     return lists
 
 
+cdef cnp.ndarray joined_offsets(list columns):
+    cdef Column column
+    cdef cnp.ndarray ends
+    cdef cnp.ndarray offsets = allocate((1 + sum([len(column) for column in columns]),), INT64)
+    cdef int64_t *offset = <int64_t *>offsets.data
+    cdef int64_t at, before = 0
+    offset[0] = 0
+    for column in columns:
+        ends = cnp.PyArray_FROM_OTF(column.offsets, cnp.NPY_INT64, cnp.NPY_ARRAY_IN_ARRAY)
+        for at in range(1, ends.shape[0]):
+            offset += 1
+            offset[0] = before + (<int64_t *>ends.data)[at]
+        before += len(column.values)
+    return offsets
+
+
 cpdef Column concatenate(list columns):
     """Joins chunks of one type."""
     if len(columns) == 1:
@@ -169,16 +185,14 @@ cpdef Column concatenate(list columns):
     cdef Column column, joined = new_column(None, None, None, None)
     parts = [column.values for column in columns]
     joined.values = (Strings if type(parts[0]) is Strings else np).concatenate(parts)
-    ends, at = [np.zeros(1, INT64)], 0
+    if (<Column>columns[0]).offsets is not None:
+        joined.offsets = joined_offsets(columns)
+    at = 0
     for column in columns:
-        if column.offsets is not None:
-            ends.append(np.add(column.offsets[1:], at, dtype=INT64))
         if column.faults is not None:
             if joined.faults is None:
                 joined.faults = np.zeros(len(joined.values), np.uint8)
             joined.faults[at:at + len(column.values)] = column.faults
             joined.strangers = joined.strangers or column.strangers
         at += len(column.values)
-    if len(ends) > 1:
-        joined.offsets = np.concatenate(ends)
     return joined

@@ -152,6 +152,8 @@ def _sparse_rows(value: Any, name: str) -> tuple[Any, Any, Any] | None:
 
 def read_weighted(value: Any, name: str, content: Content) -> tuple[Column, Array | None]:
     """Takes sets too, and gives the flat weights of a form that has its own."""
+    if (column := read_typed(value, name)) is not None:
+        return _with_floats_read(column, value, content), None
     if (sparse := _sparse_rows(value, name)) is not None:
         values, offsets, weights = (as_array(part, name) for part in sparse)
     elif library_of(value) == "torchrec" and type(value).__name__ == "JaggedTensor":

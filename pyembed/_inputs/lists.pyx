@@ -21,7 +21,7 @@ from collections.abc import Iterable, Mapping, Sized
 
 import numpy as np
 
-from .arrays import as_array
+from .arrays import as_array, tensors_as_arrays
 from .tensors import is_tensor
 
 
@@ -349,7 +349,7 @@ cpdef Column flatten(items, str name, Content content):
     cdef Flattener flattener = Flattener.__new__(Flattener)
     flattener.name, flattener.content, flattener.first_unsigned = name, content, -1
     if holds_bags(items):
-        flattener.put_bags(items)
+        flattener.put_bags(tensors_as_arrays(items))
     else:
         flattener.put_sequence(items)
     return flattener.finish(IndexError if content == INTEGERS else ValueError)

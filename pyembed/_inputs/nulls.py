@@ -1,5 +1,6 @@
 """Absent values: the row that is none, and the nulls that reach NumPy as objects or as NaN."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,14 @@ def library_of(value: Any) -> str:
     return type(value).__module__.partition(".")[0]
 
 
+@functools.lru_cache(256)
+def type_has(kind: type, attribute: str) -> bool:
+    """Polars takes microseconds to say that it lacks an attribute."""
+    return hasattr(kind, attribute)
+
+
 def is_frame(value: Any) -> bool:
-    return hasattr(type(value), "columns")
+    return type_has(type(value), "columns")  # type: ignore[arg-type]
 
 
 def refuse_nulls_at(nulls: NDArray[np.bool_], name: str) -> None:

@@ -1,5 +1,5 @@
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t
 
 
 cdef extern from "lookup/string_list.h" nogil:
@@ -8,11 +8,12 @@ cdef extern from "lookup/string_list.h" nogil:
         int64_t length
 
     ctypedef struct pe_strings:
-        int64_t count, text_bytes
+        int64_t count, text_bytes, num_entries
         const pe_string *items
         const void *offsets
         bint offsets_are_wide
         const uint8_t *text
+        const int32_t *codes
 
     pe_string string_at(const pe_strings *strings, int64_t at)
 

@@ -31,6 +31,8 @@ cdef class Strings:
         if not cnp.PyArray_Check(where) or where.ndim != 1:
             raise TypeError("strings are chosen by an integer or a 1-D array")
         chosen = np.flatnonzero(where) if where.dtype == bool else where
+        if self.native.codes == NULL and self.native.count < len(chosen) < 2 ** 31:
+            return coded(self, chosen)
         return wrap(self.listed().take(chosen, axis=0), self)
 
     @staticmethod
@@ -72,6 +74,18 @@ cdef Strings wrap(cnp.ndarray items, owner):
     return strings
 
 
+cdef Strings coded(Strings entries, cnp.ndarray chosen):
+    """Strings that repeat, as a categorical column's do, so that each need be looked up once."""
+    cdef cnp.ndarray codes = chosen.astype(np.int32, casting="same_kind")
+    if not 0 <= codes.min() <= codes.max() < entries.native.count:
+        raise IndexError(f"a position lies outside {entries.native.count} strings")
+    cdef Strings strings = Strings.__new__(Strings)
+    strings.native, strings.owner = entries.native, (entries, codes)
+    strings.native.codes, strings.native.num_entries = <int32_t *>codes.data, entries.native.count
+    strings.native.count = codes.shape[0]
+    return strings
+
+
 cdef str decode(pe_string string):
     return PyUnicode_DecodeUTF8(<const char *>string.bytes, string.length, "surrogatepass")
 
@@ -107,7 +121,7 @@ cpdef Strings between_offsets(cnp.ndarray text, cnp.ndarray offsets, str name):
     strings.owner = text, offsets
     strings.native = pe_strings(
         count=count, text_bytes=size, items=NULL, offsets=offsets.data,
-        offsets_are_wide=not narrow, text=<uint8_t *>text.data,
+        offsets_are_wide=not narrow, text=<uint8_t *>text.data, codes=NULL, num_entries=0,
     )
     return strings
 

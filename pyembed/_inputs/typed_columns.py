@@ -1,17 +1,21 @@
 """Reads the columns whose library knows their type, with their nulls, which NumPy would lose."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrow_c import exports_arrow, read_arrow, read_arrow_table
+from .arrow_c import exports_arrow, is_arrow_type, read_arrow, read_arrow_table
 from .column import NULL_MARK, Column, Content
 from .nulls import is_frame, library_of, refuse_nulls_at
 from .strings import Strings
 
 
 def _from_pandas(series: Any, name: str) -> Column | None:
+    if isinstance(series.dtype, np.dtype):
+        return Column(series.values) if series.dtype.kind in "iufb" else None
     array = getattr(series, "array", series)
     if getattr(array.dtype, "storage", None) == "pyarrow":
         return read_arrow(array.__arrow_array__(), name)
@@ -21,18 +25,22 @@ def _from_pandas(series: Any, name: str) -> Column | None:
         return Column(with_null[array.codes], None, array.isna())
     if array.dtype.kind not in "iufb" or not hasattr(array.dtype, "numpy_dtype"):
         return None
-    if isinstance(series.dtype, np.dtype):
-        return Column(np.asarray(series))
     return Column(array.to_numpy(array.dtype.numpy_dtype, na_value=0), None, array.isna())
+
+
+@functools.lru_cache(256)
+def _reader_of(kind: type) -> Callable[[Any, str], Column | None] | None:
+    if hasattr(kind, "columns"):
+        return None
+    if kind.__module__.partition(".")[0] == "pandas":
+        return _from_pandas if hasattr(kind, "dtype") else None
+    return read_arrow if is_arrow_type(kind) else None
 
 
 def read_typed(value: Any, name: str) -> Column | None:
     """None for a frame, a column of Python objects, or anything that is no column."""
-    if is_frame(value):
-        return None
-    if library_of(value) == "pandas":
-        return _from_pandas(value, name) if hasattr(value, "dtype") else None
-    return read_arrow(value, name) if exports_arrow(value) else None
+    reader = _reader_of(type(value))  # type: ignore[arg-type]
+    return None if reader is None else reader(value, name)
 
 
 def _as_array(column: Column, name: str) -> NDArray[Any]:

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
-from .._inputs.arrays import INT64
+from .._inputs.arrays import INT64, tensors_as_arrays
 from .._inputs.errors import Lengths, Offsets, Segments, explain
 from .._kernels.runtime import KernelFault
 from .jagged import as_item_weights, as_items, closed_offsets, running_total
@@ -86,7 +86,19 @@ def reorder_batched_ad_lengths(
     cat_ad_lengths, batch_offsets, num_ads_in_batch=None, broadcast_lengths=False,
     max_batch_size=0, *, out=None,
 ):
-    """Reorder one length for each segment. `max_batch_size` pads each feature with zeros."""
+    """Put segments' lengths from request order into feature order, with FBGEMM's arguments.
+
+    An ad is a candidate. `batch_offsets` is the running total of each request's candidates,
+    from 0, and `max_batch_size` pads each feature with empty segments. In this function and
+    FBGEMM's three others, sizes are optional and values may have any numeric dtype.
+
+    Raises:
+        ValueError: Offsets fall or overrun, or disagree with each other or with a given size.
+
+    Example:
+        >>> pe.reorder_batched_ad_lengths([1, 2, 3, 4], [0, 1, 2]).tolist()
+        [1, 3, 2, 4]
+    """
     lengths = items_of(cat_ad_lengths, "cat_ad_lengths")
     if lengths.ndim != 1:
         raise ValueError(f"cat_ad_lengths must have 1 dimension, not shape {np.shape(lengths)}")
@@ -117,7 +129,13 @@ def reorder_batched_ad_indices(
     cat_ad_offsets, cat_ad_indices, reordered_cat_ad_offsets, batch_offsets,
     num_ads_in_batch=None, broadcast_indices=False, num_indices_after_broadcast=-1, *, out=None,
 ):
-    """Reorder segments of values, given the running totals of their lengths before and after."""
+    """Reorder segments of ids, given their offsets before and after `reorder_batched_ad_lengths`.
+
+    Example:
+        >>> before, after = [0, 1, 2, 3, 5], [0, 1, 2, 3, 5]
+        >>> pe.reorder_batched_ad_indices(before, [10, 20, 11, 21, 22], after, [0, 1, 2]).tolist()
+        [10, 11, 20, 21, 22]
+    """
     return reorder_segments(
         INDICES, cat_ad_offsets, [items_of(cat_ad_indices, "cat_ad_indices")],
         reordered_cat_ad_offsets, batch_offsets, num_ads_in_batch,
@@ -132,7 +150,7 @@ cdef list as_pieces(arrays, Py_ssize_t num_requests):
     if len(arrays) != max(num_requests, 0):
         raise ValueError(f"cat_ad_indices has {len(arrays)} arrays for {num_requests} requests")
     cdef cnp.ndarray piece, model = None
-    cdef list pieces = list(arrays)
+    cdef list pieces = list(tensors_as_arrays(arrays))
     for at in range(len(pieces)):
         if not holds_numbers(pieces[at]):
             pieces[at] = as_items(pieces[at], f"cat_ad_indices[{at}]")
@@ -158,9 +176,14 @@ def cat_reorder_batched_ad_indices(
     num_ads_in_batch=None, broadcast_indices=False, total_num_indices=-1, pinned_memory=False,
     max_batch_size=0, *, out=None,
 ):
-    """As `reorder_batched_ad_indices`, from one array for each request.
+    """Do what `reorder_batched_ad_indices` does, from one array of ids for each request.
 
-    `max_batch_size` says that the reordered offsets come from lengths padded to it.
+    Give `max_batch_size` if the reordered offsets come from lengths that were padded to it.
+
+    Example:
+        >>> offsets, ids = [0, 1, 2, 3, 4], [np.array([10, 20]), np.array([11, 21])]
+        >>> pe.cat_reorder_batched_ad_indices(offsets, ids, offsets, [0, 1, 2]).tolist()
+        [10, 11, 20, 21]
     """
     if as_flag(pinned_memory, "pinned_memory"):
         raise ValueError("pinned_memory needs a GPU runtime; pass a pinned tensor as out= instead")
@@ -177,7 +200,13 @@ def reorder_batched_sequence_embeddings(
     cat_sequence_embeddings_offsets, cat_sequence_embeddings,
     reordered_cat_sequence_embeddings_offsets, batch_offsets, num_items_in_batch=None, *, out=None,
 ):
-    """Reorder segments of the rows of a matrix."""
+    """Do what `reorder_batched_ad_indices` does, to the rows of a matrix.
+
+    Example:
+        >>> offsets, rows = [0, 1, 2, 3, 4], np.float32([[10], [20], [11], [21]])
+        >>> pe.reorder_batched_sequence_embeddings(offsets, rows, offsets, [0, 1, 2]).tolist()
+        [[10.0], [11.0], [20.0], [21.0]]
+    """
     return reorder_segments(
         SEQUENCES, cat_sequence_embeddings_offsets,
         [items_of(cat_sequence_embeddings, "cat_sequence_embeddings")],
@@ -195,15 +224,28 @@ def as_shared(broadcast):
 
 
 def reorder_requests(lengths, values, candidates, weights=None, *, broadcast=False):
-    """Go from requests to the `(indices, offsets, per_sample_weights)` that `TableBatch` takes.
+    """Put the ids of a server's requests into the order that a `TableBatch` reads.
+
+    Requests come in [request][feature][candidate] order, and a `TableBatch` reads
+    [feature][request][candidate]. `TableBatch.for_requests` does both steps, and is faster.
 
     Args:
-        lengths: The size of each segment, in [request][feature][candidate] order.
+        lengths: The size of each segment, in the order of the requests.
         values: The segments' ids, joined.
         candidates: How many candidates each request has.
         weights: One for each value.
         broadcast: Whether a feature has one segment for a whole request, such as its user's
-            history. One flag for all features, or one for each.
+            history. Give one flag for all features, or one for each.
+
+    Returns:
+        The `indices`, `offsets` and `per_sample_weights` for a `TableBatch`.
+
+    Example:
+        >>> ids, offsets, _ = pe.reorder_requests(
+        ...     [2, 1, 1], [7, 8, 10, 11], candidates=[2], broadcast=[True, False]
+        ... )
+        >>> ids.tolist(), offsets.tolist()
+        ([7, 8, 7, 8, 10, 11], [0, 2, 4, 5, 6])
     """
     sizes, items = as_integer_vector(lengths, "lengths"), items_of(values, "values")
     item_weights = as_item_weights(weights, items)

@@ -2,6 +2,7 @@
 
 cimport numpy as cnp
 from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport INT64_MIN, UINT32_MAX, int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
@@ -268,8 +269,12 @@ cdef class KeyIndex:
                 return np.where(rows == INT64_MIN, None, found)
             return found
         cdef pe_string string
-        strings = np.empty(count, object)
+        cdef cnp.ndarray strings = np.empty(count, object)
         for at in range(count):
+            if at + PE_HASH_AHEAD < count and words[at + PE_HASH_AHEAD] >= 0:
+                prefetch(self.native.words + words[at + PE_HASH_AHEAD])
+            if at + PE_HASH_AHEAD // 2 < count and words[at + PE_HASH_AHEAD // 2] >= 0:
+                prefetch(stored_string(&self.native, words[at + PE_HASH_AHEAD // 2]).bytes)
             if words[at] == INT64_MIN:
                 continue
             string = stored_string(&self.native, words[at])
@@ -277,7 +282,10 @@ cdef class KeyIndex:
                 raise ValueError(
                     f"the vocabulary is damaged: string {words[at]} lies outside its text"
                 )
-            strings[at] = decode(string)
+            text = decode(string)
+            Py_INCREF(text)
+            Py_XDECREF((<PyObject **>strings.data)[at])
+            (<PyObject **>strings.data)[at] = <PyObject *>text
         return strings.reshape(shape_of(found))
 
     cdef tuple extended(self, keys):

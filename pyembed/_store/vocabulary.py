@@ -64,13 +64,22 @@ def read_keys(keys: Any) -> Keys:
 
 
 class Vocabulary:
-    """Takes keys to row numbers: key `i` is row `i`.
+    """A hash table from keys to the row numbers of a `Table`: key `i` is row `i`.
 
-    Many threads may read it while one extends it. It pickles, and works as an `index_remapping`.
+    It works as a `TableBatch`'s `index_remapping`. `len`, `in` and iteration work on its keys.
 
     Args:
         keys: Distinct 64-bit integers or strings, as a list or a NumPy, pandas, Polars or Arrow
-            column. They are copied. An integer is its 64 bits, signed or not, and is not `NO_ROW`.
+            column. They are copied.
+
+    Raises:
+        TypeError: `keys` is a set, which has no order.
+        ValueError: A key is repeated.
+
+    Example:
+        >>> words = pe.Vocabulary(["cat", "dog"])
+        >>> words.extend(["eel", "cat"]).tolist(), words.keys([2, 1]).tolist()
+        ([2, 0], ['eel', 'dog'])
     """
 
     __slots__ = ("__weakref__", "_extenders", "_index")
@@ -147,7 +156,7 @@ class Vocabulary:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the keys and their hash table take."""
+        """The bytes that it takes, which are at most 32 for each key beyond its text."""
         return self._index.nbytes
 
     def __len__(self) -> int:

@@ -36,6 +36,38 @@ static inline void copy_ids(const pe_key_run *run, int64_t first, int64_t count,
         for (int64_t i = 0; i < count; i++) ids[i] = ids[i] == -1 ? INT64_MIN : ids[i];
 }
 
+static inline void resolve_run(const pe_key_run *run, int64_t first, int64_t count, int64_t absent,
+                               int64_t *ids) {
+    if (run->live) {
+        find_live_keys(run->live, &run->keys, first, count, &run->padding, ids);
+    } else if (run->vocabulary) {
+        pe_vocabulary known = *run->vocabulary;
+        known.count = min64(known.count, run->num_rows);
+        find_keys(&known, &run->keys, first, count, absent, ids);
+    } else {
+        copy_ids(run, first, count, ids);
+    }
+}
+
+/* Finds each category of a column once. False if that would not pay, or there is no memory for it.
+ */
+static inline bool resolve_coded(const pe_key_run *run, int64_t first, int64_t count,
+                                 int64_t absent, int64_t *ids) {
+    const pe_strings *coded = run->keys.strings;
+    if (!coded || !coded->codes || count <= coded->num_entries) return false;
+    int64_t *found = malloc(coded->num_entries * sizeof *found);
+    if (!found) return false;
+    pe_strings entries = *coded;
+    entries.codes = NULL, entries.count = coded->num_entries;
+    pe_key_run categories = *run;
+    categories.keys.strings = &entries, categories.keys.count = entries.count;
+    resolve_run(&categories, 0, entries.count, absent, found);
+    const int32_t *codes = coded->codes + first;
+    for (int64_t i = 0; i < count; i++) ids[i] = found[codes[i]];
+    free(found);
+    return true;
+}
+
 static inline pe_outcome resolve_keys(const void *untyped, pe_task task) {
     const pe_resolve *job = untyped;
     const span mine = share_of(job->runs[job->num_runs].position, task);
@@ -43,18 +75,8 @@ static inline pe_outcome resolve_keys(const void *untyped, pe_task task) {
         const int64_t begin = max64(run->position, mine.begin);
         const int64_t count = min64(run[1].position, mine.end) - begin;
         const int64_t first = run->first + (begin - run->position);
-        if (count <= 0) continue;
-        if (run->live) {
-            find_live_keys(run->live, &run->keys, first, count, &run->padding, job->ids + begin);
-            continue;
-        }
-        if (!run->vocabulary) {
-            copy_ids(run, first, count, job->ids + begin);
-            continue;
-        }
-        pe_vocabulary known = *run->vocabulary;
-        known.count = min64(known.count, run->num_rows);
-        find_keys(&known, &run->keys, first, count, job->absent, job->ids + begin);
+        if (count > 0 && !resolve_coded(run, first, count, job->absent, job->ids + begin))
+            resolve_run(run, first, count, job->absent, job->ids + begin);
     }
     return PE_DONE;
 }
