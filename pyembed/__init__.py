@@ -12,6 +12,7 @@ if _find_spec("._kernels.runtime", __name__) is None:
 
 from . import _public, _startup, _stored  # noqa: F401
 from ._batched.batch import TableBatch
+from ._index.index import Index
 from ._inputs.nulls import NO_ROW
 from ._ops.gather import gather, index_select
 from ._ops.interaction import interact, interact_backward
@@ -66,6 +67,7 @@ else:
 __all__ = [
     "NO_ROW",
     "Collection",
+    "Index",
     "LiveTable",
     "Optimizer",
     "Table",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._batched.batch import TableBatch
+from .._index.index import Index
 from .._kernels.store import Snapshot, Store
 from .._store.changes import Changes
 from .._store.collection import Collection
@@ -13,6 +14,7 @@ from .._store.id_map import IdMap
 from .._store.vocabulary import Vocabulary
 from .._table.table import Table
 from .._training.optimizer import Optimizer
+from .._training.tables import is_live
 
 Pinned = Mapping[Store, Snapshot]  # the version of each live table that is being saved
 
@@ -75,6 +77,16 @@ def _restore_collection(state: dict[str, Any]) -> Collection:
     return items
 
 
+def _index_state(index: Index, pinned: Pinned) -> dict[str, Any]:
+    return index._state(pinned[index.items._store] if is_live(index.items) else None)
+
+
+def _restore_index(state: dict[str, Any]) -> Index:
+    index = object.__new__(Index)
+    index.__setstate__(state)
+    return index
+
+
 def _as_floats(stored: Any) -> Any:
     if isinstance(stored, dict):
         return stored  # a Collection's keys
@@ -98,5 +110,6 @@ KINDS = [
     Kind("batch", TableBatch, _batch_state, _restore_batch),
     Kind("optimizer", Optimizer, Optimizer._state, _restore_optimizer, writes=True),
     Kind("collection", Collection, _collection_state, _restore_collection),
+    Kind("index", Index, _index_state, _restore_index),
     Kind("changes", Changes, lambda changes, _: vars(changes), Changes.restore),
 ]

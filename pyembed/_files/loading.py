@@ -115,8 +115,10 @@ def _bytes_of(
 
 def _served(contents: Contents) -> set[str]:
     """What users look up in, unlike an optimiser's state or the rows of a Collection."""
-    batches = (entry.state for entry in contents.objects.values() if entry.kind == "batch")
-    return {*contents.names.values(), *(part for state in batches for part in parts_of(state))}
+    objects = contents.objects.values()
+    users = [each.state for each in objects if each.kind == "batch"]
+    users += [each.state.get("items") for each in objects if each.kind == "index"]
+    return {*contents.names.values(), *parts_of(users)}
 
 
 def load_stored(
@@ -165,7 +167,8 @@ def load(
             mapped one opens at once; `save` still refuses the damaged parts.
         huge_pages: Whether to ask Linux for huge pages, or to forbid them. By default, large
             tables that are read into memory get them as NumPy's arrays do.
-        live: Make each table a `LiveTable`, inside a `TableBatch` too. The file never changes.
+        live: Make each table a `LiveTable`, in a `TableBatch` or an `Index` too. The file never
+            changes.
     """
     mmap, verify, live = as_flag(mmap, "mmap"), as_flag(verify, "verify"), as_flag(live, "live")
     huge_pages = None if huge_pages is None else as_flag(huge_pages, "huge_pages")

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from .._batched.batch import TableBatch
+from .._index.index import Index
 from .._inputs.arrays import UINT8, Array, as_array
 from .._kernels.store import in_turn, pin_all
 from .._store.live import LiveTable
@@ -59,8 +60,8 @@ def _as_streamed(value: Any, argument: str, is_part: bool) -> Streamed:
         if not is_table:
             raise (ValueError if array.dtype.name in FORMAT_OF_DTYPE else TypeError)(
                 f"{argument} must be a Table, a Collection, a TableBatch, a Vocabulary, an "
-                "Optimizer, a float32, float16 or bfloat16 matrix, or an array of integers or of "
-                "1 dimension, not "
+                "Optimizer, an Index, a float32, float16 or bfloat16 matrix, or an array of "
+                "integers or of 1 dimension, not "
                 + (f"{array.dtype} of shape {array.shape}" if array.ndim else type(value).__name__)
             )
     table = as_table(value, argument)
@@ -82,6 +83,7 @@ def _pin_live_tables(named: Iterable[Any]) -> Pinned:
     """All at one moment, so that a step on several is in all of them or in none."""
     stores = set()
     for value in named:
+        value = value.items if isinstance(value, Index) else value
         lookup = value.lookup if isinstance(value, Optimizer) else value
         tables = lookup.tables.values() if isinstance(lookup, TableBatch) else [value]
         stores |= {table._store for table in tables if is_live(table)}
@@ -225,8 +227,8 @@ def save(
     Args:
         path: Where to. A file that is there passes on its mode, owner and group.
         tables: `Table`s, `Collection`s, float matrices, `Vocabulary`s, `TableBatch`es,
-            `Optimizer`s, and arrays of integers or of one dimension. What appears twice is stored
-            once.
+            `Optimizer`s, `Index`es, and arrays of integers or of one dimension. What appears twice
+            is stored once.
         metadata: Strings for `read_metadata` to give back.
 
     Raises:

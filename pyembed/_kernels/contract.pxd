@@ -37,6 +37,7 @@ cdef extern from "runtime/kernels.h" nogil:
         pe_kernel *pooling
         pe_kernel *sequence
         pe_kernel *search
+        pe_kernel *graph
         pe_kernel *quantize
         pe_kernel *cumsum
         pe_kernel *reorder

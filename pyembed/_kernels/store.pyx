@@ -372,6 +372,17 @@ cdef class Snapshot(Rows):
             n.pe_written_since(view, version, <int64_t *>ids.data, count)
         return ids
 
+    def vacated_since(self, int64_t writes):
+        """Ids without rows: all that lost theirs after so many `writes`, and some others."""
+        cdef n.pe_view *view = view_of(self)
+        cdef int64_t count = 0
+        cdef cnp.ndarray ids = None
+        while ids is None or count > len(ids):  # a later write can add to the others
+            ids = allocate((2 * count + 64,), INT64)
+            with nogil:
+                count = n.pe_vacated_since(view, writes, <int64_t *>ids.data, ids.shape[0])
+        return ids[:count]
+
     cdef cnp.ndarray checked(self, ids):
         cdef cnp.ndarray own = np.array(ids, INT64).ravel()
         if not self.has_keys or self.slots_of(own, -1).min(initial=0) < 0:

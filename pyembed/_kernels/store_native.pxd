@@ -103,6 +103,7 @@ cdef extern from "store/reads.h" nogil:
     void pe_list_ids(const pe_view *view, int64_t *ids)
     void pe_find_slots(const pe_view *view, int64_t *ids, int64_t count, int64_t absent)
     int64_t pe_written_since(const pe_view *view, int64_t version, int64_t *ids, int64_t room)
+    int64_t pe_vacated_since(const pe_view *view, int64_t writes, int64_t *ids, int64_t room)
     void pe_find_ages(
         const pe_store *store, const pe_view *view, const int64_t *ids, int64_t count,
         uint32_t *ages,

@@ -8,6 +8,9 @@ from .._table.table import AnyTable
 
 METRICS: tuple[str, ...]
 
+class Search:
+    def __init__(self, queries: Any, table: Any, stored: Any, metric: str, bias: Any) -> None: ...
+
 def score(
     queries: ArrayLike,
     table: AnyTable | ArrayLike,

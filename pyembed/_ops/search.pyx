@@ -1,6 +1,7 @@
 # cython: binding=True
 """Scoring and exact search. They are compiled, as lookups are, to keep small calls short."""
 
+cimport cython
 cimport numpy as cnp
 
 from .._inputs.arrays cimport as_choice, as_int, as_reals, view_of_out
@@ -75,6 +76,48 @@ cdef explain(fault, cnp.ndarray queries, table, Bags candidates, Bags excluded):
     return bags.explain(fault, allowed.limit, allowed.what)
 
 
+@cython.final
+cdef class Search:
+    """The arguments of a search, which are read once, and one version of its table's rows."""
+
+    def __cinit__(self, queries, table, stored, metric, bias):
+        self.queries, self.table, self.stored = as_reals(queries, "queries"), table, stored
+        self.metric, self.biases = as_metric(metric), read_bias(bias, table, stored)
+        self.candidates = self.excluded = NO_BAGS
+
+    cdef int narrow(self, rows, exclude, where) except -1:
+        self.candidates = read_rows(rows, "rows", True, self.stored)
+        self.excluded = read_rows(exclude, "exclude", True, self.stored)
+        skipped = self.excluded.indices
+        if skipped is not None and is_keyed(self.stored):
+            skipped = like_keys(find_ids(self.stored, skipped, "exclude"), skipped)
+            skipped[skipped < 0] = NO_ROW
+        self.skipped, self.skipped_offsets = skipped, self.excluded.offsets
+        if where is not None:
+            self.allowed = allowed_rows(self.table, self.stored, where)
+        return 0
+
+    cdef tuple best(self, k):
+        """The scores and the ids."""
+        if self.allowed is None and self.candidates is NO_BAGS and type(self.stored) is Snapshot:
+            self.allowed = allowed_rows(self.table, self.stored, None)
+        return self.best_of(k, candidates_in(self.stored, self.candidates), self.candidates.offsets)
+
+    cdef tuple best_of(self, k, cnp.ndarray places, cnp.ndarray offsets):
+        """Among rows or slots that are given as the kernels take them."""
+        try:
+            return search.top_k(
+                self.queries, self.stored, self.metric, self.biases, as_int(k, "k"), places,
+                offsets, self.skipped, self.skipped_offsets, self.allowed,
+            )
+        except KernelFault as fault:
+            error = explain(fault, self.queries, self.stored, self.candidates, self.excluded)
+            raise error from None
+
+    cdef names_of(self, cnp.ndarray ids):
+        return self.stored.keys_at(ids) if is_keyed(self.stored) else ids
+
+
 def score(queries, table, rows=None, *, metric="dot", bias=None, out=None):
     """Compare queries with a table's rows. Returns float32 scores, (queries, candidates).
 
@@ -123,24 +166,7 @@ def top_k(queries, table, k, *, metric="dot", rows=None, exclude=None, bias=None
     A `Collection` gives keys in place of rows, and None in place of `NO_ROW` among strings and
     uint64 keys. `exclude` passes over keys that it lacks.
     """
-    cdef cnp.ndarray vectors = as_reals(queries, "queries")
-    stored = as_rows(table, "table")
-    cdef cnp.ndarray biases = read_bias(bias, table, stored)
-    cdef Bags candidates = read_rows(rows, "rows", True, stored)
-    cdef Bags excluded = read_rows(exclude, "exclude", True, stored)
-    skipped = excluded.indices
-    if skipped is not None and is_keyed(stored):
-        skipped = like_keys(find_ids(stored, skipped, "exclude"), skipped)
-        skipped[skipped < 0] = NO_ROW
-    allowed = None
-    if where is not None or (rows is None and type(stored) is Snapshot):
-        allowed = allowed_rows(table, stored, where)
-    try:
-        scores, found = search.top_k(
-            vectors, stored, as_metric(metric), biases, as_int(k, "k"),
-            candidates_in(stored, candidates), candidates.offsets, skipped, excluded.offsets,
-            allowed,
-        )
-    except KernelFault as fault:
-        raise explain(fault, vectors, stored, candidates, excluded) from None
-    return scores, stored.keys_at(found) if is_keyed(stored) else found
+    cdef Search request = Search(queries, table, as_rows(table, "table"), metric, bias)
+    request.narrow(rows, exclude, where)
+    scores, found = request.best(k)
+    return scores, request.names_of(found)

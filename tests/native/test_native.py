@@ -47,12 +47,16 @@ def test_arm_gives_the_bytes_of_x86(checkkernels, tmp_path):
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
-def test_the_store_under_a_sanitizer(tmp_path, sanitizer):
-    source, program = ROOT / "tests/native/races/store.c", tmp_path / "store"
+@pytest.mark.parametrize(
+    "family, verdict", [("store", "every view was whole"), ("graph", "every search found nodes")]
+)
+def test_readers_and_a_writer_under_a_sanitizer(tmp_path, sanitizer, family, verdict):
+    sources, program = ROOT / "pyembed/_kernels/src", tmp_path / family
+    units = ROOT / f"tests/native/races/{family}.c", *sources.glob(f"{family}/*.c")
     flags = "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", f"-fsanitize={sanitizer}"
-    run("gcc", *flags, "-I", ROOT / "pyembed/_kernels/src", source, "-o", program)
+    run("gcc", *flags, "-DPE_ISA=scalar", "-I", sources, *units, "-lm", "-o", program)
     done = run("setarch", "--addr-no-randomize", program)
-    assert (done.stdout, done.stderr) == ("every view was whole\n", "")
+    assert (done.stdout, done.stderr) == (f"{verdict}\n", "")
 
 
 def test_the_thread_pool_under_thread_sanitizer(tmp_path):

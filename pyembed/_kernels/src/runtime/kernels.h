@@ -8,6 +8,7 @@
     apply(pooling)                                                                                 \
     apply(sequence)                                                                                \
     apply(search)                                                                                  \
+    apply(graph)                                                                                   \
     apply(quantize)                                                                                \
     apply(cumsum)                                                                                  \
     apply(reorder)                                                                                 \

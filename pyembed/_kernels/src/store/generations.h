@@ -83,6 +83,7 @@ static pe_generation *new_generation(const pe_store *store, int64_t rows, int64_
         g->words = add_array(g, ids, sizeof *g->words, &failed);
         g->tenancies = add_array(g, ids, sizeof *g->tenancies, &failed);
         g->last_arrival = add_array(g, ids / 64, sizeof *g->last_arrival, &failed);
+        g->last_departure = add_array(g, ids / 64, sizeof *g->last_departure, &failed);
         g->text = add_array(g, g->text_room, 1, &failed);
         g->free_ids = reserve_region(g->regions + g->num_regions++, 4 * ids, false);
         failed |= !g->free_ids;
@@ -168,6 +169,7 @@ static void copy_live_rows(const pe_store *store, const pe_generation *old, pe_g
     if (!store->has_keys) return;
     memcpy(arrays->tenancies, old->tenancies, num_ids * sizeof(uint32_t));
     memcpy(arrays->last_arrival, old->last_arrival, ceil_div(num_ids, 64) * sizeof(int64_t));
+    memcpy(arrays->last_departure, old->last_departure, ceil_div(num_ids, 64) * sizeof(int64_t));
     for (int64_t id = num_ids - 1; id >= 0; id--)
         if (current_slot(arrays, id) == PE_NO_SLOT) arrays->free_ids[arrays->num_free_ids++] = id;
 }

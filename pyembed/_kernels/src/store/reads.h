@@ -65,6 +65,22 @@ static inline int64_t pe_written_since(const pe_view *view, int64_t version, int
     return count;
 }
 
+/* The same for ids without rows: all that lost theirs after so many writes, and some others. */
+static inline int64_t pe_vacated_since(const pe_view *view, int64_t writes, int64_t *ids,
+                                       int64_t room) {
+    const int64_t *departures = view->generation->last_departure;
+    int64_t count = 0;
+    for (int64_t first = 0; departures && first < view->keys.num_ids; first += 64) {
+        if (__atomic_load_n(departures + first / 64, __ATOMIC_RELAXED) <= writes) continue;
+        for (int64_t id = first; id < min64(first + 64, view->keys.num_ids); id++) {
+            if (slot_of(&view->keys.slots, id) != PE_NO_SLOT) continue;
+            if (count < room) ids[count] = id;
+            count++;
+        }
+    }
+    return count;
+}
+
 /* How many writes and admissions ago each of these rows was last used. */
 static inline void pe_find_ages(const pe_store *store, const pe_view *view, const int64_t *ids,
                                 int64_t count, uint32_t *ages) {

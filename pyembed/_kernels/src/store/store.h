@@ -26,7 +26,7 @@
 #include "store/memory.h"
 #include "store/turns.h"
 
-enum { PE_MAX_BRANCHES = 16, PE_MAX_FIELDS = 256, ARRAYS_BESIDE_FIELDS = 12 };
+enum { PE_MAX_BRANCHES = 16, PE_MAX_FIELDS = 256, ARRAYS_BESIDE_FIELDS = 13 };
 #define PE_MAX_LIVE_ROWS (INT64_C(1) << 31)
 
 typedef enum {
@@ -68,7 +68,7 @@ typedef struct {
     /* By id, or by 64 ids. */
     uint64_t *heads, *words;
     uint32_t *tenancies; /* how many keys have had the id, less the first of a loaded table */
-    int64_t *last_arrival;
+    int64_t *last_arrival, *last_departure;
     uint32_t *last_used;
     uint8_t *text;
 

@@ -106,6 +106,7 @@ static pe_store_status prepare_keyed(pe_store *store, pe_write *write) {
 static void remove_row(pe_view *draft, uint32_t id) {
     move_row(draft, id, PE_NO_SLOT);
     draft->removals++;
+    __atomic_store_n(draft->generation->last_departure + id / 64, draft->writes, __ATOMIC_RELAXED);
 }
 
 static void remove_rows(pe_store *store, pe_write *write) {

@@ -1,0 +1,1 @@
+"""Approximate search: a graph proposes rows, and exact search scores them."""
