@@ -157,18 +157,29 @@ def load(
     huge_pages: bool | None = None,
     live: bool = False,
 ) -> dict[str, Any]:
-    """Read and check what `save` or `pyembed quantize` wrote, and return it under the same names.
+    """Read and check what `save` or `pyembed quantize` wrote, and return it as a dict by name.
+
+    A float matrix or a `LiveTable` comes back as a `Table`, and everything else as what it was.
 
     Args:
         path: The file. Nothing that happens to it later reaches what was read.
-        mmap: Map the file instead, so that processes share its pages. Tables and arrays are then
-            read-only, and the file must only be replaced by renaming, as `save` does.
-        verify: Raise ValueError if a checksum is wrong. Without it a damaged file opens, and a
-            mapped one opens at once; `save` still refuses the damaged parts.
-        huge_pages: Whether to ask Linux for huge pages, or to forbid them. By default, large
+        mmap: Map the file instead of reading it, so that processes share its pages and it may be
+            larger than memory. Tables and arrays are then read-only, but for an `Optimizer`'s.
+            Replace a mapped file only by renaming, as `save` and `mv` do and `cp` does not.
+        verify: Whether to test the checksums. Without that, a mapped file opens at once, and a
+            damaged file opens so that you can rescue its sound parts.
+        huge_pages: True asks Linux for huge pages, and False forbids them. By default, large
             tables that are read into memory get them as NumPy's arrays do.
-        live: Make each table a `LiveTable`, in a `TableBatch` or an `Index` too. The file never
-            changes.
+        live: Make each table a `LiveTable`, inside a `TableBatch` too. The file never changes.
+
+    Raises:
+        ValueError: The file is damaged or truncated, or comes from a later release.
+        MemoryError: It is larger than memory, and `mmap` is not set.
+
+    Example:
+        >>> pe.save("model.safetensors", {"item": np.ones((3, 8), "float32")})
+        >>> pe.load("model.safetensors", mmap=True)["item"].shape
+        (3, 8)
     """
     mmap, verify, live = as_flag(mmap, "mmap"), as_flag(verify, "verify"), as_flag(live, "live")
     huge_pages = None if huge_pages is None else as_flag(huge_pages, "huge_pages")
@@ -178,6 +189,12 @@ def load(
 
 
 def read_metadata(path: AnyPath) -> dict[str, str]:
-    """The strings that `save` was given as `metadata`."""
+    """Return the strings that `save` was given as `metadata`, without reading the tables.
+
+    Example:
+        >>> pe.save("model.safetensors", {"bias": np.zeros(3)}, metadata={"run": "7"})
+        >>> pe.read_metadata("model.safetensors")
+        {'run': '7'}
+    """
     with open_tables(path) as file:
         return file.metadata()

@@ -219,20 +219,22 @@ def check_metadata(metadata: Any) -> None:
 def save(
     path: AnyPath, tables: Mapping[str, Any], *, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Write named objects as one safetensors file.
-
-    The old file stays whole until the new one is complete, and processes that have it mapped go
-    on reading it afterwards.
+    """Write named objects to one safetensors file. An old file stays whole until that is done.
 
     Args:
-        path: Where to. A file that is there passes on its mode, owner and group.
-        tables: `Table`s, `Collection`s, float matrices, `Vocabulary`s, `TableBatch`es,
-            `Optimizer`s, `Index`es, and arrays of integers or of one dimension. What appears twice
-            is stored once.
-        metadata: Strings for `read_metadata` to give back.
+        path: Where to write. Its folder must be readable and writable.
+        tables: A mapping from names to tables of any kind, float matrices, arrays of integers or
+            of one dimension, and `Vocabulary`, `TableBatch`, `Optimizer` and `Index` objects.
+            What appears twice is stored once, and loads as one object. The names in a
+            `TableBatch` must be strings or integers, and its counts are not stored.
+        metadata: Strings for `read_metadata` to give back. No key may start with "pyembed.".
 
     Raises:
         ValueError: Among other causes, `load(verify=False)` took something from a damaged file.
+
+    Example:
+        >>> table, words = pe.quantize(np.eye(2), "int8"), pe.Vocabulary(["cat", "dog"])
+        >>> pe.save("model.safetensors", {"table": table, "words": words})
     """
     where = as_path(path)
     if not isinstance(tables, Mapping):

@@ -119,19 +119,30 @@ cdef class Search:
 
 
 def score(queries, table, rows=None, *, metric="dot", bias=None, out=None):
-    """Compare queries with a table's rows. Returns float32 scores, (queries, candidates).
+    """Compare queries with the rows of a table.
 
     Args:
         queries: A matrix with a query in each row, or one vector, whose result has no first axis.
-        table: A `Table` or a float matrix. It is never copied or decoded whole. With a
-            `Collection`, `rows` are keys, by default its `keys()`, and `bias` names a column.
-        rows: The candidates; by default every row. 1-D row numbers serve all queries. Anything
-            else is a bag for each query, in a form that `embedding_bag` takes. A 2-D array
-            gives a matrix of scores. Lists give theirs flat, in order, whatever their lengths.
-            `NO_ROW` scores -inf, or inf for "l2".
+        table: A `Table`, a `Collection` or a float matrix. It is never copied or decoded whole.
+        rows: The candidates. The default is every row, or a `Collection`'s `keys()`. 1-D ids
+            serve all queries. Otherwise give a bag for each query, in any form that
+            `embedding_bag` takes. `NO_ROW` scores -inf, or inf for "l2".
         metric: "dot", "cosine", or "l2" for the squared distance. A zero vector has cosine 0.
-        bias: A value for each row of the table, which is added to its score.
-        out: Where to put the result.
+        bias: A value for each row, or the name of a `Collection`'s column, to add to the score.
+        out: An array to fill and return.
+
+    Returns:
+        float32 scores of shape (queries, candidates). If `rows` is a list of lists, a list
+        column, a jagged tensor or a sparse matrix, the scores are flat and in its order.
+
+    Raises:
+        IndexError: A row number is out of range, as -1 is.
+        KeyError: A candidate is not in the `Collection`.
+        ValueError: A query holds NaN or an infinity, or has another width than the table.
+
+    Example:
+        >>> pe.score([1.0, 2.0], np.float32([[1, 0], [0, 1], [1, 1]]), rows=[2, 0]).tolist()
+        [3.0, 1.0]
     """
     cdef cnp.ndarray vectors = as_reals(queries, "queries"), target = None
     stored = as_rows(table, "table")
@@ -151,20 +162,30 @@ def score(queries, table, rows=None, *, metric="dot", bias=None, out=None):
 
 
 def top_k(queries, table, k, *, metric="dot", rows=None, exclude=None, bias=None, where=None):
-    """The `k` best rows for each query, exactly. Returns float32 scores and int64 rows.
+    """Find the `k` best rows for each query, exactly.
 
-    The scores are those of `score`, best first, and a tie goes to the lower row. No row comes
-    twice, or with a score of NaN. If fewer than `k` are left, the rest are `NO_ROW`, with a score
-    of -inf, or inf for "l2". `rows` and `exclude` pass over `NO_ROW`.
+    `queries`, `table`, `metric`, `rows`, `bias` and the errors are those of `score`. A batch of
+    queries is much faster than a call for each.
 
-    `exclude` names rows to leave out, in any form that `rows` takes, such as a sparse matrix of
-    what each user has seen. Here either may be a set. The other arguments are those of `score`.
+    Args:
+        k: How many rows to find. It may exceed the number of rows.
+        exclude: Ids to leave out, in any form that `rows` takes. Either may be a set. Keys that
+            a `Collection` lacks are passed over.
+        where: A filter. For a `Collection`, it maps columns to a value, a list of values or a
+            `slice` as a range without its end, and a row must pass every test. For other tables,
+            it is a bool for each row.
 
-    `where` keeps the search to some rows. For a `Collection` it gives, for each of some columns, a
-    value, a list of values or a `slice` as a range. For other tables it is a bool for each row.
+    Returns:
+        The float32 scores, best first, and their int64 rows or their keys. A tie goes to the
+        lower row, and no row comes twice or with a score of NaN. If fewer than `k` rows are
+        left, the rest are `NO_ROW`, or None among string and uint64 keys, and score -inf, or inf
+        for "l2". You can pass such a result as the `rows` or `exclude` of another search.
 
-    A `Collection` gives keys in place of rows, and None in place of `NO_ROW` among strings and
-    uint64 keys. `exclude` passes over keys that it lacks.
+    Example:
+        >>> table = np.float32([[1, 0], [0, 1], [1, 1]])
+        >>> scores, rows = pe.top_k([1.0, 2.0], table, 2, exclude=[2])
+        >>> scores.tolist(), rows.tolist()
+        ([2.0, 1.0], [1, 0])
     """
     cdef Search request = Search(queries, table, as_rows(table, "table"), metric, bias)
     request.narrow(rows, exclude, where)
