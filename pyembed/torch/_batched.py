@@ -13,13 +13,7 @@ from ._gradients import BatchLookup
 from ._lookups import BatchedLookup, Plan
 from ._modules import Embedding
 from ._rows import StoredRows
-from ._tensors import (
-    is_compiling,
-    is_compiling_only,
-    is_eager,
-    needs_gradient,
-    refuse_tangents,
-)
+from ._tensors import is_compiling, is_compiling_only, is_eager, needs_gradient, refuse_tangents
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 

@@ -1,6 +1,7 @@
 """Swaps a model's embedding modules for pyembed's."""
 
 import functools
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from ._views import address_of, identity_of
 _Formats = str | Mapping[str, str | None] | None
 _QUANTIZED = "torch.ao", "fbgemm", "quantized collection"
 _LEARNING = "fbgemm training", "fused collection", "sharded"  # they lose nothing by staying
+_TABLE_PARAMETER = re.compile(r"(embedding(_bag)?s\.[^.]+\.)?(weight|store|parametrizations)\b")
 _OPAQUE = "quantized collection", *_LEARNING
 
 
@@ -41,7 +43,7 @@ class _Conversion:
         self._tree.check(skip, "skip", self._tree.paths)
         if isinstance(format, Mapping):
             self._tree.check(format, "format", self._tree.tables)
-        self._replaced: dict[Module, Module | None] = {}
+        self._replaced: dict[Any, Any] = {}
         # For the rows that modules share, and each format: the first module to hold them so.
         self._packed: dict[Any, dict[str, StoredRows]] = {}
         self._quantized: dict[Module, Tensor] = {}  # with its floats
@@ -76,7 +78,7 @@ class _Conversion:
         self._is_reached |= format is not None
         return format
 
-    def _visit(self, module: Module) -> Module | None:
+    def _visit(self, module: Module) -> Any:
         if module not in self._replaced:
             new = self._replaced[module] = None if self._is_skipped(module) else self._build(module)
             if new is not None:
@@ -120,13 +122,12 @@ class _Conversion:
                 return _replace.from_fbgemm(module)
             if kind == "quantized collection":
                 return _replace.from_quantized_collection(module)
-            new = (_replace.from_fused_collection if members else SplitTableBatchedEmbeddingBags)(
-                module
-            )
+            build = _replace.from_fused_collection if members else SplitTableBatchedEmbeddingBags
+            new = build(module)
             for name, holder in list(new._holders().items()):
                 if formats[known_as := members[name] if members else module]:
                     new.embedding_bags[name] = self._from_float(holder, known_as)
-            return new  # type: ignore[no-any-return]
+            return new
         except ValueError as error:
             if kind in _LEARNING and not is_asked and self._trainable is None:
                 warn(f"stays as it is: {error}")
@@ -195,12 +196,11 @@ class _Conversion:
             if built is not None and kind == "fused collection":  # its optimiser now sets our rate
                 for lookups, group in zip(old._emb_modules, built._groups, strict=True):
                     lookups._optim._emb_module = built._handle(group)
-            if self._trainable is False and (kind == "table" or (kind and built is not None)):
-                for part in (old if built is None else built).modules():
-                    if _replace.kind_of(part)[0] == "table":
-                        for name, each in part.named_parameters():
-                            if name.partition(".")[0] in ("weight", "store", "parametrizations"):
-                                each.requires_grad_(False)
+            is_ours = kind == "table" or (kind and built is not None)
+            if self._trainable is False and is_ours:
+                for name, each in (old if built is None else built).named_parameters():
+                    if _TABLE_PARAMETER.match(name):
+                        each.requires_grad_(False)
         _transformers.adapt(Tree(self.root), self._ties)
 
 

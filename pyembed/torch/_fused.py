@@ -1,7 +1,7 @@
 """Modules that step inside backward, as FBGEMM's training module and TorchRec's fused one do."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -63,7 +63,10 @@ def share_state(holders: Sequence[StoredRows], module: Any) -> None:
 
 
 class Fused(ManyTables):
-    """Its `_groups` are those of `group_of`."""
+    """Steps its tables in backward."""
+
+    if TYPE_CHECKING:  # TorchScript would read the annotation
+        _groups: list[dict[str, Any]]  # from `group_of`
 
     def _learning(self) -> tuple[Sequence[int], Any]:
         return (), self._step

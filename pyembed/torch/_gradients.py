@@ -127,7 +127,7 @@ class Lookup(torch.autograd.Function):
         result: Tensor = _lookup(*arguments)
         return result
 
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+    backward = staticmethod(_backward)
 
 
 def _gradients_of_tables(

@@ -1,5 +1,6 @@
 """Stand-ins for torch's Embedding and EmbeddingBag, float and quantised."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,10 +45,10 @@ class _OneTable(StoredRows):
         (rows, format, dtype), padding = self._operands(), self.padding_idx
         style = self.scale_grad_by_freq, self.sparse
         if mode == "none" and len(format) == 0:  # which a compiler can fuse with its neighbours
-            result = torch.embedding(rows, input, -1 if padding is None else padding, *style)
-            return result if self._result_like is None else result.to(dtype)
+            found = torch.embedding(rows, input, -1 if padding is None else padding, *style)
+            return found if self._result_like is None else found.to(dtype)
         if mode == "none":
-            result = torch.ops.pyembed.embedding(input, rows, format, dtype)
+            result: Tensor = torch.ops.pyembed.embedding(input, rows, format, dtype)
         elif len(format) > 0 and weights is None:
             result = torch.ops.pyembed.embedding_bag(
                 input, rows, format, dtype, offsets, weights, mode, closed, padding
@@ -58,19 +59,15 @@ class _OneTable(StoredRows):
             )
         return result
 
-    def _detour(self, input: Any, weights: Any, mode: str) -> Any:
+    def _detour(self, input: Any, weights: Any, mode: str) -> Callable[..., Tensor] | None:
         """What to run in place of an operator, if anything."""
         if isinstance(input, Tensor) and input.is_nested:
             return self._run_nested
         if "store" in self._modules and self.store.leaves_the_graph():
             return uncompiled(self._run)
-        if (
-            self.sparse
-            and is_compiling_only()
-            and torch.is_grad_enabled()
-            and self._rows().requires_grad
-        ):
-            return uncompiled(self._run)  # no compiled graph can give a sparse gradient
+        is_sparse = self.sparse and is_compiling_only() and self._rows().requires_grad
+        if is_sparse and torch.is_grad_enabled():  # no compiled graph can give that gradient
+            return uncompiled(self._run)
         if mode != "none" and not is_compiling():
             if not self._row_format and torch._C._are_functorch_transforms_active():
                 return self._run_in_torch
@@ -84,7 +81,7 @@ class _OneTable(StoredRows):
         bags = offsets, weights, mode, closed, self.padding_idx
         if "store" in self._modules:
             if (result := self.store.run(input, *bags)) is not None:
-                return result.to(dtype)  # type: ignore[no-any-return]
+                return result.to(dtype)
         elif torch.is_grad_enabled() and (rows.requires_grad or needs_gradient(weights)):
             style = self.scale_grad_by_freq, self.sparse
             return Lookup.apply(input, rows, format, dtype, *bags, *style)  # type: ignore[no-any-return,no-untyped-call]

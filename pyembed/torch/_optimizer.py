@@ -11,10 +11,11 @@ from torch import Tensor
 
 from .. import _stored
 from .._batched.batch import TableBatch
+from .._inputs.amounts import as_amount
 from .._inputs.arrays import Array, as_array
 from .._inputs.tensors import Anchor
 from .._training import optimizer
-from .._training.settings import STATE_NAMES, Settings, as_amount
+from .._training.settings import STATE_NAMES, Settings
 from ._stores import StoreParameter, give_state, state_in, unpooled
 from ._tensors import to_tensor
 

@@ -113,14 +113,14 @@ def from_float(module: Any, rows: Any) -> StoredRows:
     return take_over(new, module)  # type: ignore[no-any-return]
 
 
-def from_interaction(module: Any, base: Any) -> Any:
+def from_interaction(module: Any, base: Any) -> torch.nn.Module | None:
     """None if anything would be lost: it holds no table, so it may as well stay."""
     hooks = "_forward_hooks", "_forward_pre_hooks", *_OTHER_HOOKS
     if type(module) is not base or "forward" in vars(module):
         return None
     if any(getattr(module, name) for name in hooks):
         return None
-    return take_over(InteractionArch(module), module)
+    return take_over(InteractionArch(module), module)  # type: ignore[no-any-return]
 
 
 def from_torch_ao(module: Any, warn: Warn) -> StoredRows:

@@ -1,5 +1,6 @@
 """Swaps pyembed's modules for those that they stand for."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ._interaction import InteractionArch
 from ._lookups import Plan
 from ._modules import QuantizedEmbedding, QuantizedEmbeddingBag
 from ._patterns import Tree
-from ._replace import members_of, take_over
+from ._replace import check_replaceable, kind_of, members_of, take_over
 from ._rows import StoredRows
 from ._views import identity_of
 
@@ -24,6 +25,10 @@ _OURS = (
     *("_plan", "_cached", "_inputs", "_keys", "_widths", "_weighted", "_feature_tables"),
     *("_feature_plans", "_method"),
 )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"a restored module {message}", stacklevel=5)
 
 
 def _weight(module: StoredRows, made: dict[Any, Any]) -> Any:
@@ -60,9 +65,8 @@ def _torch_ao(module: Any) -> nn.Module:
     ends = table.packed[:, -2 * kind().itemsize :]
     scale, bias = torch.from_numpy(ends.copy().view(kind)).float().T
     values, scale = torch.from_numpy(table.dequantize()), torch.where(scale == 0, 1, scale)
-    new: Any = (quantized.EmbeddingBag if is_bag else quantized.Embedding)(
-        *table.shape, dtype=dtype
-    )
+    original: Any = quantized.EmbeddingBag if is_bag else quantized.Embedding
+    new = original(*table.shape, dtype=dtype)
     new.set_weight(torch.quantize_per_channel(values, scale, -bias / scale, 0, dtype))
     for name in ("mode", "include_last_offset", "pruned_weights") if is_bag else ():
         setattr(new, name, getattr(module, name))
@@ -121,7 +125,7 @@ def _collection(module: Any, made: dict[Any, Any]) -> Any:
     from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
     configs, meta = getattr(module, module._CONFIGS), torch.device("meta")
-    if isinstance(module, Fused):
+    if hasattr(module, "fused_optimizer"):
         settings = module.optimizer_type(), module.optimizer_kwargs(), module.is_weighted()
         new = FusedEmbeddingBagCollection(configs, *settings)
         for lookups, group in zip(new._emb_modules, module._groups, strict=True):
@@ -142,6 +146,7 @@ def _original(module: Any, made: dict[Any, Any]) -> Any:
     """What `module` stands for, or None if it is not ours."""
     if module in made or not isinstance(module, StoredRows | ManyTables | InteractionArch):
         return made.get(module)
+    check_replaceable(module, kind_of(module)[1] or InteractionArch, _warn)
     if isinstance(module, InteractionArch):
         new = take_over(module.restored(), module)
     elif isinstance(module, QuantizedEmbedding | QuantizedEmbeddingBag):

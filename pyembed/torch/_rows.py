@@ -155,7 +155,7 @@ class StoredRows(torch.nn.Module):
 
     def _saved_names(self) -> list[str]:
         if "store" in self._modules:
-            return self.store.names()  # type: ignore[no-any-return]
+            return self.store.names()
         return [name for name in self._verbatim if name not in self._non_persistent_buffers_set]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -181,9 +181,8 @@ class StoredRows(torch.nn.Module):
         for name, tensor in given.items():
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
                 raise ValueError(f"its {name} is no dense tensor")
-            if tensor.is_meta and not (
-                self._rows().is_meta or (assigns and name in self._parameters)
-            ):
+            may_be_meta = self._rows().is_meta or (assigns and name in self._parameters)
+            if tensor.is_meta and not may_be_meta:
                 raise ValueError("it is on the meta device, which holds no data")
         if given.keys() & {rows, "row_format"} and not getattr(row_format, "is_meta", False):
             saved = () if row_format is None else tuple(row_format.tolist())
@@ -195,7 +194,7 @@ class StoredRows(torch.nn.Module):
         if "packed" in given and given["packed"].dtype != torch.uint8:
             raise ValueError(f"packed rows are uint8, not {given['packed'].dtype}")
         if "store" in self._modules:
-            return self.store.check(given)  # type: ignore[no-any-return]
+            return self.store.check(given)
         for name, tensor in given.items():
             if tensor.shape != (shape := getattr(self, name).shape):
                 raise ValueError(f"size mismatch: its {name} has shape {tensor.shape}, not {shape}")

@@ -141,8 +141,8 @@ def _borders(ids: Array, offsets: Any, weights: Any, mode: str, closed: bool) ->
         embedding_bag(np.zeros(ids.shape, np.int32), _ONE_ROW, offsets, **options)
     if ids.ndim == 2:
         return np.arange(len(ids) + 1) * ids.shape[1]
-    starts = as_integers(offsets, "offsets").astype(np.int64)
-    return starts if closed else np.append(starts, len(ids))
+    starts: Array = as_integers(offsets, "offsets").astype(np.int64)
+    return np.append(starts, np.full(int(not closed), len(ids)))
 
 
 class _Learn(torch.autograd.Function):
@@ -180,7 +180,7 @@ def _pooled(parameter: Any, table: Any, ids: Array, borders: Array, weights: Any
     options: Any = {"mode": mode, "per_sample_weights": weights, "include_last_offset": True}
     pooled, lengths = embedding_bag(ids, table, borders, **options), np.diff(borders)
     sources = None if (lengths == 1).all() else np.repeat(np.arange(len(lengths)), lengths)
-    factors = None if weights is None else np.array(as_array(weights, "weights"), np.float32)
+    factors: Any = None if weights is None else np.array(as_array(weights, "weights"), np.float32)
     if mode == "mean" and sources is not None:
         factors = (1 if factors is None else factors) / lengths[sources].astype(np.float32)
     return _Learn.apply(parameter, pooled, ids, sources, factors)  # type: ignore[no-untyped-call]

@@ -74,7 +74,7 @@ def needs_gradient(weights: Any) -> bool:
 def refuse_tangents(*tensors: Any) -> None:
     """An operator would drop them, and so give a derivative of zero."""
     for tensor in tensors if forward_ad._current_level >= 0 else ():
-        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
             raise NotImplementedError("a pooled or batched lookup has no forward derivative")
 
 

@@ -215,7 +215,7 @@ class FusedEmbeddingBagCollection(Fused, EmbeddingBagCollection, FusedOptimizerM
 
     def fused_optimizer(self) -> Any:
         if self._optim is None:
-            configs = {config.name: config for config in self._embedding_bag_configs}
+            configs = {config.name: config for config in vars(self)[self._CONFIGS]}
             parts = [([configs[n] for n in each["tables"]], each) for each in self._groups]
             self._optim: Any = CombinedOptimizer(
                 [("", EmbeddingFusedOptimizer(own, self._handle(group))) for own, group in parts]

@@ -109,6 +109,9 @@ def test_a_refusal_changes_nothing():
     with pytest.raises(ValueError, match=r"cannot restore model\.1: .*no mode 'mean'"):
         restore(model)
     assert list(model) == before
+    model[0].register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match=r"cannot restore model\.0: it has forward hooks"):
+        restore(model)
 
 
 def test_a_transformers_model_is_saved_for_plain_transformers(tmp_path):
