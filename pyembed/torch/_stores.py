@@ -140,9 +140,9 @@ def _borders(ids: Array, offsets: Any, weights: Any, mode: str, closed: bool) ->
         options: Any = {"mode": mode, "per_sample_weights": weights, "include_last_offset": closed}
         embedding_bag(np.zeros(ids.shape, np.int32), _ONE_ROW, offsets, **options)
     if ids.ndim == 2:
-        return np.arange(len(ids) + 1) * ids.shape[1]
+        return np.arange(len(ids) + 1) * ids.shape[1]  # type: ignore[no-any-return]
     starts: Array = as_integers(offsets, "offsets").astype(np.int64)
-    return np.append(starts, np.full(int(not closed), len(ids)))
+    return starts if closed else np.append(starts, len(ids))
 
 
 class _Learn(torch.autograd.Function):
