@@ -1,8 +1,12 @@
 """Run asv's workloads, alone or against the peers, NumPy and the memory floor."""
 
+import dataclasses
+import itertools
 import json
 import math
 import sys
+import time
+import traceback
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,13 +14,15 @@ from typing import Any
 import click
 import report
 import results
-from racing import CASES, RIVALS, race
+from racing import RIVALS, Case, all_cases, race
 from tqdm import tqdm
 
 import pyembed as pe
 from pyembed._runtime.info import runtime_info
 
+CASES = all_cases()
 OPERATORS = sorted({case.operator for case in CASES})
+_SECONDS_PER_RECORDED_CASE = 1
 
 
 def _line(record: dict[str, Any]) -> str:
@@ -39,29 +45,43 @@ def _names(option: str, text: str, known: list[str]) -> list[str]:
     return names
 
 
-def _keep(name: str, commit: str, records: list[dict[str, Any]]) -> None:
-    """Merges the records into the processor's file."""
-    info = runtime_info()
-    known = {processor.name: processor for processor in results.load(results.FOLDER)}
-    processor = known.get(name) or results.Processor(name, pe.available_isas()[0], "")
-    peers = (f"{peer} {version(peer)}" for peer in ("torch", "fbgemm-gpu-cpu", "faiss-cpu"))
-    processor.software = ", ".join([info["compiler"], f"Python {info['python']}", *peers])
-    figures = "speed_up", "us", "peer_us", "over_floor"
-    measured = [
-        {"case": f"{record['operator']}({record['case']})"}
-        | {"workload": record["workload"], "isa": record["isa"], "commit": commit}
-        | {key: round(record[key], 2) for key in figures if record[key] is not None}
-        for record in records
-        if record["agrees"]
-    ]
-    processor.merge(measured, {case.name: case.workload for case in CASES})
+def _varied(cases: list[Case], options: tuple[str, ...]) -> list[Case]:
+    """Each case with each combination of the values, once."""
+    choices = {name: text.split(",") for name, _, text in (o.partition("=") for o in options)}
+    varied = {}
+    for case, texts in itertools.product(cases, itertools.product(*choices.values())):
+        values = (int(text) if text.isdigit() else text for text in texts)
+        parameters = case.parameters | dict(zip(choices, values, strict=True))
+        other = dataclasses.replace(case, parameters=parameters)
+        varied[other.name] = other
+    return list(varied.values())
+
+
+def _begin_recording(name: str, cases: list[Case]) -> tuple[results.Processor, dict[str, int]]:
+    """The processor, with no results yet, and the pass in which to measure each case."""
+    earlier = {processor.name: processor.results for processor in results.load(results.FOLDER)}
+    speed_ups = {r["case"]: r["speed_up"] for r in earlier.get(name, []) if "speed_up" in r}
+    info, peers = runtime_info(), ("torch", "fbgemm-gpu-cpu", "torchrec", "faiss-cpu")
+    software = [f"compiler {info['compiler']}", f"Python {info['python']}"]
+    software += (f"{peer} {version(peer)}" for peer in peers)
+    commit = results.measured_commit()
+    processor = results.Processor(name, pe.get_isa(), ", ".join(software), commit, len(CASES))
+    return processor, results.urgency({case.name: case.workload for case in cases}, speed_ups)
+
+
+def _keep(processor: results.Processor, case: Case, record: dict[str, Any]) -> None:
+    figures = {key: round(record[key], 2) for key in ("speed_up", "us", "peer_us") if record[key]}
+    names = {"case": case.name, "module": case.module, "workload": case.workload}
+    order = [each.name for each in CASES]
+    processor.results.append(names | figures)
+    processor.results.sort(key=lambda result: order.index(result["case"]))
     processor.save(results.FOLDER)
 
 
 def _draw(records: list[dict[str, Any]], isas: list[str], path: Path) -> None:
     from chart import draw
 
-    rows: report.Rows = {}
+    rows: dict[str, list[report.Span]] = {}
     for record in (record for record in records if record["speed_up"]):
         spans = rows.setdefault(f"{record['operator']}({record['case']})", [])
         spans.append((record["speed_up"], record["speed_up"]))
@@ -72,6 +92,12 @@ def _draw(records: list[dict[str, Any]], isas: list[str], path: Path) -> None:
 @click.option("--operators", default="all", help="Separated by commas: " + ", ".join(OPERATORS))
 @click.option("--tag-filter", type=click.Choice(["short", "long", "all"]), default="short")
 @click.option("--test-name", default="", help="Only cases whose parameters contain this text.")
+@click.option(
+    "--vary",
+    metavar="NAME=A,B,...",
+    multiple=True,
+    help="Run each case with these values of a parameter, to look for cliffs. May be repeated.",
+)
 @click.option("--list-tests", is_flag=True)
 @click.option("--isa", default=pe.get_isa(), help="Separated by commas, or 'all'.")
 @click.option("--threads", type=click.IntRange(1), help="In place of each case's own count.")
@@ -82,9 +108,15 @@ def _draw(records: list[dict[str, Any]], isas: list[str], path: Path) -> None:
 )
 @click.option(
     "--record",
-    "processor",
+    "name",
     metavar="PROCESSOR",
-    help="Race the peers, merge the results into this processor's file and update the docs.",
+    help="Race the peers, replace this processor's results, and update the docs.",
+)
+@click.option(
+    "--minutes",
+    type=click.FloatRange(0),
+    default=math.inf,
+    help="With --record: after this long, begin no case of a workload that already has one.",
 )
 @click.option(
     "--chart",
@@ -95,13 +127,15 @@ def main(
     operators: str,
     tag_filter: str,
     test_name: str,
+    vary: tuple[str, ...],
     list_tests: bool,
     isa: str,
     threads: int | None,
     rounds: int,
     peers: bool,
     output_json: Any,
-    processor: str | None,
+    name: str | None,
+    minutes: float,
     chart: Path | None,
 ) -> None:
     chosen = _names("--operators", operators, OPERATORS)
@@ -115,31 +149,39 @@ def main(
         raise click.UsageError("no case matches; try --tag-filter all")
     if chart and not peers:
         raise click.UsageError("--chart needs --peers")
-    if processor and threads:
-        raise click.UsageError("--record needs each case's own count of threads")
+    if name and (threads or vary or isas != [pe.get_isa()]):
+        raise click.UsageError("--record cannot go with --threads, --vary or --isa")
+    cases = _varied(cases, vary)
     if list_tests:
         click.echo("\n".join(f"{case.tag:6}{case.name}" for case in cases))
         return
     log = sys.stderr if output_json and output_json.name == "<stdout>" else sys.stdout
-    commit = results.measured_commit() if processor else ""
-    records: list[dict[str, Any]] = []
+    processor, passes = _begin_recording(name, cases) if name else (None, {})
+    rivals = RIVALS if peers else ("peer",) if name else ()
+    seconds = _SECONDS_PER_RECORDED_CASE if name else math.inf
+    end, records, failed = time.monotonic() + 60 * minutes, [], []
+    cases.sort(key=lambda case: passes.get(case.name, 0))
     for case in tqdm(cases, disable=None, leave=False):
-        # NumPy and the floor would take most of a whole run's time.
-        recorded = ("peer", "floor") if case.tag == "short" else ("peer",)
-        rivals = RIVALS if peers else recorded if processor else ()
-        latest = race(
-            case, isas, threads or case.threads, rivals, rounds, 1 if processor else math.inf
-        )
+        if passes.get(case.name) and time.monotonic() > end:
+            break
+        try:
+            latest = race(case, isas, threads or case.threads, rivals, rounds, seconds)
+        except Exception:  # the other cases are still worth their time
+            tqdm.write(f"{case.name} FAILED\n{traceback.format_exc()}", sys.stderr)
+            failed.append(case.name)
+            continue
         tqdm.write("\n".join(map(_line, latest)), log)
         records += latest
-        if processor:  # after each case, so that an interrupted run keeps what it has
-            _keep(processor, commit, latest)
+        if any(record["agrees"] is False for record in latest):
+            failed.append(case.name)
+        elif processor:  # after each case, so that an interrupted run keeps what it has
+            _keep(processor, case, latest[0])
     if processor:
         report.update(results.ROOT, results.load(results.FOLDER))
     if output_json:
         json.dump({"runtime": runtime_info(), "records": records}, output_json, indent=1)
-    if any(record["agrees"] is False for record in records):
-        raise click.ClickException("some results differ from a rival's")
+    if failed:
+        raise click.ClickException(f"these failed, or differ from a rival: {' '.join(failed)}")
     if chart:
         _draw(records, isas, chart)
 

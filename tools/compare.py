@@ -4,6 +4,8 @@ Each tree runs in a process of its own, and the two take turns on one core. A ca
 is raced again in fresh processes, since where its memory lands can move a time by a tenth.
 """
 
+import functools
+import importlib.util
 import itertools
 import multiprocessing
 import os
@@ -21,6 +23,20 @@ import click
 _ATTEMPTS = 3
 # In a tree's process: the case in hand. Nothing may import pyembed before `_enter`.
 _current: dict[str, Any] = {}
+_Name = tuple[str, str]  # of a case's module, and its own
+
+
+def _load_the_timing_loop() -> Any:
+    """This tree's, for every process: an older tree may have another, or none."""
+    name, path = "pyembed.cli._timing", Path(__file__).parent.parent / "pyembed/cli/_timing.py"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+_timing = _load_the_timing_loop()
 
 
 def _enter(tree: Path) -> None:
@@ -28,61 +44,73 @@ def _enter(tree: Path) -> None:
     _current["cores"] = sorted(os.sched_getaffinity(0))
 
 
-def _case_names(tag: str) -> list[str]:
-    from racing import CASES
+def _case_names(tag: str) -> list[_Name]:
+    from racing import all_cases
 
-    return [case.name for case in CASES if tag in (case.tag, "all")]
+    return [(case.module, case.name) for case in all_cases() if tag in (case.tag, "all")]
 
 
-def _prepare(name: str, isa: str) -> str:
-    """Returns the error if the tree lacks what the case calls."""
-    from racing import CASES, Contender, keep_freed_memory
+def _prepare(module: str, name: str, isa: str) -> str:
+    """Returns the error if the tree cannot run the case, or cannot even import its module."""
+    from racing import Contender, cases_of, keep_freed_memory
 
     import pyembed as pe
 
-    (case,) = (case for case in CASES if case.name == name)
     keep_freed_memory()
-    pe.set_num_threads(case.threads)
-    os.sched_setaffinity(0, _current["cores"][-case.threads :])
     try:
+        (case,) = (case for case in cases_of(module) if case.name == name)
+        pe.set_num_threads(case.threads)
+        os.sched_setaffinity(0, _current["cores"][-case.threads :])
         job = case.job()
+        _current.update(cleanup=job.cleanup, inputs=itertools.cycle(job.inputs))
         _current["contender"] = Contender(job.ours, job.our_input, isa)
-        _current["inputs"] = itertools.cycle(job.inputs)
-        _sample()  # finds how many calls fill a sample
-    except (AttributeError, TypeError, ValueError) as error:
+        _current["contender"].result(job.inputs[0])
+        _sample()
+    except Exception as error:
         return repr(error)
     return ""
 
 
 def _sample() -> float:
-    _current["contender"].sample(_current["inputs"])
-    return float(_current["contender"].seconds[-1])
+    return float(_current["contender"].sample(_current["inputs"]))
+
+
+def _finish() -> None:
+    if cleanup := _current.pop("cleanup", None):
+        cleanup()
+
+
+def _sample_in(side: ProcessPoolExecutor) -> float:
+    return side.submit(_sample).result()
 
 
 def _start(tree: Path) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _enter, (tree,))
 
 
-def _race(trees: Sequence[Path], names: list[str], isa: str, rounds: int) -> Iterator[str]:
+def _race(trees: Sequence[Path], names: list[_Name], isa: str, rounds: int) -> Iterator[_Name]:
     """Prints a line for each case, and yields those in which the second tree is a tenth slower."""
     with ExitStack() as stack:
         sides = [stack.enter_context(_start(tree)) for tree in trees]
-        for name in names:
-            prepared = [side.submit(_prepare, name, isa) for side in sides]
+        samplers = [functools.partial(_sample_in, side) for side in sides]
+        for module, name in names:
+            prepared = [side.submit(_prepare, module, name, isa) for side in sides]
             old_error, new_error = (future.result() for future in prepared)
+            times = [] if old_error or new_error else _timing.take_turns(samplers, rounds)
+            for side in sides:
+                side.submit(_finish).result()
             if new_error:
                 raise click.ClickException(f"{trees[1]} cannot run {name}: {new_error}")
             if old_error:
                 click.echo(f"{name:84} OLD cannot run it: {old_error}")
                 continue
-            times = [[side.submit(_sample).result() for side in sides] for _ in range(rounds)]
             old, new = (statistics.median(column) * 1e6 for column in zip(*times, strict=True))
             ratio = statistics.median(after / before for before, after in times)
             click.echo(
                 f"{name:84}{old:10.1f} ->{new:10.1f} us{ratio:6.2f}{' SLOWER' * (ratio > 1.1)}"
             )
             if ratio > 1.1:
-                yield name
+                yield module, name
 
 
 def _built_tree(context: click.Context, parameter: click.Parameter, tree: Path) -> Path:
@@ -103,7 +131,7 @@ _TREE = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Pa
 @click.option("--rounds", type=click.IntRange(1), default=15)
 def main(old: Path, new: Path, tag_filter: str, match: str, isa: str, rounds: int) -> None:
     with _start(new) as side:
-        names = [n for n in side.submit(_case_names, tag_filter).result() if re.search(match, n)]
+        names = [n for n in side.submit(_case_names, tag_filter).result() if re.search(match, n[1])]
     if not names:
         raise click.UsageError("no case matches; try --tag-filter all")
     for attempt in range(1, _ATTEMPTS + 1):
@@ -111,7 +139,8 @@ def main(old: Path, new: Path, tag_filter: str, match: str, isa: str, rounds: in
         names = list(_race([old, new], names, isa, rounds))
         if not names:
             return
-    raise click.ClickException(f"over 10% slower in all {_ATTEMPTS} races: {' '.join(names)}")
+    slower = " ".join(name for _, name in names)
+    raise click.ClickException(f"over 10% slower in all {_ATTEMPTS} races: {slower}")
 
 
 if __name__ == "__main__":

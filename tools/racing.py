@@ -20,6 +20,7 @@ import numpy as np
 import threadpoolctl
 
 import pyembed as pe
+from pyembed.cli._timing import take_turns, time_calls
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "asv_bench"))
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # gives torch huge pages too
@@ -27,13 +28,22 @@ os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # gives torch huge pages too
 import benchmarks
 from benchmarks._cases import Call, Case, Job, unchanged
 
-CASES: list[Case] = [
-    case
-    for module in pkgutil.iter_modules(benchmarks.__path__, "benchmarks.")
-    for case in getattr(importlib.import_module(module.name), "CASES", ())
-]
+__all__ = ["RIVALS", "Case", "Contender", "all_cases", "cases_of", "keep_freed_memory", "race"]
+
 RIVALS = "peer", "numpy", "floor"
 _SECONDS_PER_SAMPLE = 0.005
+_SECONDS_WITHOUT_WARM_UP = 0.05  # beside such a call, cold caches count for nothing
+_LEAST_ROUNDS = 3
+
+
+def cases_of(module: str) -> list[Case]:
+    return getattr(importlib.import_module(f"benchmarks.{module}"), "CASES", [])
+
+
+def all_cases() -> list[Case]:
+    return [
+        case for each in pkgutil.iter_modules(benchmarks.__path__) for case in cases_of(each.name)
+    ]
 
 
 @functools.cache
@@ -59,23 +69,26 @@ def _with_address(ids: Any) -> tuple[Any, int, int]:
 class Contender:
     def __init__(self, call: Call, prepare: Call = unchanged, isa: str = "") -> None:
         self.call, self.prepare, self.isa = call, prepare, isa or pe.get_isa()
-        self.calls = 1
-        self.seconds: list[float] = []
+        self.latest = math.inf  # the seconds of a call
 
     def result(self, item: Any) -> Any:
+        """Also finds how many calls fill a sample."""
+        results: list[Any] = []
         with pe.use_isa(self.isa):
-            result = self.call(self.prepare(item))
-        return result if isinstance(result, tuple) else np.asarray(result)
+            self.latest = time_calls(lambda x: results.append(self.call(x)), [self.prepare(item)])
+        return results[0]
 
-    def sample(self, inputs: Iterator[Any]) -> None:
-        warm_up, *items = map(self.prepare, itertools.islice(inputs, self.calls + 1))
+    def sample(self, inputs: Iterator[Any], pause: float = 0) -> float:
+        if pause:
+            time.sleep(pause)
+        calls = max(1, int(_SECONDS_PER_SAMPLE / self.latest))
+        warms_up = self.latest < _SECONDS_WITHOUT_WARM_UP
+        items = list(map(self.prepare, itertools.islice(inputs, calls + warms_up)))
         with pe.use_isa(self.isa):
-            self.call(warm_up)
-            start = time.perf_counter()
-            for item in items:
-                self.call(item)
-            self.seconds.append((time.perf_counter() - start) / len(items))
-        self.calls = max(1, int(_SECONDS_PER_SAMPLE / self.seconds[-1]))
+            if warms_up:
+                self.call(items.pop(0))
+            self.latest = time_calls(self.call, items)
+        return self.latest
 
 
 def keep_freed_memory() -> None:
@@ -101,22 +114,29 @@ def _peers(job: Job, threads: int, wanted: Collection[str]) -> dict[str, Contend
     return peers
 
 
-def _agrees(job: Job, mine: Contender, peers: Collection[Contender]) -> bool:
+def _agrees(job: Job, mine: Contender, peers: Collection[Contender]) -> bool | None:
     """Both sides make the same calls, and two of them: a training step shows in the next result."""
+
+    def comparable(result: Any) -> Any:
+        return result if isinstance(result, tuple) else np.asarray(result)
+
+    verdicts: list[bool] = []
     for item in itertools.islice(itertools.cycle(job.inputs), 2):
         result = mine.result(item)
-        if not all(job.agree(result, peer.result(item)) for peer in peers):
-            return False
-    return True
+        verdicts += (job.agree(comparable(result), comparable(p.result(item))) for p in peers)
+    return all(verdicts) if verdicts else None
 
 
 def _floors(job: Job) -> dict[str, Contender]:
-    return {
+    floors = {
         f"floor {stop_at_l2} {ahead}": Contender(
             _floor(job.fetched_rows, stop_at_l2, ahead), _with_address
         )
         for stop_at_l2, ahead in [(False, 32), (False, 96), (True, 16), (True, 64)]
     }
+    for floor in floors.values():
+        floor.result(job.inputs[0])
+    return floors
 
 
 def race(
@@ -131,24 +151,22 @@ def race(
 
     After three rounds, none begins once `seconds` have passed.
     """
-    job = case.job()
     pe.set_num_threads(threads)
-    ours = {isa: Contender(job.ours, job.our_input, isa) for isa in isas}
-    peers = _peers(job, threads, rivals) if rivals else {}
-    has_floor = "floor" in rivals and threads == 1 and job.fetched_rows is not None
-    floors = _floors(job) if has_floor else {}
-    agrees = {isa: _agrees(job, ours[isa], peers.values()) if peers else None for isa in isas}
-    inputs = itertools.cycle(job.inputs)
-    end = time.monotonic() + seconds
-    for done in range(rounds + 1):
-        if done > 3 and time.monotonic() > end:
-            break
-        for contender in (ours | peers | floors).values():
-            if threads > 1:
-                time.sleep(0.03)  # the other side's workers stop spinning
-            contender.sample(inputs)
-    # The first round only found how many calls fill a sample.
-    times = {name: np.array(c.seconds[1:]) for name, c in (ours | peers | floors).items()}
+    job = case.job()
+    try:
+        ours = {isa: Contender(job.ours, job.our_input, isa) for isa in isas}
+        peers = _peers(job, threads, rivals) if rivals else {}
+        has_floor = "floor" in rivals and threads == 1 and job.fetched_rows is not None
+        floors = _floors(job) if has_floor else {}
+        agrees = {isa: _agrees(job, ours[isa], peers.values()) for isa in isas}
+        contenders, inputs = ours | peers | floors, itertools.cycle(job.inputs)
+        pause = 0.03 if threads > 1 and peers else 0  # the other side's workers stop spinning
+        sides = [functools.partial(each.sample, inputs, pause) for each in contenders.values()]
+        samples = take_turns(sides, min(rounds, _LEAST_ROUNDS), seconds, rounds)
+    finally:
+        if job.cleanup:
+            job.cleanup()
+    times = dict(zip(contenders, np.transpose(samples), strict=True))
     if floors:
         times["floor"] = min((times[name] for name in floors), key=np.median)
 

@@ -1,4 +1,4 @@
-"""Print the recall table of docs/search.md: each format on MiniLM's token table, beside faiss."""
+"""Print the recall table of docs/formats.md: each format on MiniLM's token table, beside faiss."""
 
 from typing import Any
 

@@ -1,70 +1,62 @@
-"""The committed results: a JSON file for each processor, in docs/results.
-
-A result is one case's speed-up with one ISA. One without a `case` holds only the `speed_up` range
-that was noted for its workload, and gives way once every case of that workload is measured.
-"""
+"""The committed results: a JSON file for each processor, in docs/results, from a single run."""
 
 import json
 import re
+import statistics
 import subprocess
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "docs/results"
-Result = dict[str, Any]
+Result = dict[str, Any]  # of one case; without a peer, it has no speed_up
 
 
 @dataclass
 class Processor:
     name: str
-    isa: str  # the best that it runs
+    isa: str
     software: str
+    commit: str
+    cases_in_suite: int
     results: list[Result] = field(default_factory=list)
 
-    def span(self, workload: str, isa: str) -> tuple[float, float] | None:
-        """The lowest and highest speed-up."""
-        ratios = [
-            ratio
-            for result in self.results
-            if (result["workload"], result["isa"]) == (workload, isa)
-            for ratio in ([result["speed_up"]] if "case" in result else result["speed_up"])
-        ]
-        return (min(ratios), max(ratios)) if ratios else None
-
-    def merge(self, measured: Sequence[Result], workload_of: Mapping[str, str]) -> None:
-        """`workload_of` has all the suite's cases, in order. Results of any other are dropped."""
-        ranges = [result for result in self.results if "case" not in result]
-        cases = {
-            (result["case"], result["isa"]): result | {"workload": workload_of[result["case"]]}
-            for result in [*self.results, *measured]
-            if result.get("case") in workload_of
-        }
-
-        def is_superseded(noted: Result) -> bool:
-            own = [case for case, workload in workload_of.items() if workload == noted["workload"]]
-            return bool(own) and all((case, noted["isa"]) in cases for case in own)
-
-        order = list(workload_of.values())
-        self.results = sorted(
-            [*cases.values(), *(noted for noted in ranges if not is_superseded(noted))],
-            key=lambda result: [*order, result["workload"]].index(result["workload"]),
-        )
+    def workloads(self) -> dict[str, list[Result]]:
+        titles = dict.fromkeys(result["workload"] for result in self.results)
+        return {title: [r for r in self.results if r["workload"] == title] for title in titles}
 
     def save(self, folder: Path) -> None:
-        """With a line for each result, so that a diff shows what was measured again."""
-        head = json.dumps({"name": self.name, "isa": self.isa, "software": self.software})
+        """With a line for each result, so that a diff shows what has changed."""
+        head = json.dumps({key: value for key, value in asdict(self).items() if key != "results"})
         lines = ",\n".join(map(json.dumps, self.results))
         path = folder / f"{re.sub(r'[^a-z0-9]+', '-', self.name.lower())}.json"
         path.write_text(f'{head[:-1]}, "results": [\n{lines}\n]}}\n')
 
 
 def load(folder: Path) -> list[Processor]:
-    """The most fully measured first."""
+    """The one with the most workloads first."""
     processors = [Processor(**json.loads(path.read_text())) for path in folder.glob("*.json")]
-    return sorted(processors, key=lambda processor: (-len(processor.results), processor.name))
+    return sorted(processors, key=lambda processor: (-len(processor.workloads()), processor.name))
+
+
+def urgency(workload_of: Mapping[str, str], speed_ups: Mapping[str, float]) -> dict[str, int]:
+    """For each case, the pass in which to measure it, so that a short run hides no known loss.
+
+    Pass 0 has the case of each workload with the worst of the earlier `speed_ups`, and pass 1 that
+    with the best. Later passes work inwards, to the cases that have none.
+    """
+    passes = {}
+    for workload in set(workload_of.values()):
+        cases = [case for case, own in workload_of.items() if own == workload]
+        middle = statistics.median([speed_ups[case] for case in cases if case in speed_ups] or [1])
+        ranked = sorted(
+            cases, key=lambda case: (speed_ups.get(case, middle), case not in speed_ups)
+        )
+        for place, case in enumerate(ranked):
+            passes[case] = min(2 * place, 2 * (len(cases) - place) - 1)
+    return passes
 
 
 def measured_commit() -> str:

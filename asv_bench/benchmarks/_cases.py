@@ -45,6 +45,7 @@ class Job:
     fetched_rows: Any = None  # the bytes that the inputs index, if memory sets the pace
     our_input: Call = unchanged  # these two turn an input into each side's argument, untimed
     peer_input: Call = tensor
+    cleanup: Callable[[], object] | None = None  # ends its files, threads or processes
 
 
 @dataclass
@@ -58,6 +59,10 @@ class Case:
     @property
     def operator(self) -> str:
         return self.build.__name__
+
+    @property
+    def module(self) -> str:
+        return self.build.__module__.rpartition(".")[2]
 
     @property
     def label(self) -> str:
@@ -95,9 +100,9 @@ def suite(name: str, cases: Sequence[Case], tag: str) -> type:
     by_label = {case.name: case for case in cases if case.tag == tag}
 
     @functools.lru_cache(1)  # asv calls setup before every sample
-    def prepare(label: str) -> tuple[Call, Any]:
+    def prepare(label: str) -> tuple[Job, Any]:
         job = by_label[label].job()
-        return job.ours, itertools.cycle(list(map(job.our_input, job.inputs)))
+        return job, itertools.cycle(list(map(job.our_input, job.inputs)))
 
     class Suite:
         params = list(by_label), ISAS
@@ -111,9 +116,13 @@ def suite(name: str, cases: Sequence[Case], tag: str) -> type:
             if isa not in pe.available_isas():
                 raise NotImplementedError(f"this machine cannot run {isa}")
             try:
-                self.call, self.inputs = prepare(label)
+                job, self.inputs = prepare(label)
             except ModuleNotFoundError as error:  # asv's own environments have no extras
                 raise NotImplementedError(f"this workload needs {error.name}") from None
+            self.call = job.ours
+            if job.cleanup:
+                self.stack.callback(prepare.cache_clear)
+                self.stack.callback(job.cleanup)
             pe.set_num_threads(by_label[label].threads)
             self.stack.enter_context(pe.use_isa(isa))
 

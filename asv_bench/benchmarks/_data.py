@@ -1,5 +1,7 @@
 """Seeded tables and indices."""
 
+import runpy
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,10 @@ import pyembed as pe
 
 SIZES = {"cache": 400_000, "l3": 2_000_000, "ram": 600_000_000}
 _BEYOND_CACHE = 200_000_000
+
+
+def load_example(name: str) -> dict[str, Any]:
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / name))
 
 
 def row_bytes(format: str, dim: int, layout: str = "torch") -> int:

@@ -1,4 +1,4 @@
-"""PyTorch's and FBGEMM's equivalents of the lookups. asv never imports them."""
+"""PyTorch's and FBGEMM's equivalents of the lookups, which import a peer only when called."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +27,22 @@ def fbgemm_ops() -> Any:
     import torch
 
     return torch.ops.fbgemm
+
+
+def stepping(forward: Call, gradient: Any, optimizer: Any = None) -> Call:
+    """A training step under torch. A module that steps inside backward needs no optimiser."""
+    import torch
+
+    def step(ids: Any) -> Any:
+        with torch.enable_grad():
+            pooled = forward(ids)
+        pooled.backward(gradient)
+        if optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
+        return pooled.detach()
+
+    return step
 
 
 def embedding_bag(table: Any, offsets: Any, weights: Any, mode: str, padding: int | None) -> Call:

@@ -103,6 +103,21 @@ def embedding(rng: Any, format: str, dim: int, rows: int | str, count: int) -> J
     )
 
 
+def between_torch_ops(rng: Any, bags: int) -> Job:
+    """Each side takes turns with a matrix product of torch's, whose workers go on spinning."""
+    import torch
+
+    job, matrix = embedding_bag(rng, "int4", 128, "cache", bags), torch.ones(512, 512)
+    ours, theirs = job.ours, job.peer
+    assert theirs
+
+    def after_a_product(call: Call) -> Call:
+        return lambda ids: (matrix @ matrix, call(ids))[1]
+
+    job.ours, job.peer, job.numpy = after_a_product(ours), lambda: after_a_product(theirs()), None
+    return job
+
+
 _FBGEMM_NBIT: dict[str, Any] = {
     "format": ["int4", "int2"],
     "dim": [32, 36, 64, 72, 128, 256, 576],
@@ -134,6 +149,7 @@ CASES = [
     *_short(_INT4, format="int4", dim=72, rows="cache", weighted=True),
     *_long(_INT4, format="int4", dim=[36, 576], rows="cache", weighted=True),
     *_long(_INT4, format="int4", dim=128, rows="cache", bags=8192, threads=[1, 2]),
+    *grid(between_torch_ops, "long", "Bags between torch's matrix products", bags=8192, threads=2),
     *_short(_INT8, format="int8", dim=72, rows="cache", weighted=True),
     *_long(_INT8, format="int8", dim=[36, 576], rows="cache", weighted=True),
     *_long("Bags in cache, fp32, mean", **_FLOATS_IN_CACHE, mode="mean"),

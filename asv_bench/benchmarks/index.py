@@ -20,7 +20,7 @@ def _vectors(count: int, dim: int, seed: int) -> Any:
     return (spread @ turn * rng.lognormal(0, 0.2, (count, 1))).astype(np.float32)
 
 
-@functools.lru_cache(1)
+@functools.cache
 def _built(rows: int, dim: int) -> pe.Index:
     return pe.Index(_vectors(rows, dim, 1))
 
@@ -33,6 +33,11 @@ def _hnsw(rows: Any) -> Any:
     index.train(rows)
     index.add(rows)
     return index
+
+
+@functools.cache
+def _built_by_faiss(rows: int, dim: int) -> Any:
+    return _hnsw(_built(rows, dim).items)
 
 
 def _recall(found: Any, exact: Any) -> float:
@@ -55,7 +60,7 @@ def index_search(rng: Any, rows: int, dim: int, queries: int) -> Job:
             theirs.hnsw.efSearch = beam
             return theirs.search(batch, K)[1]
 
-        theirs = _hnsw(index.items)
+        theirs = _built_by_faiss(rows, dim)
         return functools.partial(search, beam=_narrowest(search, index.items))
 
     return Job(

@@ -65,7 +65,7 @@ def masked(rng: Any, texts: int = 1000, length: int = 128, dim: int = 256) -> Jo
 
 
 def vocabulary_of_ids(rng: Any, size: int, stride: int = 0, count: int = 20_000) -> Job:
-    keys = np.arange(size) * stride if stride else np.unique(rng.integers(0, 2**62, size))
+    keys = np.arange(size) * stride if stride else rng.choice(2**62, size, replace=False)
     words = pe.Vocabulary(keys := rng.permutation(keys))
 
     def peer() -> Call:

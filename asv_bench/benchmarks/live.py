@@ -1,5 +1,6 @@
 """Tables that change. The peers write into their packed rows with no regard for readers."""
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 import pyembed as pe
 
 from ._cases import Call, Job, grid, suite, tensor
-from ._peers import quantized_op
+from ._peers import embedding_bag, quantized_op
 
 
 def live_update(rng: Any, format: str, rows: int, dim: int, changed: int) -> Job:
@@ -55,9 +56,8 @@ def bags_by_key(rng: Any, format: str, rows: int, dim: int, bags: int, length: i
     lookup, offsets = pe.TableBatch([items]), np.arange(bags + 1) * length
 
     def peer() -> Call:
-        find, pool = _finder(keys), quantized_op(format, "rowwise_offsets")
-        packed, starts = tensor(table.packed), tensor(offsets)
-        return lambda ids: pool(packed, find(ids), starts, False, 0, False, None, None, True)
+        find, pool = _finder(keys), embedding_bag(table, offsets, None, "sum", None)
+        return lambda ids: pool(find(ids))
 
     return Job(
         lambda ids: lookup(ids, offsets),
@@ -66,6 +66,29 @@ def bags_by_key(rng: Any, format: str, rows: int, dim: int, bags: int, length: i
         bytes_moved=bags * length * table.packed.shape[1],
         peer=peer,
     )
+
+
+def bags_under_upserts(rng: Any, changed: int, bags: int = 256, length: int = 20) -> Job:
+    """Another thread writes `changed` rows at a time, without pause, unless that is none."""
+    keys, table, items = _catalogue(rng, "int8", 1_000_000, 64)
+    lookup, offsets = pe.TableBatch([items]), np.arange(bags + 1) * length
+    inputs = list(rng.choice(keys, (256, bags * length)))
+    values, stop = rng.standard_normal((changed, 64), np.float32), threading.Event()
+
+    def keep_writing() -> None:
+        while changed and not stop.is_set():
+            start = rng.integers(len(keys) - changed)
+            items.upsert(keys[start : start + changed], values)
+
+    writer = threading.Thread(target=keep_writing, daemon=True)
+    writer.start()
+
+    def cleanup() -> None:
+        stop.set()
+        writer.join()
+
+    moved = bags * length * table.packed.shape[1]
+    return Job(lambda ids: lookup(ids, offsets), inputs, bags * length, moved, cleanup=cleanup)
 
 
 def upsert(rng: Any, format: str, rows: int, dim: int, changed: int) -> Job:
@@ -113,6 +136,7 @@ def admit_and_step(rng: Any, capacity: int, dim: int, ids: int) -> Job:
 
 
 _UPDATE, _BY_KEY, _UPSERT = "`LiveTable.update`", "`Collection`, bags by key", "`Collection.upsert`"
+_READER, _FILTERED = "256 bags of 20 keys", "Top 10 of a million int8 rows, half or 2% allowed"
 _LARGE: dict[str, Any] = {"format": "int8", "rows": 2_000_000, "dim": 64}
 
 CASES = [
@@ -124,7 +148,18 @@ CASES = [
     ),
     *grid(upsert, "short", _UPSERT, **_LARGE, changed=20_000),
     *grid(upsert, "long", _UPSERT, format="int4", rows=200_000, dim=128, changed=[1, 2000]),
-    *grid(filtered_search, "long", "", format="int8", rows=1_000_000, dim=64, share=[0.5, 0.02]),
-    *grid(admit_and_step, "long", "", capacity=200_000, dim=64, ids=4096),
+    *grid(bags_under_upserts, "long", f"{_READER}, with no writer", changed=0),
+    *grid(bags_under_upserts, "long", f"{_READER}, beside a busy writer", changed=[100, 20_000]),
+    *grid(
+        filtered_search, "long", _FILTERED, format="int8", rows=1_000_000, dim=64, share=[0.5, 0.02]
+    ),
+    *grid(
+        admit_and_step,
+        "long",
+        "Admitting and training 4,096 ids",
+        capacity=200_000,
+        dim=64,
+        ids=4096,
+    ),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -9,6 +9,7 @@ import pyembed as pe
 
 from ._cases import Call, Job, grid, suite, tensor
 from ._data import make_table
+from ._peers import stepping
 
 
 def converted_bag(rng: Any, format: str, bags: int, length: int) -> Job:
@@ -79,17 +80,7 @@ def converted_step(rng: Any, method: str, own: bool = False) -> Job:
 
     def stepper(module: Any, make: Any = kind) -> Call:
         # The rate is so small that the two sides agree however many steps each has taken.
-        optimizer = make(module.parameters(), lr=1e-9)
-
-        def step(ids: Any) -> Any:
-            with torch.enable_grad():
-                pooled = module(ids)
-            pooled.backward(gradient)
-            optimizer.step()
-            optimizer.zero_grad()
-            return pooled.detach()
-
-        return step
+        return stepping(module, gradient, make(module.parameters(), lr=1e-9))
 
     return Job(
         stepper(convert(original()), partial(Optimizer, method=method) if own else kind),
@@ -155,16 +146,7 @@ def raw_id_step(rng: Any, capacity: int, interval: int, bags: int = 4096, length
 
     def stepper(interval: int | None, make: Any) -> Call:
         module, call = raw_id_bags(capacity, dim, interval)
-        optimizer = make(module.parameters(), lr=1e-3)
-
-        def step(ids: Any) -> Any:
-            with torch.enable_grad():
-                pooled = call(ids)
-            pooled.backward(gradient)
-            optimizer.step()
-            optimizer.zero_grad()
-            return pooled.detach()
-
+        step = stepping(call, gradient, make(module.parameters(), lr=1e-3))
         for ids in inputs[::-1]:  # so that the table is full, and evicts
             step(tensor(ids))
         return step

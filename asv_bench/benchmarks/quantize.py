@@ -41,6 +41,7 @@ CASES = [
     *grid(quantize, "short", _MINMAX, format=["int8", "int4"], rows=200_000, dim=128),
     *grid(quantize, "long", _MINMAX, format=["int4", "int2"], rows=50_000, dim=[32, 384]),
     *grid(quantize, "long", _MINMAX, format="int8", rows=50_000, dim=384),
+    *grid(quantize, "long", _MINMAX, format="int4", rows=200_000, dim=128, method="auto"),
     *grid(quantize, "long", "`quantize`, int8 rows of 32", format="int8", rows=50_000, dim=32),
     *grid(quantize, "short", _MSE, format="int4", rows=2000, dim=128, method="mse"),
     *grid(quantize, "long", _MSE, format="int2", rows=2000, dim=384, method="mse", threads=[1, 2]),

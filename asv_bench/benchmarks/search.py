@@ -1,17 +1,15 @@
 """Scoring candidates, beside PyTorch and BLAS, and exact search, beside faiss."""
 
-import runpy
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import pyembed as pe
 
+from . import _peers
 from ._cases import Call, Job, close, grid, suite, tensor, unchanged
-from ._data import SIZES, fresh_indices, make_table, row_bytes
+from ._data import SIZES, fresh_indices, load_example, make_table, row_bytes
 
-_TORCH_NAMES = {"int8": "byte", "int4": "4bit", "int2": "2bit"}
 _FAISS_NAMES = {"int4": "QT_4bit", "int8": "QT_8bit", "fp16": "QT_fp16"}
 
 
@@ -21,12 +19,9 @@ def score(rng: Any, format: str, dim: int, rows: str, count: int) -> Job:
     query = rng.standard_normal(dim, np.float32)
 
     def peer() -> Call:
-        import torch
-
-        op = getattr(torch.ops.quantized, f"embedding_bag_{_TORCH_NAMES[format]}_rowwise_offsets")
-        packed, vector, each = tensor(table.packed), tensor(query), torch.arange(count + 1)
-        options = False, 0, False, None, None, True
-        return lambda ids: op.default(packed, ids, each, *options) @ vector
+        rows = _peers.embedding_bag(table, np.arange(count + 1), None, "sum", None)
+        vector = tensor(query)
+        return lambda ids: rows(ids) @ vector
 
     return Job(
         lambda ids: pe.score(query, table, ids),
@@ -108,7 +103,7 @@ def top_k(
 
 def recommend(rng: Any) -> Job:
     """examples/recommend.py, beside the same request with NumPy around the lookups."""
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/recommend.py"))
+    example = load_example("recommend.py")
     user_ids, item_ids = example["user_ids"], example["item_ids"]
 
     def peer() -> Call:

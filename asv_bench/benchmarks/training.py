@@ -1,13 +1,16 @@
 """Training: whole steps, forward and backward, and the sparse gradient of one lookup."""
 
+import contextlib
+import io
 from typing import Any
 
 import numpy as np
 
 import pyembed as pe
 
-from ._cases import Call, Job, grid, suite, tensor
-from ._data import fresh_indices, make_table
+from ._cases import Call, Job, grid, suite, tensor, unchanged
+from ._data import fresh_indices, load_example, make_table
+from ._peers import stepping
 
 RATE, EPS = 0.05, 1e-3
 
@@ -32,15 +35,8 @@ def _fbgemm_step(tables: list[Any], method: str, format: str, offsets: Any, grad
     )
     for weight, table in zip(module.split_embedding_weights(), tables, strict=True):
         weight.copy_(tensor(table))
-    starts, gradient = tensor(offsets), tensor(grad)
-
-    def step(ids: Any) -> Any:
-        with torch.enable_grad():
-            pooled = module(ids, starts)
-        pooled.backward(gradient)
-        return pooled.detach()
-
-    return step
+    starts = tensor(offsets)
+    return stepping(lambda ids: module(ids, starts), tensor(grad))
 
 
 def _sparse_adam_step(table: Any, offsets: Any, grad: Any) -> Call:
@@ -50,17 +46,8 @@ def _sparse_adam_step(table: Any, offsets: Any, grad: Any) -> Call:
         tensor(table).clone(), freeze=False, mode="sum", sparse=True, include_last_offset=True
     )
     optimizer: Any = torch.optim.SparseAdam(module.parameters(), RATE, eps=EPS)
-    starts, gradient = tensor(offsets), tensor(grad)
-
-    def step(ids: Any) -> Any:
-        with torch.enable_grad():
-            pooled = module(ids, starts)
-        pooled.backward(gradient)
-        optimizer.step()
-        optimizer.zero_grad()
-        return pooled.detach()
-
-    return step
+    starts = tensor(offsets)
+    return stepping(lambda ids: module(ids, starts), tensor(grad), optimizer)
 
 
 def training_step(
@@ -160,6 +147,54 @@ def embedding_bag_backward(
     )
 
 
+def train_recommender(rng: Any, purchases: int, sparse: bool = False) -> Job:
+    """examples/train_recommender.py, beside the same model and batches in torch."""
+    example = load_example("train_recommender.py")
+    *_, users, items, bags = example["number_purchases"](
+        example["invent_purchases"](rng, purchases)
+    )
+
+    def ours(seed: int) -> Any:
+        with contextlib.redirect_stderr(io.StringIO()):  # its progress bar
+            return example["train"](np.random.default_rng(seed), users, items, bags)[0]
+
+    def in_torch(seed: int) -> Any:
+        import torch
+        from torch.nn.functional import embedding, embedding_bag
+
+        rng = np.random.default_rng(seed)
+        tables = [example["initial_table"](rng, ids.max() + 1) for ids in (users, bags)]
+        weights = [tensor(table).requires_grad_() for table in tables]
+        optimizer: Any = torch.optim.Adagrad(weights, example["RATE"], eps=1e-8)
+        for buyers, candidates in example["batches"](rng, users, items):
+            with torch.enable_grad():
+                queries = embedding(tensor(buyers), weights[0], sparse=sparse)
+                offers = embedding_bag(
+                    tensor(bags.take(candidates, axis=0)), weights[1], mode="sum", sparse=sparse
+                )
+                scores = (offers.view(len(buyers), -1, example["DIM"]) * queries[:, None]).sum(2)
+                loss: Any = -scores.log_softmax(1)[:, 0].sum()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return tables[0]
+
+    rows = example["EPOCHS"] * purchases * (1 + (1 + example["NEGATIVES"]) * bags.shape[1])
+    return Job(
+        ours,
+        [0],
+        items=rows,
+        bytes_moved=5 * 4 * example["DIM"] * rows,
+        peer=lambda: in_torch,
+        # Adagrad's first step on a value magnifies any difference in rounding.
+        agree=lambda mine, theirs: bool(
+            np.linalg.norm(mine - theirs) < 0.05 * np.linalg.norm(mine)
+        ),
+        peer_input=unchanged,
+    )
+
+
+_TOWERS = "Training the example's two towers"
 _FP32, _ROWWISE = "A training step, fp32", "rowwise_adagrad"
 
 CASES = [
@@ -171,6 +206,7 @@ CASES = [
     *grid(training_step, "long", _FP32, method=_ROWWISE, threads=2),
     *grid(training_step, "long", "A training step, fp16", method=_ROWWISE, format="fp16"),
     *grid(training_step, "long", "A step of sparse Adam", method="adam", tables=1, rows=1_000_000),
+    *grid(train_recommender, "long", _TOWERS, purchases=10_000, sparse=[False, True]),
     *grid(
         embedding_bag_backward, "short", "Backward, 2,048 bags", rows=100_000, bags=2048, length=20
     ),
