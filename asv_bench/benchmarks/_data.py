@@ -22,7 +22,7 @@ def row_bytes(format: str, dim: int, layout: str = "torch") -> int:
 
 def make_table(rng: Any, format: str, rows: int, dim: int, layout: str = "torch") -> pe.Table:
     """A random block, repeated: `take` gives it the memory that `quantize` would."""
-    block = pe.quantize(rng.standard_normal((1000, dim)), format, layout=layout)
+    block: pe.Table = pe.quantize(rng.standard_normal((1000, dim)), format, layout=layout)
     return block.take(np.resize(np.arange(1000, dtype=np.int16), rows))
 
 

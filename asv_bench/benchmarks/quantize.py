@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import pyembed as pe
 
@@ -17,6 +18,9 @@ def relative_error(table: pe.Table, matrix: Any) -> float:
 def quantize(rng: Any, format: str, rows: int, dim: int, method: str = "minmax") -> Job:
     matrix = rng.standard_normal((rows, dim), np.float32)
 
+    def ours(values: NDArray[Any]) -> Any:
+        return pe.quantize(values, format, method=method).packed
+
     def peer() -> Call:
         op, search = quantized_op(format, "prepack"), (True, 200, 0.16) if method == "mse" else ()
         return lambda values: op(values, *search)
@@ -26,7 +30,7 @@ def quantize(rng: Any, format: str, rows: int, dim: int, method: str = "minmax")
         return ours <= theirs
 
     return Job(
-        lambda values: pe.quantize(values, format, method=method).packed,
+        ours,
         [matrix],
         items=rows,
         bytes_moved=matrix.nbytes + pe.quantize(matrix, format).nbytes,

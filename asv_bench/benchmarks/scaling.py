@@ -39,6 +39,7 @@ def spark(rng: Any, lists: int, length: int = 40, dim: int = 64) -> Job:
 
     def peer() -> Call:
         import pandas as pd
+        from pyspark.sql.pandas.functions import pandas_udf
 
         np.save(f"{folder}/floats.npy", table.dequantize())
 
@@ -46,7 +47,7 @@ def spark(rng: Any, lists: int, length: int = 40, dim: int = 64) -> Job:
             floats = np.asarray(np.load(f"{folder}/floats.npy", mmap_mode="r"))
             return pd.Series([floats[bag].mean(0) for bag in bags])
 
-        udf = functions.pandas_udf(by_numpy, "array<float>")  # type: ignore[call-overload]
+        udf = pandas_udf(by_numpy, "array<float>")  # type: ignore[call-overload]
         return lambda df: total(df.withColumn("embedding", udf("ids")))
 
     return Job(
