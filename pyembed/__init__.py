@@ -26,7 +26,7 @@ from ._ops.reorder import (
     reorder_batched_sequence_embeddings,
     reorder_requests,
 )
-from ._ops.search import score, top_k
+from ._ops.search import score, top_k, within
 from ._runtime.dispatch import available_isas, get_isa, use_isa
 from ._runtime.info import show_runtime
 from ._runtime.threads import get_num_threads, set_num_threads
@@ -104,6 +104,7 @@ __all__ = [
     "show_runtime",
     "top_k",
     "use_isa",
+    "within",
 ]
 
 _public.publish(__name__, *filter(callable, map(globals().get, __all__)))

@@ -101,6 +101,30 @@ def top_k(
     )
 
 
+def within(rng: Any, format: str, dim: int, rows: int, queries: int) -> Job:
+    """About one row in a thousand reaches the threshold. The peer is faiss's float32 index."""
+    table = _distinct_rows(rng, format, rows, dim)
+    threshold = 3.1 * dim**0.5
+
+    def peer() -> Call:
+        import faiss
+
+        faiss.cvar.distance_compute_blas_threshold = 2
+        index: Any = faiss.IndexFlatIP(dim)
+        index.add(table.dequantize())
+        return lambda batch: index.range_search(batch, threshold)[0]
+
+    return Job(
+        lambda batch: pe.within(batch, table, threshold)[0],
+        list(rng.standard_normal((3, queries, dim), np.float32)),
+        items=rows * queries,
+        bytes_moved=table.nbytes,
+        peer=peer,
+        peer_input=unchanged,
+        agree=lambda ours, theirs: np.allclose(ours, theirs, atol=3),
+    )
+
+
 def recommend(rng: Any) -> Job:
     """examples/recommend.py, beside the same request with NumPy around the lookups."""
     example = load_example("recommend.py")
@@ -168,6 +192,15 @@ CASES = [
         rows=200_000,
         queries=[1, 32],
         order=["rising", "equal"],
+    ),
+    *grid(
+        within,
+        "long",
+        "Every row above a threshold",
+        format=["int8", "fp32"],
+        dim=128,
+        rows=50_000,
+        queries=[1, 256],
     ),
     *grid(recommend, "short", "A request, from raw ids to the best 20 of 500"),
 ]

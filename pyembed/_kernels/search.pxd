@@ -17,3 +17,9 @@ cdef tuple top_k(
     cnp.ndarray queries, table, pe_metric metric, cnp.ndarray bias, k, cnp.ndarray rows,
     cnp.ndarray offsets, cnp.ndarray exclude, cnp.ndarray exclude_offsets, cnp.ndarray allowed,
 )
+# It refuses to hold more than about `most` rows.
+cdef tuple within(
+    cnp.ndarray queries, table, pe_metric metric, cnp.ndarray bias, cnp.ndarray threshold,
+    cnp.ndarray rows, cnp.ndarray offsets, cnp.ndarray exclude, cnp.ndarray exclude_offsets,
+    cnp.ndarray allowed, int64_t most,
+)

@@ -2,6 +2,7 @@
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdlib cimport calloc, free
 
 from . cimport contract as c
 from .buffers cimport (
@@ -12,7 +13,7 @@ from .store cimport Snapshot
 
 import numpy as np
 
-from .buffers import refuse_too_large
+from .buffers import ResultTooLarge, refuse_too_large
 from .runtime import KernelFault
 
 
@@ -36,7 +37,21 @@ cdef extern from "search/plan.h" nogil:
         const int64_t *offsets
         int64_t size
 
+    ctypedef struct pe_match:
+        int64_t row
+        float score
+
+    ctypedef struct pe_matches:
+        pe_match *of
+        int64_t count
+
+    ctypedef struct pe_within:
+        const float *thresholds
+        pe_matches *matches
+        int64_t room_left
+
     ctypedef struct pe_search:
+        pe_within *within
         c.pe_rows table
         int64_t num_ids
         bint bias_by_id
@@ -108,7 +123,7 @@ cdef int start_job(
         )
     describe_reals(bias, "bias", &job.bias)
     job.num_queries = queries.shape[0] if queries.ndim == 2 else 1
-    job.metric, job.k, job.excluded.kind = metric, 0, PE_NO_BAG
+    job.metric, job.k, job.excluded.kind, job.within = metric, 0, PE_NO_BAG, NULL
     job.tuning, job.probe = active_tuning(), &probe if is_probing else NULL
     return 0
 
@@ -187,12 +202,11 @@ cdef cnp.ndarray listed_if_few(cnp.ndarray allowed, int64_t num_queries):
     return rows
 
 
-cdef tuple top_k(
-    cnp.ndarray queries, table, pe_metric metric, cnp.ndarray bias, k, cnp.ndarray rows,
-    cnp.ndarray offsets, cnp.ndarray exclude, cnp.ndarray exclude_offsets, cnp.ndarray allowed,
+cdef cnp.ndarray narrow_job(
+    pe_search *job, cnp.ndarray rows, cnp.ndarray offsets, cnp.ndarray exclude,
+    cnp.ndarray exclude_offsets, cnp.ndarray allowed,
 ):
-    cdef pe_search job
-    start_job(&job, queries, table, metric, bias)
+    """Returns the candidates, which must outlive the job."""
     if allowed is not None:
         if cnp.PyArray_NBYTES(allowed) != (job.table.count + 63) // 64 * 8:
             raise ValueError("there must be a bit for each row")
@@ -200,6 +214,16 @@ cdef tuple top_k(
         rows = listed_if_few(allowed, job.num_queries) if rows is None else rows
     describe_bags(rows, offsets, "rows", job.num_queries, &job.candidates)
     describe_bags(exclude, exclude_offsets, "exclude", job.num_queries, &job.excluded)
+    return rows
+
+
+cdef tuple top_k(
+    cnp.ndarray queries, table, pe_metric metric, cnp.ndarray bias, k, cnp.ndarray rows,
+    cnp.ndarray offsets, cnp.ndarray exclude, cnp.ndarray exclude_offsets, cnp.ndarray allowed,
+):
+    cdef pe_search job
+    start_job(&job, queries, table, metric, bias)
+    _held = narrow_job(&job, rows, offsets, exclude, exclude_offsets, allowed)
     if not 1 <= k < 1 << 40:
         raise ValueError(f"k must be at least 1 and below 2**40, not {k}")
     shape = (k,) if queries.ndim == 1 else (job.num_queries, k)
@@ -210,3 +234,56 @@ cdef tuple top_k(
     job.scores, job.scores_stride = <uint8_t *>scores.data, job.k * sizeof(float)
     finish_job(&job, False)
     return scores, best_rows
+
+
+cdef tuple join_matches(const pe_matches *matches, int64_t num_queries):
+    cdef cnp.ndarray offsets = allocate((num_queries + 1,), INT64)
+    cdef int64_t *offset = <int64_t *>offsets.data
+    cdef int64_t query, at
+    offset[0] = 0
+    for query in range(num_queries):
+        offset[query + 1] = offset[query] + matches[query].count
+    cdef cnp.ndarray rows = allocate((offset[num_queries],), INT64)
+    cdef cnp.ndarray scores = allocate((offset[num_queries],), FLOAT32)
+    with nogil:
+        for query in range(num_queries):
+            for at in range(matches[query].count):
+                (<int64_t *>rows.data)[offset[query] + at] = matches[query].of[at].row
+                (<float *>scores.data)[offset[query] + at] = matches[query].of[at].score
+    return offsets, rows, scores
+
+
+cdef tuple within(
+    cnp.ndarray queries, table, pe_metric metric, cnp.ndarray bias, cnp.ndarray threshold,
+    cnp.ndarray rows, cnp.ndarray offsets, cnp.ndarray exclude, cnp.ndarray exclude_offsets,
+    cnp.ndarray allowed, int64_t most,
+):
+    cdef pe_search job
+    cdef pe_within found
+    start_job(&job, queries, table, metric, bias)
+    _held = narrow_job(&job, rows, offsets, exclude, exclude_offsets, allowed)
+    if threshold.ndim and shape_of(threshold) != (job.num_queries,):
+        raise ValueError(
+            f"threshold has shape {shape_of(threshold)}, but it must be one number, or one for "
+            f"each of the {job.num_queries} queries"
+        )
+    cdef cnp.ndarray thresholds = allocate((job.num_queries,), FLOAT32)
+    with np.errstate(over="ignore"):
+        thresholds[:] = threshold
+    found.thresholds, found.room_left = <float *>thresholds.data, most
+    found.matches = <pe_matches *>calloc(job.num_queries + 1, sizeof(pe_matches))
+    if not found.matches:
+        raise MemoryError
+    job.k, job.within = 1, &found
+    try:
+        finish_job(&job, False)
+        return join_matches(found.matches, job.num_queries)
+    except MemoryError:
+        raise ResultTooLarge(
+            "threshold lets through more rows than this machine can hold; "
+            "make it stricter, or give fewer queries at a time"
+        ) from None
+    finally:
+        for query in range(job.num_queries):
+            free(found.matches[query].of)
+        free(found.matches)

@@ -12,6 +12,8 @@ cdef class Search:
     cdef cnp.ndarray skipped, skipped_offsets  # the excluded rows' ids
 
     cdef int narrow(self, rows, exclude, where) except -1
+    cdef cnp.ndarray places(self)
     cdef tuple best(self, k)
     cdef tuple best_of(self, k, cnp.ndarray places, cnp.ndarray offsets)
+    cdef error_for(self, fault)
     cdef names_of(self, cnp.ndarray ids)

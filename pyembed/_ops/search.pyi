@@ -31,3 +31,14 @@ def top_k(
     bias: ArrayLike | str | None = None,
     where: Any = None,
 ) -> tuple[NDArray[np.float32], Array]: ...
+def within(
+    queries: ArrayLike,
+    table: AnyTable | ArrayLike,
+    threshold: ArrayLike,
+    *,
+    metric: str = "dot",
+    rows: Any = None,
+    exclude: Any = None,
+    bias: ArrayLike | str | None = None,
+    where: Any = None,
+) -> tuple[NDArray[np.int64], Array, NDArray[np.float32]]: ...

@@ -15,6 +15,7 @@ import numpy as np
 from .._inputs.errors import describe_item
 from .._inputs.nulls import NO_ROW
 from .._kernels.runtime import KernelFault
+from .._runtime.memory import memory_limit
 from .._store.columns import by_slot
 from .._table.table import as_rows, row_numbers
 from .filters import allowed_rows, without_fillers
@@ -24,6 +25,7 @@ cnp.import_array()
 cdef dict KERNEL_METRICS = {"dot": search.PE_DOT, "cosine": search.PE_COSINE, "l2": search.PE_L2}
 METRICS = tuple(KERNEL_METRICS)
 cdef Bags NO_BAGS = Bags.__new__(Bags)
+BYTES_A_MATCH = 64  # as it is found, sorted and returned, and as much again left free
 
 
 cdef search.pe_metric as_metric(metric) except *:
@@ -97,22 +99,27 @@ cdef class Search:
             self.allowed = allowed_rows(self.table, self.stored, where)
         return 0
 
-    cdef tuple best(self, k):
-        """The scores and the ids."""
+    cdef cnp.ndarray places(self):
+        """The candidates as the kernels take them, or None for all rows that are `allowed`."""
         if self.allowed is None and self.candidates is NO_BAGS and type(self.stored) is Snapshot:
             self.allowed = allowed_rows(self.table, self.stored, None)
-        return self.best_of(k, candidates_in(self.stored, self.candidates), self.candidates.offsets)
+        return candidates_in(self.stored, self.candidates)
+
+    cdef tuple best(self, k):
+        """The scores and the ids."""
+        return self.best_of(k, self.places(), self.candidates.offsets)
 
     cdef tuple best_of(self, k, cnp.ndarray places, cnp.ndarray offsets):
-        """Among rows or slots that are given as the kernels take them."""
         try:
             return search.top_k(
                 self.queries, self.stored, self.metric, self.biases, as_int(k, "k"), places,
                 offsets, self.skipped, self.skipped_offsets, self.allowed,
             )
         except KernelFault as fault:
-            error = explain(fault, self.queries, self.stored, self.candidates, self.excluded)
-            raise error from None
+            raise self.error_for(fault) from None
+
+    cdef error_for(self, fault):
+        return explain(fault, self.queries, self.stored, self.candidates, self.excluded)
 
     cdef names_of(self, cnp.ndarray ids):
         return self.stored.keys_at(ids) if is_keyed(self.stored) else ids
@@ -191,3 +198,45 @@ def top_k(queries, table, k, *, metric="dot", rows=None, exclude=None, bias=None
     request.narrow(rows, exclude, where)
     scores, found = request.best(k)
     return scores, request.names_of(found)
+
+
+def within(
+    queries, table, threshold, *, metric="dot", rows=None, exclude=None, bias=None, where=None
+):
+    """Find every row that scores at least as well as `threshold`, exactly.
+
+    Use it to find duplicates, of which `top_k` misses all but `k`. The other arguments and the
+    errors are those of `top_k`.
+
+    Args:
+        threshold: The least score or, for "l2", the greatest squared distance: one number, or one
+            for each query. It is rounded to float32, as scores are.
+
+    Returns:
+        The int64 `offsets`, the int64 rows or the keys, and their float32 scores. Query `i` has
+        those from `offsets[i]` to `offsets[i + 1]`, best first, and a tie goes to the lower row.
+
+    Raises:
+        ValueError: `threshold` is NaN, or lets through more rows than memory can hold.
+
+    Example:
+        >>> table = np.float32([[1, 0], [0, 1], [1, 1]])
+        >>> offsets, rows, scores = pe.within([[1.0, 2.0], [0.0, 0.0]], table, 2)
+        >>> offsets.tolist(), rows.tolist(), scores.tolist()
+        ([0, 2, 2], [2, 1], [3.0, 2.0])
+    """
+    cdef Search request = Search(queries, table, as_rows(table, "table"), metric, bias)
+    request.narrow(rows, exclude, where)
+    cdef cnp.ndarray bar = as_reals(threshold, "threshold"), places = request.places()
+    if (is_nan := np.isnan(bar)).any():
+        item = describe_item(bar, "threshold", is_nan.argmax())
+        raise ValueError(f"{item}, which no score can reach")
+    try:
+        offsets, found, scores = search.within(
+            request.queries, request.stored, request.metric, request.biases, bar, places,
+            request.candidates.offsets, request.skipped, request.skipped_offsets, request.allowed,
+            memory_limit() // BYTES_A_MATCH,
+        )
+    except KernelFault as fault:
+        raise request.error_for(fault) from None
+    return offsets, request.names_of(found), scores

@@ -50,6 +50,30 @@ static pe_row_bags random_bags(trial *t, const pe_search *job, const char *name,
     return bags;
 }
 
+/* Each query's threshold is the score of its last best row, so its matches start with those. */
+static void check_within(trial *t, pe_search *job, int64_t num_pairs) {
+    const pe_search best = *job;
+    float *thresholds = allocate(t, job->num_queries * sizeof(float));
+    const int64_t size = job->num_queries * sizeof(pe_matches);
+    pe_within within = {thresholds, memset(allocate(t, size), 0, size), INT64_MAX};
+    for (int64_t q = 0; q < job->num_queries; q++)
+        thresholds[q] = LOAD_AS(float, best.scores + ((q + 1) * best.k - 1) * sizeof(float));
+    job->k = 1, job->within = &within, job->probe = &(pe_sieve_probe){PE_DOT_SIEVE, 0};
+    run_stages(t, job, num_pairs);
+    for (int64_t q = 0; q < job->num_queries; q++) {
+        const pe_matches found = within.matches[q];
+        for (int64_t at = 0; at < best.k; at++) {
+            if (best.best_rows[q * best.k + at] ==
+                (at < found.count ? found.of[at].row : PE_NO_ROW))
+                continue;
+            printf("search on %s, seed %d: a threshold lost a row\n", t->kernels->isa,
+                   (int)t->seed);
+            exit(1);
+        }
+        free(found.of);
+    }
+}
+
 /* Near ties may fall either way on two ISAs, so each is held to its own unsieved search. */
 static void check_best(trial *t, pe_search *job, int64_t num_pairs, double tolerance) {
     pe_sieve_probe probe = {setting(t, "sieve", PE_NO_SIEVE, PE_ANY_SIEVE, PE_ANY_SIEVE), 0};
@@ -65,7 +89,10 @@ static void check_best(trial *t, pe_search *job, int64_t num_pairs, double toler
     job->best_rows = allocate(t, count * sizeof(int64_t));
     job->probe = &(pe_sieve_probe){PE_NO_SIEVE, 0};
     run_stages(t, job, num_pairs);
-    if (!memcmp(sieved, job->best_rows, count * sizeof(int64_t))) return;
+    if (!memcmp(sieved, job->best_rows, count * sizeof(int64_t))) {
+        check_within(t, job, num_pairs);
+        return;
+    }
     printf("search on %s, seed %d: a sieve changed the rows\n", t->kernels->isa, (int)t->seed);
     exit(1);
 }

@@ -3,6 +3,8 @@
 
 #include "search/best.h"
 
+#include <stdlib.h>
+
 enum { INSERTION_SORT_MOST = 4, RADIX_SORT_LEAST = 64 };
 
 /* Makes a float's bits rise with its value, as a signed integer, or undoes that. */
@@ -68,6 +70,10 @@ static void radix_sort(pe_entry *entries, int64_t count, pe_entry *spare) {
     }
 }
 
+PE_INLINE void sort_entries(pe_entry *entries, int64_t count, pe_entry *spare) {
+    (count < RADIX_SORT_LEAST ? merge_sort : radix_sort)(entries, count, spare);
+}
+
 PE_INLINE bool holds(const pe_best *best, pe_entry entry) {
     const pe_entry *low = best->entries;
     for (int64_t left = best->count; left > 1; left -= left / 2)
@@ -89,8 +95,7 @@ static void merge_waiting(const pe_search *job, pe_query *query) {
     const int64_t capacity = job->capacity;
     pe_entry *entries = best->entries, *waiting = entries + capacity;
     int64_t old = best->count, fresh = best->num_waiting;
-    (fresh < RADIX_SORT_LEAST ? merge_sort : radix_sort)(waiting, fresh,
-                                                         waiting + job->waiting_room);
+    sort_entries(waiting, fresh, waiting + job->waiting_room);
     if (job->candidates.kind != PE_NO_BAG) fresh = drop_repeats(best, waiting, fresh);
     while (old + fresh > capacity) {
         const bool drops_old = old && (!fresh || beats(waiting[fresh - 1], entries[old - 1]));
@@ -120,6 +125,65 @@ PE_INLINE float reached_by(int64_t k, const row_floats *keys) {
     return bar;
 }
 
+PE_INLINE int64_t row_in(const pe_search *job, const row_block *block, int i) {
+    return job->table.slots ? owner_of_slot(job->table.slots, block->numbers[i])
+                            : block->numbers[i];
+}
+
+PE_INLINE bool is_excluded(const pe_best *best, int64_t row) {
+    return best->num_slots && *slot_for(best, row) >= 0;
+}
+
+/* The second collector: all that reach a bar which never rises */
+
+static bool make_room(pe_within *within, pe_matches *matches) {
+    if (matches->count < matches->room) return true;
+    const int64_t more = matches->room / 2 + 4;
+    void *longer = NULL;
+    if (__atomic_sub_fetch(&within->room_left, more, __ATOMIC_RELAXED) >= 0)
+        longer = realloc(matches->of, (matches->room + more) * sizeof *matches->of);
+    if (longer)
+        matches->of = longer, matches->room += more;
+    else
+        __atomic_store_n(&within->room_left, -1, __ATOMIC_RELAXED);
+    return longer;
+}
+
+static void add_matches(const pe_search *job, pe_query *query, const row_block *block,
+                        const row_floats *keys, row_set offered) {
+    pe_matches *matches = job->within->matches + job->batch.begin + (query - job->prepared);
+    pthread_mutex_lock(&query->best.lock);
+    for (; offered && make_room(job->within, matches); offered &= offered - 1) {
+        const int i = __builtin_ctzll(offered);
+        const int64_t row = row_in(job, block, i);
+        matches->of[matches->count].entry = entry_of(keys->of[i], row);
+        matches->count += !is_excluded(&query->best, row);
+    }
+    pthread_mutex_unlock(&query->best.lock);
+}
+
+static pe_outcome sort_matches(const pe_search *job, span mine) {
+    for (int64_t i = mine.begin; i < mine.end; i++) {
+        pe_matches *matches = job->within->matches + job->batch.begin + i;
+        pthread_mutex_destroy(&job->prepared[i].best.lock);
+        if (job->within->room_left < 0) return (pe_outcome){PE_NO_MEMORY, 0};
+        if (!matches->count) continue;
+        pe_entry *entries = &matches->of->entry, *spare = malloc(matches->count * sizeof *spare);
+        if (!spare) return (pe_outcome){PE_NO_MEMORY, 0};
+        sort_entries(entries, matches->count, spare);
+        free(spare);
+        matches->count = drop_repeats(&job->prepared[i].best, entries, matches->count);
+        for (int64_t at = 0; at < matches->count; at++) {
+            const pe_entry entry = matches->of[at].entry;
+            matches->of[at].row = row_of(entry);
+            matches->of[at].score = key_sign(job->metric) * key_of(entry);
+        }
+    }
+    return PE_DONE;
+}
+
+/* Both collectors */
+
 void PE_VARIANT(offer_rows)(const pe_search *job, pe_query *query, const row_block *block,
                             const row_floats *keys, row_set offered) {
     pe_best *best = &query->best;
@@ -128,24 +192,27 @@ void PE_VARIANT(offer_rows)(const pe_search *job, pe_query *query, const row_blo
     for (row_set left = job->allowed ? offered : 0; left; left &= left - 1)
         if (!is_allowed(job, block->numbers[__builtin_ctzll(left)])) offered ^= left & -left;
     if (!offered) return;
+    if (job->within) {
+        add_matches(job, query, block, keys, offered);
+        return;
+    }
     /* Among few rows, most would be the best so far when their turn came. */
     if (capacity <= LANES && offered & (offered - 1) && block->count == SCAN_ROWS &&
         !job->allowed && !best->num_slots && job->candidates.kind == PE_NO_BAG)
         offered &= rows_reaching(block, keys, reached_by(capacity, keys), false);
-    const pe_slots *slots = job->table.slots;
     pthread_mutex_lock(&best->lock);
     /* All the ties of a table of equal rows lose at once. */
-    if (best->count == capacity && !slots && block->lowest > row_of(*worst))
+    if (best->count == capacity && !job->table.slots && block->lowest > row_of(*worst))
         offered &= rows_reaching(block, keys, key_of(*worst), true);
     /* Rising keys would each displace the one before, so they are taken from the end. */
     const bool rises = keys->of[block->count - 1] > keys->of[0];
     while (offered) {
         const int i = rises ? 63 - __builtin_clzll(offered) : __builtin_ctzll(offered);
         offered ^= 1ull << i;
-        const int64_t row = slots ? owner_of_slot(slots, block->numbers[i]) : block->numbers[i];
+        const int64_t row = row_in(job, block, i);
         const pe_entry entry = entry_of(keys->of[i], row);
         if (best->count == capacity && !beats(entry, *worst)) continue;
-        if (best->num_slots && *slot_for(best, row) >= 0) continue;
+        if (is_excluded(best, row)) continue;
         best->entries[capacity + best->num_waiting++] = entry;
         if (best->num_waiting == job->waiting_room) merge_waiting(job, query);
     }
@@ -155,6 +222,7 @@ void PE_VARIANT(offer_rows)(const pe_search *job, pe_query *query, const row_blo
 pe_outcome PE_VARIANT(write_best)(const pe_search *job, pe_task task) {
     const span mine = share_of(job->batch.end - job->batch.begin, task);
     const float sign = key_sign(job->metric);
+    if (job->within) return sort_matches(job, mine);
     for (int64_t i = mine.begin; i < mine.end; i++) {
         pe_best *best = &job->prepared[i].best;
         float *scores = (float *)(job->scores + (job->batch.begin + i) * job->scores_stride);

@@ -66,6 +66,28 @@ typedef struct {
     int64_t num_slots;
 } pe_best;
 
+/* An entry until the job ends, and then a row and its score. */
+typedef union {
+    pe_entry entry;
+    struct {
+        int64_t row;
+        float score;
+    };
+} pe_match;
+
+/* The rows that reach one query's threshold, best first, in memory that the caller frees. */
+typedef struct {
+    pe_match *of;
+    int64_t count, room;
+} pe_matches;
+
+/* Makes a job keep every row that reaches a threshold, and not the best k, which must be 1. */
+typedef struct {
+    const float *thresholds; /* for each query, as are the matches, which start as zeros */
+    pe_matches *matches;
+    int64_t room_left; /* for all queries; below 0, the job fails with PE_NO_MEMORY */
+} pe_within;
+
 /* A query rounded to bytes, as step * weights + residue. bounds.h uses the rest. */
 typedef struct {
     int8_t *weights;
@@ -98,6 +120,7 @@ typedef struct {
     uint8_t *scores;
     int64_t scores_stride;
     int64_t *best_rows;
+    pe_within *within; /* or NULL */
     const pe_tuning *tuning;
     pe_sieve_probe *probe; /* or NULL */
 

@@ -157,7 +157,8 @@ pe_outcome PE_VARIANT(prepare_queries)(const pe_search *job, pe_task task) {
         if (!prepare_query(job, number, task.scratch, query))
             return (pe_outcome){PE_BAD_ROW, number};
         if (!job->k) continue;
-        query->bar = -__builtin_inff();
+        query->bar = job->within ? key_sign(job->metric) * job->within->thresholds[number]
+                                 : -__builtin_inff();
         query->best.count = query->best.num_waiting = 0;
         pthread_mutex_init(&query->best.lock, NULL);
         pe_outcome outcome = PE_DONE;
