@@ -184,30 +184,43 @@ class _Search(NamedTuple):
     metric: str
     by_row: dict[str, Any]  # bias and where: arrays, or what names a Collection's columns
     bag_names: list[str]  # of the columns that follow the queries
+    recall: float | None
+
+    def _method(self, model: Model, table: Table | Collection) -> Callable[..., Any]:
+        if self.recall is None:
+            return lambda queries, k, **rest: top_k(queries, table, k, metric=self.metric, **rest)
+        if self.metric not in (indexes := model.indexes(table)):
+            raise ValueError(
+                f"recall needs an Index of the table by metric={self.metric!r}, but {model.path} "
+                f"has {f'them by {list(indexes)}' if indexes else 'none'}"
+            )
+        return functools.partial(indexes[self.metric].top_k, recall=self.recall)
 
     def check(self, model: Model) -> str | None:
         table, keys = self.choice.find_in(model)
-        top_k(np.empty((0, table.shape[1])), table, self.k, **self.by_row)
+        self._method(model, table)(np.empty((0, table.shape[1])), self.k, **self.by_row)
         return None if keys is None else _key_type(keys)
 
     def _best(
-        self, vectors: Array, table: Any, keys: Vocabulary | Collection | None, bags: dict[str, Any]
+        self, model: Model, vectors: Array, bags: dict[str, Any]
     ) -> tuple[Array, Array, Array]:
         """Which places of the result are filled, and their rows or keys, and their scores."""
-        by_row = self.by_row
-        if isinstance(keys, Vocabulary):  # a row that has no key is no item
-            table, by_row = table[: len(keys)], {n: each[: len(keys)] for n, each in by_row.items()}
+        (table, keys), by_row = self.choice.find_in(model), self.by_row
+        if isinstance(keys, Vocabulary):
+            if len(keys) < len(table):  # a row that has no key is no item
+                has_key = np.arange(len(table)) < len(keys)
+                by_row = by_row | {"where": has_key & by_row.get("where", True)}
             bags = {
                 n: keys.rows(bag, NO_ROW if n == "exclude" else None) for n, bag in bags.items()
             }
         k = min(self.k, max(len(table), 1))
-        scores, ids = top_k(vectors, table, k, metric=self.metric, **by_row, **bags)
+        scores, ids = self._method(model, table)(vectors, k, **by_row, **bags)
         is_found = ids != (None if ids.dtype == object else NO_ROW)
         found = keys.keys(ids[is_found]) if isinstance(keys, Vocabulary) else ids[is_found]
         return is_found, found, scores[is_found]
 
     def run(self, model: Model, key_type: str | None, queries: Any, *bags: Any) -> Any:
-        table, keys = self.choice.find_in(model)
+        table, _ = self.choice.find_in(model)
         is_given = queries.is_valid()
         given = queries.filter(is_given)
         if lengths := set(given.value_lengths().unique().to_pylist()) - {table.shape[1]}:
@@ -217,7 +230,7 @@ class _Search(NamedTuple):
             )
         vectors = as_reals(given.flatten(), "a query").reshape(len(given), table.shape[1])
         named = {name: bag.filter(is_given) for name, bag in zip(self.bag_names, bags, strict=True)}
-        is_found, found, scores = self._best(vectors, table, keys, named)
+        is_found, found, scores = self._best(model, vectors, named)
         counts = np.zeros(len(queries) + 1, np.int64)
         counts[1:][is_given.to_numpy(zero_copy_only=False)] = is_found.sum(1)
         if key_type == "string":
@@ -332,6 +345,7 @@ def with_top_k(
     exclude: str | None = None,
     bias: ArrayLike | str | None = None,
     where: Any = None,
+    recall: float | None = None,
     output: str = "top_k",
     vocabulary: str | bool | None = None,
 ) -> DataFrame:
@@ -353,6 +367,8 @@ def with_top_k(
         bias: A value for each row of the table, added to its score. It travels with the tasks.
             For a `Collection`, the name of one of its columns.
         where: As for `pyembed.top_k`, and the same for all queries.
+        recall: Search the file's `Index` of the table by `metric`, as `Index.top_k` does. It has
+            its own bias, and takes no `rows`. By default the search is exact.
         output: The name of the new column, which `df` must not have.
         vocabulary: As for `with_embedding`.
     """
@@ -365,6 +381,8 @@ def with_top_k(
     }
     if (count := as_int(k, "k")) < 1:
         raise ValueError(f"k must be at least 1, not {k}")
+    if recall is not None and (rows is not None or bias is not None):
+        raise ValueError("with recall, leave out rows and bias: an Index has a bias of its own")
     by_row: dict[str, Any] = {}
     if bias is not None:
         by_row["bias"] = (
@@ -375,7 +393,8 @@ def with_top_k(
             dict(where) if isinstance(where, Mapping) else as_array(where, "where").copy()
         )
     choice = _Choice(table, vocabulary, _id_types(df, bags.values()))
-    search = _Search(choice, count, as_choice(metric, "metric", METRICS), by_row, list(bags))
+    metric = as_choice(metric, "metric", METRICS)
+    search = _Search(choice, count, metric, by_row, list(bags), recall)
     file = _pin(df, path, search.check)
 
     def pyembed_top_k(*columns: pa.Array) -> pa.Array:  # Spark reads these annotations

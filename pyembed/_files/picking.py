@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+from .._index.index import Index
 from .._store.collection import Collection
 from .._store.vocabulary import Vocabulary
 from .._table.table import AnyTable, Table
@@ -64,6 +65,11 @@ class Model:
         table = self._pick(AnyTable, name, argument, "tables")
         assert isinstance(table, Table | Collection)
         return table
+
+    def indexes(self, table: Table | Collection) -> dict[str, Index]:
+        """Those of a table, by metric. Of two, the first one in the file counts."""
+        found = [each for each in self._stored.values() if isinstance(each, Index)]
+        return {each.metric: each for each in reversed(found) if each.items is table}
 
     @property
     def has_vocabulary(self) -> bool:

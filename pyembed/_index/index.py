@@ -17,6 +17,15 @@ from . import searching, states
 from .calibration import MAX_QUERIES
 from .follower import Follower
 
+_SHOWN = 0.9, 0.95, 0.99  # the recalls in a repr
+
+
+def as_recall(recall: Any) -> float:
+    share = recall if type(recall) is float else as_amount(recall, "recall")
+    if not 0 < share <= 1:
+        raise ValueError(f"recall must be above 0 and at most 1, not {recall}")
+    return share
+
 
 def _as_items(items: Any) -> Any:
     if not isinstance(items, AnyTable):
@@ -47,6 +56,16 @@ class Index:
         bias: As for `top_k`. An array is copied.
         queries: Some hundreds of real queries, on which it calibrates itself. By default it takes
             rows of the table, which is right only if queries are like rows.
+
+    Raises:
+        TypeError: `items` is a slice of a `LiveTable`. Other errors are those of `top_k`.
+
+    Example:
+        >>> items = pe.Collection.from_table(np.float32([[1, 0], [0, 1]]), ["tea", "rye"])
+        >>> index = pe.Index(items, metric="cosine")
+        >>> items.upsert(["oat"], [[1.0, 1.0]])
+        >>> index.top_k([2.0, 3.0], 2, recall=0.95)[1].tolist()
+        ['oat', 'rye']
     """
 
     __slots__ = ("__weakref__", "_follower")
@@ -69,6 +88,7 @@ class Index:
         if bias is not None and not isinstance(bias, str):
             with np.errstate(over="ignore"):
                 bias = as_reals(bias, "bias").astype(np.float32)
+            bias.flags.writeable = False
         given = np.empty((0, *table.shape[-1:]), np.float32) if queries is None else queries
         top_k(given, table, 1, metric=metric, bias=bias, rows=[])  # refuses what a search would
         sample = None if queries is None else _evenly(np.atleast_2d(as_reals(queries, "queries")))
@@ -82,6 +102,11 @@ class Index:
     @property
     def metric(self) -> str:
         return self._follower.metric
+
+    @property
+    def bias(self) -> Any:
+        """None, the name of a column, or a read-only array."""
+        return self._follower.bias
 
     @property
     def nbytes(self) -> int:
@@ -111,12 +136,12 @@ class Index:
                 keeps and expands. It is at least `k`.
             exclude: Rows or keys to leave out, as for `pyembed.top_k`.
             where: A filter, as for `pyembed.top_k`.
+
+        Returns:
+            The scores and the rows or keys, as `pyembed.top_k` gives them, and as many.
         """
         follower, k = self._follower, k if type(k) is int else as_int(k, "k")
-        if type(recall) is not float:
-            recall = as_amount(recall, "recall")
-        if not 0 < recall <= 1:
-            raise ValueError(f"recall must be above 0 and at most 1, not {recall}")
+        recall = as_recall(recall)
         if beam is not None and (beam := as_int(beam, "beam")) < 1:
             raise ValueError(f"beam must be at least 1, not {beam}")
         rows, graph = follower.current()
@@ -137,6 +162,9 @@ class Index:
             f"{self.nbytes / 1e6:,.1f} MB; for k=10, the beam at each recall is {{{efforts}}}>"
         )
 
+    def _rebuilt(self) -> "Index":
+        return Index(self.items, self.metric, self.bias, self._follower.queries)
+
     def _state(self, saved: Snapshot | None = None) -> dict[str, Any]:
         """`saved` is the version of the table that will be stored with it, if that is known."""
         return states.state_of(self._follower, saved)
@@ -145,11 +173,7 @@ class Index:
         return self._state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        queries = state["queries"]
-        if isinstance(queries, AnyTable):  # as a file gives a matrix
-            queries = queries.dequantize()  # type: ignore[attr-defined]
-        self._follower = self._checked(state["items"], state["metric"], state["bias"], queries)
+        items, flat = _as_items(state["items"]), state["queries"]
+        queries = None if flat is None else np.reshape(flat, (-1, *items.shape[1:]))
+        self._follower = self._checked(items, state["metric"], state["bias"], queries)
         states.restore(self._follower, state)
-
-
-_SHOWN = 0.9, 0.95, 0.99

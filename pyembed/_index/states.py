@@ -41,7 +41,9 @@ def state_of(follower: Follower, saved: Snapshot | None) -> dict[str, Any]:
     calibration = follower.calibration
     return {
         "items": follower.table,
-        **{name: getattr(follower, name) for name in ("metric", "bias", "queries")},
+        "metric": follower.metric,
+        "bias": follower.bias,
+        "queries": None if follower.queries is None else follower.queries.ravel(),  # as no table
         "beams": calibration.beams,
         "recalls": calibration.recalls,
         "graph": graph,

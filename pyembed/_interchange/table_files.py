@@ -8,6 +8,7 @@ from typing import Any
 from .._files.format import Contents, Entry
 from .._files.loading import load_stored, parts_of, restore, with_parts
 from .._files.table_file import open_tables
+from .._index.index import Index
 from .._inputs.arrays import Array
 from .._table.table import Table
 from .base import ChoiceNeeded, Matrix, Request, Source, spaced
@@ -53,6 +54,7 @@ def _rebuild(
 ) -> dict[str, Any]:
     wanted, stored_as = with_parts(contents, contents.names.values()), _embedding_tables(contents)
     new: dict[str, Any] = {stored_as[name]: table for name, table in tables.items()}
+    changed = set(new)
     for name in wanted & (contents.tensors.keys() - new.keys()):
         new[name] = _copied(old[name]) if is_copied else old[name]
     for name in filter(wanted.__contains__, contents.objects):
@@ -66,6 +68,8 @@ def _rebuild(
                 f"{name!r} cannot train the new tables, so it keeps the old ones for itself; "
                 f"--ignore {name!r} leaves it out"
             )
+        if isinstance(new[name], Index) and with_parts(contents, [name]) & changed:
+            new[name] = new[name]._rebuilt()  # its codes and its calibration were the old rows'
     return {name: new[stored] for name, stored in contents.names.items()}
 
 

@@ -9,11 +9,14 @@ import click
 
 from .._files.replacing import closing_quietly, replacing, saving_to
 from .._files.saving import write
+from .._index.index import Index
 from .._interchange.base import KEY_TYPES, SOURCE_FORMATS, Matrix, Request, split_encoding
 from .._interchange.conversion import Encoding, Watcher, convert
 from .._interchange.protection import check_destination
 from .._interchange.spool import Spool, streamed
+from .._ops.search import METRICS
 from .._table.formats import FORMATS, LAYOUTS, METHODS
+from .._table.table import AnyTable
 from ._failures import unwinding_at_signals
 from ._quality import HEADINGS, Quality
 from ._report import show_table, tell, warn
@@ -31,7 +34,21 @@ def _read_formats(context: click.Context, option: click.Parameter, given: Sequen
     return default, by_pattern
 
 
-def _write(source: str, dest: str, request: Request, encoding: Encoding) -> dict[str, Quality]:
+def _with_indexes(objects: dict[str, Any], metric: str, source: str) -> dict[str, Any]:
+    """Each table gets one, under its name and `.index`, in place of any that is there."""
+    tables = {id(each): name for name, each in objects.items() if isinstance(each, AnyTable)}
+    if not tables:
+        raise ValueError(f"--index needs a table with a name of its own, and {source} has none")
+    names = {f"{name}.index": name for name in tables.values()}
+    for name in names.keys() & objects.keys():
+        if not isinstance(objects[name], Index):
+            raise ValueError(f"--index needs the name {name!r}, which {source} has used")
+    return objects | {name: Index(objects[table], metric) for name, table in names.items()}
+
+
+def _write(
+    source: str, dest: str, request: Request, encoding: Encoding, metric: str | None
+) -> dict[str, Quality]:
     qualities: dict[str, Quality] = {}
 
     def watcher_of(names: list[str], matrix: Matrix) -> Watcher:
@@ -47,6 +64,7 @@ def _write(source: str, dest: str, request: Request, encoding: Encoding) -> dict
         with closing_quietly(scratch):
             store = Spool(scratch, dest).store
             objects, metadata = convert(source, request, encoding, store, watcher_of)
+            objects = objects if metric is None else _with_indexes(objects, metric, source)
             write(file, dest, streamed(objects), metadata)
         check_destination(dest, source)  # again: the work may have taken hours
     return qualities
@@ -90,6 +108,11 @@ def _write(source: str, dest: str, request: Request, encoding: Encoding) -> dict
 )
 @click.option("--method", type=click.Choice(METHODS), default="auto")
 @click.option("--layout", type=click.Choice(LAYOUTS), default="torch")
+@click.option(
+    "--index",
+    type=click.Choice(METRICS),
+    help="Also store an Index of each table by this metric, as NAME.index.",
+)
 @click.argument("more_names", nargs=-1, metavar="")
 def quantize(
     source: str,
@@ -105,6 +128,7 @@ def quantize(
     encoding: str,
     method: str,
     layout: str,
+    index: str | None,
     more_names: tuple[str, ...],
 ) -> None:
     """Quantise the embedding matrices in SOURCE into the table file DEST.
@@ -121,7 +145,7 @@ def quantize(
         *(names + more_names, list(formats[1]), set(ignore), key, key_type, columns),
         *(source_format, header, *split_encoding(encoding), choices.append, doubts.append),
     )
-    qualities = _write(source, dest, request, Encoding(*formats, layout, method))
+    qualities = _write(source, dest, request, Encoding(*formats, layout, method), index)
     for doubt in dict.fromkeys(doubts):
         warn(doubt)
     for choice in dict.fromkeys(choices):

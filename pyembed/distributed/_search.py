@@ -1,4 +1,4 @@
-"""Exact search over a table whose rows are split among the ranks."""
+"""Search over a table whose rows are split among the ranks."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike, NDArray
 
 from .._batched.faults import MissingId
+from .._index.index import Index, as_recall
 from .._inputs.arrays import FLOAT32, Array, as_reals
 from .._inputs.bags import read_bags
 from .._inputs.nulls import NO_ROW
@@ -57,11 +58,15 @@ class _Request(NamedTuple):
     k: int
     options: dict[str, Any]
     bags: dict[str, _Bags]
+    recall: float
 
-    def answer(self, shard: Any, **options: Any) -> _Best:
+    def answer(self, shard: Any, index: Index | None, **options: Any) -> _Best:
         bags: Any = {name: each.as_argument() for name, each in self.bags.items()}
         k = min(self.k, max(len(shard), 1))
-        return search.top_k(self.queries, shard, k, **self.options, **options, **bags)
+        options |= self.options
+        if index is None or "rows" in bags:
+            return search.top_k(self.queries, shard, k, **options, **bags)
+        return index.top_k(self.queries, k, recall=self.recall, where=options["where"], **bags)
 
 
 def _merge(answers: list[_Best], metric: str, unfilled: _Best) -> _Best:
@@ -77,7 +82,12 @@ def _merge(answers: list[_Best], metric: str, unfilled: _Best) -> _Best:
 
 
 def _ask_by_row(
-    request: _Request, given: dict[str, Any], shard: Any, counts: Sequence[int], group: Any
+    request: _Request,
+    given: dict[str, Any],
+    shard: Any,
+    index: Index | None,
+    counts: Sequence[int],
+    group: Any,
 ) -> list[_Best]:
     shares = [range(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(counts)])]
     of_shard = {name: request.options.pop(name) for name in ("bias", "where")}
@@ -90,7 +100,7 @@ def _ask_by_row(
         return [request._replace(bags={n: bags[n].among(owned) for n in bags}) for owned in shares]
 
     def answer(asked: _Request) -> _Best:
-        scores, rows = asked.answer(shard, **of_shard)
+        scores, rows = asked.answer(shard, index, **of_shard)
         rows[rows != NO_ROW] += shares[dist.get_rank(group)].start
         return scores, rows
 
@@ -99,7 +109,7 @@ def _ask_by_row(
 
 
 def _ask_by_key(
-    request: _Request, given: dict[str, Any], shard: Collection, group: Any
+    request: _Request, given: dict[str, Any], shard: Collection, index: Index | None, group: Any
 ) -> list[_Best]:
     """Any rank may have a key, so every rank is asked about all of them."""
     num_ranks = dist.get_world_size(group)
@@ -110,9 +120,9 @@ def _ask_by_key(
 
     def answer(asked: _Request) -> tuple[_Best, Array | None]:
         if (rows := asked.bags.get("rows")) is None:
-            return asked.answer(shard), None
+            return asked.answer(shard, index), None
         asked.bags["rows"] = rows.select(is_here := shard._has(rows.ids))
-        return asked.answer(shard), is_here
+        return asked.answer(shard, index), is_here
 
     def refuse_unknown() -> list[None]:
         keys = request.bags["rows"].ids
@@ -138,14 +148,15 @@ def _with_none(answer: _Best) -> _Best:
 
 def top_k(
     queries: ArrayLike,
-    shard: Table | Collection | ArrayLike,
+    shard: Table | Collection | Index | ArrayLike,
     k: int,
     *,
-    metric: str = "dot",
+    metric: str | None = None,
     rows: Any = None,
     exclude: Any = None,
     bias: ArrayLike | str | None = None,
     where: Any = None,
+    recall: float = 0.95,
     group: Any = None,
 ) -> _Best:
     """`pyembed.top_k` over the shards of all ranks, joined in the order of the ranks.
@@ -158,27 +169,43 @@ def top_k(
 
     Or each shard is a `Collection`, and no two have the same key. Then `rows`, `exclude` and the
     result are keys, and `bias` and `where` name columns, for this rank's queries on every shard.
+
+    A shard may also be an `Index` of either, which is searched at the `recall` of the rank that
+    asks, unless that gives `rows`. It brings its own `bias`, and its `metric`, which all ranks must
+    share. `metric` is otherwise "dot" by default.
     """
     check_membership(group)
+    index = shard if isinstance(shard, Index) else None
+    metric = ("dot" if index is None else index.metric) if metric is None else metric
     options: dict[str, Any] = {"metric": metric, "bias": bias, "where": where}
+    if index is not None:
+        shard, options["bias"] = index.items, index.bias
     given = {name: ids for name, ids in [("rows", rows), ("exclude", exclude)] if ids is not None}
     table = shard._frozen() if isinstance(shard, Collection) else shard
     unfilled: list[_Best] = []
 
     def tell_shape() -> list[tuple[Any, ...]]:
+        if index is not None and (bias is not None or metric != index.metric):
+            raise ValueError("leave out metric and bias: the shard is an Index, which has its own")
+        as_recall(recall)
         unfilled.append(search.top_k(queries, table, k, rows=[], **options))
         kind = table._live_rows().kind if isinstance(table, Collection) else None
-        return [(*np.shape(table), kind)] * dist.get_world_size(group)
+        scoring = metric, options["bias"] if kind else None
+        return [(*np.shape(table), kind, scoring, index is not None)] * dist.get_world_size(group)
 
-    counts, widths, kinds = zip(*exchange_objects(tell_shape, group), strict=True)
+    counts, widths, kinds, scorings, indexed = zip(
+        *exchange_objects(tell_shape, group), strict=True
+    )
+    if any(indexed) and len(set(scorings)) > 1:
+        raise ValueError(f"with an Index, all ranks need one metric and bias, not {list(scorings)}")
     if len(set(widths)) > 1:
         raise ValueError(f"every rank's shard must have the same width, not {list(widths)}")
     if None in kinds and any(kinds):
         raise TypeError("every rank's shard must be a Collection, or else none")
-    request = _Request(as_reals(queries, "queries").astype(FLOAT32), int(k), options, {})
+    request = _Request(as_reals(queries, "queries").astype(FLOAT32), int(k), options, {}, recall)
     if not isinstance(table, Collection):
-        return _merge(_ask_by_row(request, given, table, counts, group), metric, unfilled[0])
-    answers = _ask_by_key(request, given, table, group)
+        return _merge(_ask_by_row(request, given, table, index, counts, group), metric, unfilled[0])
+    answers = _ask_by_key(request, given, table, index, group)
     if not {"strings", "unsigned"} & set(kinds):
         return _merge(answers, metric, unfilled[0])
     scores, keys = _merge(list(map(_with_none, answers)), metric, unfilled[0])

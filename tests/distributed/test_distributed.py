@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 from helpers import ROOT, W, make_bags, make_table, run, snippets
+from index_reference import embeddings
 from ranks import join_group, start_ranks
 
 import pyembed as pe
@@ -116,6 +117,33 @@ def search_matches_one_process(rank, ranks):
     assert short.tolist() == [5, pe.NO_ROW]
 
 
+def each_rank_searches_its_index(rank, ranks):
+    rows = embeddings(np.random.default_rng(0), 6000 * ranks, 96)
+    bias, keys = rows[:, 0].copy(), np.arange(len(rows)) * 3
+    mine, queries = slice(6000 * rank, 6000 * (rank + 1)), rows[rank : rank + 99 : 3] + 0.1
+    items = pe.Collection.from_table(rows[mine], keys[mine], columns={"bias": bias[mine]})
+    for index, step in (
+        (pe.Index(rows[mine], "l2", bias[mine]), 1),
+        (pe.Index(items, "l2", "bias"), 3),
+    ):
+        exact = pe.top_k(queries, rows, 11, metric="l2", bias=bias)[1] * step
+        recalls = {}
+        for recall in 0.3, 0.95, 1:
+            pairs = zip(queries, exact, strict=True)
+            found = [top_k(each, index, 10, recall=recall, exclude=due[:1]) for each, due in pairs]
+            scores, ids = map(np.array, zip(*found, strict=True))
+            assert np.array_equal(
+                scores, pe.score(queries, rows, ids // step, metric="l2", bias=bias)
+            )
+            recalls[recall] = (ids[:, :, None] == exact[:, None, 1:]).any(2).mean()
+        assert recalls[0.3] < recalls[1] == 1 and recalls[0.95] > 0.9
+        assert top_k(queries[0], index, 1, rows=[6 * step])[1] == [6 * step]
+    with pytest.raises(ValueError, match="leave out metric and bias"):
+        top_k(queries, index, 1, metric="dot" if rank else None)
+    with pytest.raises(ValueError, match="one metric"):
+        top_k(queries, items if rank else index, 1)
+
+
 def a_dead_rank_is_an_error(rank, ranks):
     lookup = ShardedTableBatch.load(PATH, feature_table_map=["item"])
     dist.barrier()
@@ -141,6 +169,7 @@ def works_in_a_subgroup(rank, ranks):
         matches_one_process,
         bad_input_raises_everywhere,
         search_matches_one_process,
+        each_rank_searches_its_index,
         a_dead_rank_is_an_error,
         works_in_a_subgroup,
     ],

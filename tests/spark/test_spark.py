@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import ROOT, W, make_bags, make_table, pool, run, run_python, snippets
+from index_reference import embeddings
 from pyspark import SparkFiles
 from pyspark.errors import PythonException
 from pyspark.sql import SparkSession
@@ -330,3 +331,22 @@ def test_errors(spark, tmp_path):
 def test_the_example(purchases):
     done = run(sys.executable, ROOT / "examples/spark_households.py", purchases, **LOOPBACK)
     assert "20 households" in done.stdout
+
+
+def test_top_k_through_the_files_index(spark, rng, tmp_path):
+    rows, queries = embeddings(rng, 3000), embeddings(rng, 20)
+    index, keys = pe.Index(rows, "l2", rng.random(3000)), [f"k{at}" for at in range(2000)]
+    pe.save(tmp_path / "t", {"index": index, "keys": pe.Vocabulary(keys)})
+    df = spark.createDataFrame([(each,) for each in queries.tolist()], "q array<float>")
+    result = with_top_k(df, "q", tmp_path / "t", 3, metric="l2", recall=1, vocabulary=True)
+    best = pe.top_k(queries, rows[:2000], 3, metric="l2", bias=index.bias[:2000])[1]
+    assert [[each.key for each in row.top_k] for row in result.collect()] == [
+        [keys[at] for at in each] for each in best
+    ]
+    for options, message in [
+        ({}, r"by metric='dot', but .* has them by \['l2'\]"),
+        ({"metric": "l2", "bias": np.ones(3000)}, "leave out rows and bias"),
+        ({"metric": "l2", "recall": 2}, "recall must be"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            with_top_k(df, "q", tmp_path / "t", 3, **{"recall": 0.9} | options)

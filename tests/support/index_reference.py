@@ -39,7 +39,7 @@ def graph_recall(index, queries, k=10, beam=40):
     rows = index._follower.rows()
     nodes, offsets = graph_of(index).propose(queries, k, beam, 1 << 40)
     names = rows.keys_at(nodes) if isinstance(index.items, pe.Collection) else nodes
-    options = {"metric": index.metric, "bias": index._follower.bias}
+    options = {"metric": index.metric, "bias": index.bias}
     best = pe.top_k(queries, index.items, k, **options)[1]
     found = np.split(names, offsets[1:-1])
     return np.mean([np.isin(due, got).mean() for due, got in zip(best, found, strict=True)])
