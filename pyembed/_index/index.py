@@ -45,9 +45,9 @@ def _evenly(queries: Array) -> Array:
 
 
 class Index:
-    """Finds nearly all of the best rows, and reads few of the others.
+    """An approximate search, which finds nearly all of the best rows but reads only a few.
 
-    Only the choice of rows is approximate: scores have the bits of `score`. It follows a
+    Only the choice of rows is approximate: the scores are exactly those of `score`. It follows a
     `LiveTable` or a `Collection`, so that each write shows in the next search.
 
     Args:
@@ -101,6 +101,7 @@ class Index:
 
     @property
     def metric(self) -> str:
+        """The metric that it was built for."""
         return self._follower.metric
 
     @property
@@ -126,7 +127,7 @@ class Index:
         exclude: Any = None,
         where: Any = None,
     ) -> tuple[NDArray[np.float32], Array]:
-        """As `pyembed.top_k`, which it calls where that is faster or the graph is not good enough.
+        """Find about the `k` best rows, and return their scores and ids as `pyembed.top_k` does.
 
         Args:
             queries: A matrix with a query in each row, or one vector.

@@ -134,5 +134,10 @@ def export(path: AnyPath, table: Any, keys: Any = None) -> None:
 
     Raises:
         ValueError: The format cannot hold the keys, or one of them.
+
+    Example:
+        >>> pe.export("foods.npz", np.eye(2, dtype="float32"), ["tea", "rye"])
+        >>> np.load("foods.npz")["key"].tolist()
+        ['tea', 'rye']
     """
     write_export(as_path(path), table, keys, "keys=False")

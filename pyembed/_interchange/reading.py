@@ -77,6 +77,12 @@ def read(
 
     Raises:
         ValueError: The source is damaged, or can be read in two ways.
+
+    Example:
+        >>> np.savez("foods.npz", vectors=np.eye(2), words=["tea", "rye"])
+        >>> foods = pe.read("foods.npz", "int8")
+        >>> foods["vectors"].shape, list(foods["words"])
+        ((2, 2), ['tea', 'rye'])
     """
     path, how = as_path(source), _as_encoding(format, layout, method)
     if not isinstance(key, str | None) or not isinstance(encoding, str):

@@ -57,7 +57,7 @@ class Collection(AnyTable):
         columns: The name and the dtype of each column: a bool, an integer or a float.
         capacity: The most keys that it holds. A new key then evicts the one that has gone
             longest without being admitted, written or trained.
-        layout: As for `quantize`, like `method`, `exponent_bits` and `exponent_bias`.
+        layout: As for `quantize`. So are `method`, `exponent_bits` and `exponent_bias`.
 
     Example:
         >>> items = pe.Collection(2, columns={"price": "f4"})

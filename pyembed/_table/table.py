@@ -134,7 +134,7 @@ class Table(AnyTable):
 
         Args:
             rows: A uint8 matrix of stored rows.
-            format: As for `quantize`, like `layout`, `exponent_bits` and `exponent_bias`.
+            format: As for `quantize`. So are `layout`, `exponent_bits` and `exponent_bias`.
             dim: The number of values in a row. The default is all that a row can hold. Give it
                 if the last byte is partly used. "tbe" rows whose length is a multiple of 4 bytes
                 need it, since they may end in padding.

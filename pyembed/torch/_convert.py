@@ -214,24 +214,30 @@ def convert(
 ) -> Module:
     """Swap the embedding modules in `model` for pyembed's, in place, and return it.
 
-    If `model` is itself such a module, its replacement is returned. If any module is refused,
-    none is swapped. Warnings, given before anything changes, name what would grow or be lost.
+    If `model` is itself such a module, its replacement is returned. Warnings, which come before
+    anything changes, name what would grow or be lost.
 
     Args:
         model: It may hold torch's float or quantised embeddings, FBGEMM's table-batched
             modules, TorchRec's float, fused or quantised collections, and converted modules.
-        format: What to quantise float tables to; None keeps their Parameters. A mapping gives
+        format: What to quantise float tables to. None keeps their Parameters. A mapping gives
             formats by pattern, such as `{"*.user": "int8"}`: the first match wins, and other tables
-            stay float. A single format spares the position and token-type tables of transformers
-            models. Rows that are quantised already keep their bytes. One that reaches no table
-            is an error.
-        method: As in `pyembed.quantize`.
+            stay float. Rows that are already quantised keep their bytes, and modules that shared
+            a weight share the new rows.
+        method: As for `pyembed.quantize`.
         skip: Patterns for modules to leave as they are, with all that is inside them.
-        trainable: By default a float table learns as it did before. False freezes it. True
-            refuses a single format that would stop it from learning.
+        trainable: By default, a float table learns as it did before. False freezes it, with any
+            layer that is tied to it. True refuses a single format that would stop it from learning.
 
-    Patterns are those of `fnmatch`, for module paths and the table names inside a collection.
-    One that matches nothing is an error.
+    Raises:
+        ValueError: A module cannot be converted, a pattern matches nothing, or `format` reaches no
+            table. No module is swapped then.
+
+    Example:
+        >>> import torch, pyembed.torch
+        >>> bag = pyembed.torch.convert(torch.nn.EmbeddingBag(100, 64), "int8")
+        >>> bag.table.format
+        'int8'
     """
     check_model(model)
     if isinstance(format, Mapping):
@@ -254,9 +260,15 @@ def convert(
 
 
 def tables(model: Module) -> dict[str, Table | Array]:
-    """Views of the tables of the converted modules in `model`, by path, ready for `pyembed.save`.
+    """Return views of the converted modules' tables, by path, ready for `pyembed.save`.
 
     Modules that share a table give one object. If `model` is itself a table, its name is "weight".
+
+    Example:
+        >>> import torch, pyembed.torch
+        >>> model = torch.nn.ModuleDict({"user": torch.nn.Embedding(100, 64)})
+        >>> list(pyembed.torch.tables(pyembed.torch.convert(model, "int8")))
+        ['user']
     """
     check_model(model)
     found: dict[str, Table | Array] = {}

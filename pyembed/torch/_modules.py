@@ -125,11 +125,23 @@ def _left_to_torch(module: Any, input: Any) -> Tensor | None:
 
 
 class Embedding(_OneTable, torch.nn.Embedding):
-    """`torch.nn.Embedding` over a `Table`, a Parameter, a tensor or an array, without a copy.
+    """`torch.nn.Embedding` over a table that you already have.
 
-    Over a `Collection` it takes raw 64-bit ids. In training mode it admits unseen ones, as
-    `Collection.admit` does with the `std`, `min_count` and `seed` in `admission`. An id that has no
-    row adds nothing. `dtype` is that of the result: by default the weight's, or else float32.
+    Args:
+        weight: A `Table`, a `Collection`, a Parameter, a tensor or an array. It is not copied,
+            unless it is read-only memory that torch could not safely write to, such as that of
+            `np.load(mmap_mode="r")`. Over a `Collection`, the module takes raw 64-bit ids, and
+            one that has no row adds nothing.
+        padding_idx: As in torch. Over a `Collection`, it is an id that is never admitted.
+        dtype: That of the result. The default is the weight's, or else float32.
+        admission: `std`, `min_count` and `seed`, with which the module passes its ids to
+            `Collection.admit` in training mode.
+
+    Example:
+        >>> import torch, pyembed.torch
+        >>> module = pyembed.torch.Embedding(pe.quantize(np.eye(2), "fp16"))
+        >>> module(torch.tensor([1])).tolist()
+        [[0.0, 1.0]]
     """
 
     def __init__(
@@ -151,7 +163,16 @@ class Embedding(_OneTable, torch.nn.Embedding):
 
 
 class EmbeddingBag(_OneTable, torch.nn.EmbeddingBag):
-    """`torch.nn.EmbeddingBag`. `weight`, `dtype` and `admission` are as in `Embedding`."""
+    """`torch.nn.EmbeddingBag` over a table that you already have.
+
+    `mode` and `include_last_offset` are as in torch, and the other arguments as in `Embedding`.
+
+    Example:
+        >>> import torch, pyembed.torch
+        >>> module = pyembed.torch.EmbeddingBag(pe.quantize(np.eye(2), "fp16"))
+        >>> module(torch.tensor([[0, 1]])).tolist()
+        [[0.5, 0.5]]
+    """
 
     def __init__(
         self,

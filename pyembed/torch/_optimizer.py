@@ -106,7 +106,9 @@ class Optimizer(torch.optim.Optimizer):
     """`pyembed.Optimizer` as a torch optimiser: `step` applies the gradients that backward left.
 
     Only rows that have a gradient change, with their state. In a dense gradient, a row of zeros
-    has none. A gradient that is not finite raises, and changes nothing.
+    has none, but finding that takes time in proportion to the table. Each parameter counts its own
+    steps, and its state is float32. A gradient that is not finite raises ValueError in `step`, and
+    changes nothing.
 
     Args:
         params: Parameters or parameter groups, in float32, float16 or bfloat16, of any module.
@@ -115,6 +117,14 @@ class Optimizer(torch.optim.Optimizer):
         max_gradient: Each value of a gradient is first clamped to plus or minus this.
 
     The other arguments are those of `pyembed.Optimizer`. A group may have its own of each.
+
+    Example:
+        >>> import torch, pyembed.torch
+        >>> module = torch.nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False)
+        >>> module(torch.tensor([1])).sum().backward()
+        >>> pyembed.torch.Optimizer(module.parameters(), "sgd", lr=0.5).step()
+        >>> module.weight.tolist()
+        [[0.0], [-0.5]]
     """
 
     _takes_stores = True

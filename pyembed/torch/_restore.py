@@ -167,7 +167,16 @@ def restore(model: nn.Module) -> nn.Module:
 
     Float tables keep their Parameters. Tables that `convert` quantised, and those of TorchRec's
     quantised collections, become frozen float tables of the decoded values. If `model` is itself
-    one of pyembed's modules, its replacement is returned. If any is refused, none is swapped.
+    one of pyembed's modules, its replacement is returned.
+
+    Raises:
+        ValueError: A module has forward hooks, or is over a `Collection`. None is swapped then.
+
+    Example:
+        >>> import torch, pyembed.torch
+        >>> bag = pyembed.torch.convert(torch.nn.EmbeddingBag(100, 64), "int8")
+        >>> type(pyembed.torch.restore(bag)) is torch.nn.EmbeddingBag
+        True
     """
     check_model(model)
     made: dict[Any, Any] = {}
