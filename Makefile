@@ -25,7 +25,7 @@ FACTOR ?= 1.25
 ROUNDS ?= 6
 COMMITS ?= main~3..main
 
-.PHONY: demo build kernels checkkernels test test-all test-slow sanitize fuzz lint format clean
+.PHONY: demo build kernels checkkernels test test-all test-slow sanitize fuzz lint format docs clean
 .PHONY: bench bench-check bench-compare bench-site
 # Two installs into one environment must not overlap. The build itself uses every core.
 .NOTPARALLEL:
@@ -67,6 +67,10 @@ lint: .venv/peers .venv/tools .venv/installed
 format: .venv/tools
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(C_FILES)
+
+docs: .venv/tools
+	$(BIN)/mkdocs build
+	@echo 'To see it: $(BIN)/python -m http.server --bind 127.0.0.1 -d build/site'
 
 bench: .venv/peers .venv/tools .venv/built
 	$(BIN)/python tools/benchmark.py --peers

@@ -88,5 +88,4 @@ if __name__ == "__main__":
     with join_group(*sys.argv[1:]) as (rank, _):
         matches_one_process(rank)
         an_error_on_one_rank_changes_nothing_anywhere(rank)
-        (code,) = (text for text in snippets("docs/training.md") if "pyembed.distributed" in text)
-        exec(code, {})
+        exec("\n".join(text for text in snippets("docs/scaling-out.md") if "dist" in text), {})

@@ -77,11 +77,11 @@ def test_the_example_gives_the_vectors_of_model2vec(tmp_path, rng, shares_rows):
 
 
 def test_from_a_model_id_to_sentence_vectors_as_the_docs_say(tmp_path):
-    page = (ROOT / "docs/tables.md").read_text()
+    page = (ROOT / "docs/importing.md").read_text()
     (command,) = (
         line.split() for line in page.splitlines() if line.startswith("pyembed quantize sentence")
     )
-    (code,) = (snippet for snippet in snippets("docs/tables.md") if "Tokenizer" in snippet)
+    (code,) = (snippet for snippet in snippets("docs/importing.md") if "Tokenizer" in snippet)
     run(sys.executable, "-m", *command, cwd=tmp_path)
     check = "print(len(bags[0]), len(encode(['word ' * 600], add_special_tokens=False)[0].ids))"
     done = run_python(f"import sys; sys.modules['torch'] = None\n{code}\n{check}", cwd=tmp_path)

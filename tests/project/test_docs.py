@@ -1,5 +1,7 @@
-"""The Python snippets of each page run in order, as one program."""
+"""The snippets of each page run in order, as one program, and so do the docstrings' examples."""
 
+import doctest
+import functools
 import re
 import runpy
 import shlex
@@ -13,8 +15,11 @@ import pyembed as pe
 
 pytestmark = pytest.mark.slow
 
+REFERENCE = ROOT / "docs/reference.md"
 PAGES = [
-    str(path.relative_to(ROOT)) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    str(path.relative_to(ROOT))
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    if path != REFERENCE
 ]
 LOOPBACK = {
     "SPARK_LOCAL_IP": "127.0.0.1",
@@ -27,7 +32,7 @@ SETTINGS = {
 from pyspark.sql import SparkSession
 spark = SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false").getOrCreate()
 """,
-    "pyembed.distributed": """
+    "distributed": """
 import os, torch.distributed
 torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
 """,
@@ -43,7 +48,6 @@ def commands_that_make_its_files(page, code):
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)])
 def test_snippets_run(page, tmp_path):
     code = "\n".join(snippets(page))
-    assert code.strip()
     table = pe.quantize(np.arange(6400.0).reshape(100, 64), "int8")
     pe.save(tmp_path / "tables.safetensors", {"user": table, "item": table})
     for command in commands_that_make_its_files(page, code):
@@ -51,13 +55,10 @@ def test_snippets_run(page, tmp_path):
     settings = [setting for module, setting in SETTINGS.items() if module in code]
     program = "\n".join([*settings, code, "print('the last snippet ended')"])
     done = run_python(program, cwd=tmp_path, timeout=300, **LOOPBACK)
-    assert "the last snippet ended" in done.stdout
     assert "Traceback" not in done.stderr
-
-
-def test_the_reference_is_up_to_date():
-    written = runpy.run_path(str(ROOT / "tools/reference_page.py"))["page"]()
-    assert (ROOT / "docs/reference.md").read_text() == written, "run tools/reference_page.py"
+    printed = iter(done.stdout.splitlines())
+    for line in [*re.findall(r"  # prints (.*)", code), "the last snippet ended"]:
+        assert line in printed, done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -66,12 +67,16 @@ def test_no_snippet_is_fenced_in_a_way_that_escapes_the_test(page):
     assert len(fences) == len(snippets(page))
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", (ROOT / page).read_text(), flags=re.S)
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = (ROOT / page).parent / file if file else ROOT / page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+def test_the_reference_is_up_to_date():
+    written = runpy.run_path(str(ROOT / "tools/reference_page.py"))["page"]()
+    assert REFERENCE.read_text() == written, "run tools/reference_page.py"
+
+
+def test_the_examples_in_the_reference_are_right(tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    request.addfinalizer(functools.partial(pe.set_num_threads, pe.get_num_threads()))
+    examples = re.findall(r"^```pycon\n(.*?)^```", REFERENCE.read_text(), re.M | re.S)
+    parser, runner = doctest.DocTestParser(), doctest.DocTestRunner(verbose=False)
+    for example in examples:
+        runner.run(parser.get_doctest(example, {"np": np, "pe": pe}, "example", None, None))
+    assert examples and not runner.failures

@@ -5,11 +5,13 @@ import sys
 import time
 
 import numpy as np
+import pytest
 from helpers import ROOT, run_python, snippets
 
 
-def test_the_readmes_snippets_run(tmp_path):
-    code = [snippet for snippet in snippets("README.md") if "torch" not in snippet]
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_the_first_pages_need_no_extra(page, tmp_path):
+    code = snippets(page)
     assert code
     assert run_python("\n".join(code), cwd=tmp_path).stdout
 
