@@ -311,7 +311,7 @@ class Collection(AnyTable):
 
         Raises:
             ValueError: `since` is before the collection was loaded, or before its latest 65,536
-                removals or a quarter of its size in removals, whichever is more.
+                removals or a sixteenth of its size in removals, whichever is more.
         """
         version = as_count(since, "since")
         snapshot, removed, horizon = self._store.removed_since(min(version or 2**62, 2**62))

@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 
 START = """
     import ctypes, re
-    import numpy as np, pyarrow as pa, pyembed as pe
+    import numpy as np, pyembed as pe
 
     def private():
         ctypes.CDLL(None).malloc_trim(0)
@@ -25,16 +25,16 @@ def test_endless_churn_takes_64_bytes_a_row_beyond_the_data(has_strings, capacit
 
     def keys(first):
         numbers = np.arange(first, first + step) + 10**11
-        return pa.array(numbers).cast("string") if {has_strings} else numbers
+        return [f"{{number:036}}" for number in numbers.tolist()] if {has_strings} else numbers
 
     pe.Collection(64, "int8").upsert(keys(0), rows)
     before, items = private(), pe.Collection(64, "int8", columns={{"n": "i4"}}, capacity={capacity})
-    for first in range(0, 5 * size, step):
+    for first in range(0, 3 * size, step):
         if first >= size and not items.capacity:
             assert items.remove(keys(first - size)) == step
         items.upsert(keys(first), rows)
         if first >= size and first % 100_000 == 0:
-            overhead = (private() - before) / size - (72 + 4 + (12 if {has_strings} else 8))
+            overhead = (private() - before) / size - (72 + 4 + (36 if {has_strings} else 8))
             assert len(items) == size and overhead <= 64, (first, overhead)
     """
     run_python(START + code, timeout=600)

@@ -7,7 +7,8 @@ enum {
     LEAST_ROOM = 16,
     /* A huge page that is barely begun must be a small part of its array. */
     LEAST_HUGE_ROOM = 16 << 20,
-    WORTH_RETURNING = 1 << 20, /* bytes */
+    DEAD_TEXT_FOR_EACH_ROW = 5, /* bytes */
+    WORTH_RETURNING = 1 << 20,  /* bytes */
 };
 
 /* The most that a write can use up. */
@@ -79,7 +80,7 @@ static pe_generation *new_generation(const pe_store *store, int64_t rows, int64_
     g->free_slots = reserve_region(g->regions + g->num_regions++, 4 * slots, false);
     failed |= !g->free_slots;
     if (store->has_keys) {
-        g->text_room = text_bytes + text_bytes / 2 + 256;
+        g->text_room = 2 * text_bytes + 256;
         g->words = add_array(g, ids, sizeof *g->words, &failed);
         g->tenancies = add_array(g, ids, sizeof *g->tenancies, &failed);
         g->last_arrival = add_array(g, ids / 64, sizeof *g->last_arrival, &failed);
@@ -205,5 +206,10 @@ static void shrink_if_idle(pe_store *store, int64_t written) {
     const double kept = store->current->count / 16.0 + arrays->mapped_rows + 2 * store->usual_need;
     const double need = max64(written, journal_end(arrays) - arrays->reclaimed);
     store->usual_need = need > store->usual_need ? need : store->usual_need * (63.0 / 64);
-    if (idle > kept && idle * slot_bytes(store) > WORTH_RETURNING) renew(store, (pe_needs){0});
+    const int64_t text_kept =
+        max64(DEAD_TEXT_FOR_EACH_ROW * store->current->count, arrays->text_bytes / 8) +
+        arrays->mapped_rows * store->widths[0];
+    if ((idle > kept && idle * slot_bytes(store) > WORTH_RETURNING) ||
+        arrays->dead_text_bytes > max64(text_kept, WORTH_RETURNING))
+        renew(store, (pe_needs){0});
 }

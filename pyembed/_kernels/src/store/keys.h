@@ -90,6 +90,8 @@ static void forget_key(pe_store *store, uint32_t id) {
         break;
     }
     arrays->free_ids[arrays->num_free_ids++] = id;
+    if (store->current->kind == PE_STRING_KEYS)
+        arrays->dead_text_bytes += string_in(arrays->text, arrays->words[id]).length;
     store->num_hashed--;
 }
 

@@ -3,8 +3,8 @@
 
 #include "store/keys.h"
 
-/* Past a quarter of the rows, a file of everything is not much larger than one of the changes. */
-enum { LEAST_REMOVALS_KEPT = 65536, ROWS_FOR_EACH_REMOVAL = 4 };
+/* They take memory too. A follower that is further behind gets a file of everything. */
+enum { LEAST_REMOVALS_KEPT = 65536, ROWS_FOR_EACH_REMOVAL = 16 };
 
 /* Moves what is kept of a buffer to the start of one that has room for `more`. */
 static bool make_room(void *buffer, int64_t size, int64_t *first, int64_t *end, int64_t *room,

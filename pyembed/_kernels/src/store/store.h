@@ -79,6 +79,7 @@ typedef struct {
     uint64_t *victims; /* see eviction.h */
     int64_t num_free_slots, num_free_ids, num_victims, next_victim, victims_room;
     int64_t num_slots, num_ids, text_bytes, slots_room, ids_room, text_room;
+    int64_t dead_text_bytes;
     int64_t num_mapped, mapped_rows; /* the first slots are a file's, and so many are filled */
     pe_journal *first_run, *last_run;
     int64_t reclaimed; /* a position in the journal */
