@@ -365,7 +365,7 @@ class TableBatch(HasFeatures):
             raise self._explain(fault, call) from None
 
     def _explain(self, fault: KernelFault, call: Call) -> Exception:
-        return explain_call(fault, call, self._features, self._tables, self._maps)
+        return explain_call(fault, call, self._features, self._tables, self._maps, self._on_missing)
 
     def __repr__(self) -> str:
         return f"TableBatch({len(self._tables)} tables, {len(self._features)} features)"

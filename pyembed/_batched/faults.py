@@ -37,6 +37,7 @@ def explain_call(
     features: Sequence[Feature],
     tables: Mapping[Name, Sized],
     remappings: Mapping[Name, Remapping],
+    on_missing: Mapping[Name, object],
 ) -> Exception:
     if fault.kind == "offset":
         return Offsets(call.offsets, "offsets", call.ids.size, "indices").error(fault.position)
@@ -46,7 +47,11 @@ def explain_call(
     remapping, limit = remappings[feature.table], len(tables[feature.table])
     what = f"table {feature.table!r} of {limit} rows"
     if fault.kind == "missing id":
-        return MissingId(f"{item} has no row in {what}, and on_missing is 'raise'")
+        if (policy := on_missing[feature.table]) == "raise":
+            return MissingId(f"{item} has no row in {what}, and on_missing is 'raise'")
+        return MissingId(
+            f"{item} has no row in {what}, nor has the key {policy!r} that on_missing names"
+        )
     if isinstance(remapping, IdMap) and remapping.ids is None:
         # The caller can change a dense array.
         read_remapping(remapping.rows, f"index_remapping[{feature.table!r}]", limit)

@@ -5,7 +5,6 @@ from libc.stdint cimport int64_t
 
 from .._kernels cimport ids as i
 from .._kernels.bag cimport Features
-from .._kernels.buffers cimport Rows
 from .._kernels.store cimport Snapshot, pin_all
 from .._store.live_keys cimport find_ids
 
@@ -14,10 +13,10 @@ from .._store.keys import values_of
 
 @cython.final
 cdef class Changing:
-    """A feature whose table changes. Without a `store`, its place in a list, the table says how."""
+    """A feature whose table changes. `store` is a place in a list, and `rows` a slice's range."""
 
     cdef int64_t feature, store
-    cdef object table, substitute
+    cdef object rows, substitute
     cdef bint has_padding_key
 
 
@@ -29,10 +28,9 @@ cdef class Pinner:
         self.features, self.changing, places = features, [], {}
         for feature, table in enumerate(tables[:features.count]):
             if getattr(table, "_changes", False):
-                store = getattr(table, "_store", None)
                 each = Changing()
-                each.feature, each.table = feature, table
-                each.store = -1 if store is None else places.setdefault(store, len(places))
+                each.feature, each.rows = feature, getattr(table, "_range", None)
+                each.store = places.setdefault(table._store, len(places))
                 each.has_padding_key = paddings[feature] is not None
                 each.substitute = substitutes[feature] and values_of(substitutes[feature])
                 self.changing.append(each)
@@ -46,17 +44,19 @@ cdef class Pinner:
             return self.features
         cdef Features features = self.features.copy()
         cdef Changing each
-        cdef Rows rows
+        cdef Snapshot rows
         cdef i.pe_feature *feature
         cdef list snapshots = pin_all(
             self.stores if pinned is None else [pinned.get(store, store) for store in self.stores]
         )
         for each in self.changing:
-            rows = <Rows?>each.table._live_rows() if each.store < 0 else <Rows>snapshots[each.store]
+            rows = <Snapshot>snapshots[each.store]
+            if each.rows is not None:
+                rows = rows.sliced(each.rows)
             feature = features.features + each.feature
             features.arrays[each.feature], feature.rows = rows, rows.rows
             if each.has_padding_key:
-                feature.padding = (<Snapshot?>rows).keys.num_ids
+                feature.padding = rows.keys.num_ids
             if each.substitute is not None:
                 feature.substitute = find_ids(rows, each.substitute, "on_missing")[0]
                 feature.on_missing = i.PE_SUBSTITUTE if feature.substitute >= 0 else i.PE_REFUSE

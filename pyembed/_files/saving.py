@@ -9,14 +9,14 @@ import numpy as np
 from .._batched.batch import TableBatch
 from .._index.index import Index
 from .._inputs.arrays import UINT8, Array, as_array
-from .._kernels.store import in_turn, pin_all
-from .._store.live import LiveTable
+from .._kernels.store import in_turn
+from .._store.live import ChangingTable
 from .._store.rows import StoredRows
 from .._store.unverified import Doubt, doubts_of
 from .._table.formats import FORMAT_OF_DTYPE
 from .._table.table import Table, as_table
 from .._training.optimizer import Optimizer
-from .._training.tables import is_live
+from .._training.state import PickedRows, pin_for
 from .checksums import RunningChecksum
 from .container import DTYPE_CODES, encode_header, lay_out
 from .format import RESERVED, UNSUMMED, ArrayEntry, Contents, Entry, ObjectEntry, describe
@@ -46,6 +46,12 @@ def _pieces_of(array: Array) -> Iterator[Array]:
 
 
 def _as_streamed(value: Any, argument: str, is_part: bool) -> Streamed:
+    if isinstance(value, PickedRows):
+        like = as_table(value.matrix[:0], argument)
+        stored = Entry(
+            like._format, len(value.ids), like._dim, 4 * like._dim, UNSUMMED, like.method
+        )
+        return Streamed(stored, value.pieces(BYTES_PER_STEP))
     if isinstance(value, StoredRows):
         owner, width = value.owner, value.snapshot.store.widths[0]
         stored = Entry(owner._format, len(value.ids), owner._dim, width, UNSUMMED, owner.method)
@@ -81,13 +87,14 @@ def _check_text(text: Any, what: str) -> None:
 
 def _pin_live_tables(named: Iterable[Any]) -> Pinned:
     """All at one moment, so that a step on several is in all of them or in none."""
-    stores = set()
+    stores, states = set(), set()
     for value in named:
         value = value.items if isinstance(value, Index) else value
         lookup = value.lookup if isinstance(value, Optimizer) else value
+        states.update(value._states.values() if isinstance(value, Optimizer) else ())
         tables = lookup.tables.values() if isinstance(lookup, TableBatch) else [value]
-        stores |= {table._store for table in tables if is_live(table)}
-    return dict(zip(stores, pin_all([*stores]), strict=True))
+        stores |= {table._store for table in tables if getattr(table, "_changes", False)}
+    return pin_for(states, stores)
 
 
 class _Parts:
@@ -113,7 +120,7 @@ class _Parts:
         is_object = any(isinstance(value, kind.type) for kind in KINDS)
         if is_object or isinstance(value, Table):
             self.doubts |= doubts_of(value)
-        if isinstance(value, LiveTable):
+        if isinstance(value, ChangingTable):
             value = value._stored_rows(self._pinned[value._store])
         if not is_object and not isinstance(value, Streamed):
             self._alive.append(value := _as_streamed(value, f"tables[{name!r}]", is_part))

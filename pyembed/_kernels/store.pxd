@@ -7,6 +7,7 @@ from .key_list cimport pe_live_keys
 
 cdef class Snapshot(Rows):
     cdef void *view
+    cdef list held  # for a slice: the whole, and the memory of its own view
     cdef const pe_live_keys *keys
     cdef readonly object store
     cdef readonly bint has_keys

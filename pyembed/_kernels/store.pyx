@@ -3,6 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
@@ -27,6 +28,7 @@ if not n.pe_watch_forks():
 cdef cnp.dtype INT64 = np.dtype(np.int64), UINT8 = np.dtype(np.uint8)
 KEY_KINDS = ("none", "small", "signed", "unsigned", "strings")
 MAX_ROWS, MAX_COLUMNS, MAX_MIN_COUNT = n.PE_MAX_LIVE_ROWS, n.PE_MAX_FIELDS - 1, n.PE_MAX_MIN_COUNT
+NO_HISTORY = 0, (), 0, False
 cdef dict SCOPES = {"any": n.PE_ANY_ROWS, "known": n.PE_KNOWN_ROWS, "new": n.PE_NEW_ROWS}
 cdef dict FAULTS = {
     n.PE_OTHER_KEY_KIND: "kind", n.PE_UNKNOWN_ROW: "index", n.PE_TWIN_KEYS: "twins",
@@ -55,7 +57,7 @@ cdef void *scratch(list held, int64_t count, int64_t size) except NULL:
 cdef n.pe_history history_from(history) except *:
     cdef n.pe_history native
     memset(&native, 0, sizeof(native))
-    native.family, branches = history
+    native.family, branches, native.changed_at, native.follows = history
     if len(branches) > n.PE_MAX_BRANCHES:
         raise ValueError(f"a history has at most {n.PE_MAX_BRANCHES} branches")
     for name, first_version, began in branches:
@@ -81,7 +83,8 @@ cdef class Store:
 
     def __cinit__(
         self, Rows like not None, list fields not None, KeyList keys, double memory_limit,
-        int64_t capacity=0, file=None, int64_t version=0, history=(0, ()), cnp.ndarray ages=None,
+        int64_t capacity=0, file=None, int64_t version=0, history=NO_HISTORY,
+        cnp.ndarray ages=None,
     ):
         cdef n.pe_contents contents
         cdef int64_t[2] twins = [0, 0]
@@ -228,12 +231,9 @@ cdef class Store:
             free(keys.words)
             free(keys.text)
 
-    def refresh(self, RowState state not None):
-        """Clears the state of ids that have changed hands, as of the snapshot that it returns."""
-        cdef Snapshot snapshot = Snapshot.__new__(Snapshot)
-        with nogil:
-            n.pe_refresh_state(&self.native, &state.native, <n.pe_view **>&snapshot.view)
-        return opened(snapshot, self)
+
+cdef str decoded(n.pe_string key):
+    return PyUnicode_DecodeUTF8(<const char *>key.bytes, key.length, "surrogatepass")
 
 
 cdef inline n.pe_view *view_of(Snapshot snapshot) except NULL:
@@ -272,6 +272,29 @@ cpdef list pin_all(list sources):
     return snapshots
 
 
+def pin_with_states(list sources not None, list states not None):
+    """`pin_all` for distinct Stores. Each of `states` is one of them and a RowState, which is
+    cleared where ids have changed hands up to that moment."""
+    cdef Py_ssize_t at, count = len(sources), num_states = len(states)
+    if len(set(sources)) != count or not {store for store, _ in states} <= set(sources):
+        raise ValueError("the stores must be distinct, and include those of the states")
+    snapshots, held = [Snapshot.__new__(Snapshot) for _ in sources], []
+    stores = <n.pe_store **>scratch(held, 2 * count + num_states, sizeof(void *))
+    views, owners = <n.pe_view **>stores + count, stores + 2 * count
+    tickets = <n.pe_ticket *>scratch(held, count, sizeof(n.pe_ticket))
+    natives = <n.pe_row_state *>scratch(held, num_states, sizeof(n.pe_row_state))
+    for at in range(count):
+        stores[at] = &(<Store?>sources[at]).native
+    for at in range(num_states):
+        owners[at], natives[at] = &(<Store?>states[at][0]).native, (<RowState?>states[at][1]).native
+    with nogil:
+        n.pe_pin_with_states(stores, count, views, tickets, owners, natives, num_states)
+    for at in range(count):
+        (<Snapshot>snapshots[at]).view = views[at]
+        opened(<Snapshot>snapshots[at], <Store>sources[at])
+    return snapshots
+
+
 @cython.no_gc
 @cython.final
 cdef class Snapshot(Rows):
@@ -284,11 +307,24 @@ cdef class Snapshot(Rows):
         raise TypeError("a Snapshot comes from Store.pin")
 
     def __dealloc__(self):
-        if self.view:
+        if self.view and not (<n.pe_view *>self.view).is_slice:
             n.pe_unpin(<n.pe_view *>self.view)
 
     def pin(self):
         return self
+
+    def sliced(self, rows):
+        """The rows in a `range`, of a table without keys."""
+        cdef n.pe_view *whole = view_of(self)
+        if self.has_keys or not all([0 <= row < whole.count for row in (*rows[:1], *rows[-1:])]):
+            raise IndexError("the slice lies outside the table")
+        cdef Snapshot part = Snapshot.__new__(Snapshot)
+        part.held = [self]
+        view = <n.pe_view *>scratch(part.held, 1, sizeof(n.pe_view))
+        memcpy(view, whole, n.PE_SHARED_VIEW_BYTES)
+        n.pe_slice(view, rows[0] if rows else 0, rows.step if len(rows) > 1 else 1, len(rows))
+        part.view = view
+        return opened(part, self.store)
 
     def __len__(self):
         return view_of(self).count
@@ -316,11 +352,12 @@ cdef class Snapshot(Rows):
 
     @property
     def history(self):
-        """Its family, and the name, first version and time of each branch."""
+        """Its family; the name, first version and time of each branch; and the last two fields."""
         cdef n.pe_history *history = &view_of(self).history
-        return history.family, [
+        branches = [
             (each.name, each.first_version, each.began) for each in history.branches[:history.count]
         ]
+        return history.family, branches, history.changed_at, history.follows
 
     def field(self, unsigned short number):
         """A read-only byte matrix with a row for each slot, filled or not."""
@@ -364,13 +401,13 @@ cdef class Snapshot(Rows):
     def written_since(self, int64_t version):
         """The ids of the rows written after a version, in no order."""
         cdef n.pe_view *view = view_of(self)
-        cdef int64_t count
-        with nogil:
-            count = n.pe_written_since(view, version, NULL, 0)
-        cdef cnp.ndarray ids = allocate((count,), INT64)
-        with nogil:
-            n.pe_written_since(view, version, <int64_t *>ids.data, count)
-        return ids
+        cdef int64_t count = 0
+        cdef cnp.ndarray ids = None
+        while ids is None or count > len(ids):
+            ids = allocate((count + 1024,), INT64)
+            with nogil:
+                count = n.pe_written_since(view, version, <int64_t *>ids.data, ids.shape[0])
+        return ids[:count]
 
     def vacated_since(self, int64_t writes):
         """Ids without rows: all that lost theirs after so many `writes`, and some others."""
@@ -414,20 +451,23 @@ cdef class Snapshot(Rows):
         cdef cnp.ndarray keys = np.array(ids, INT64, order="C")
         cdef int64_t *words = <int64_t *>keys.data
         cdef int64_t at
-        if not self.has_keys or self.kind in ("unsigned", "strings"):
-            has_key = keys >= 0
-            found = self.keys_of(keys[has_key]).to_array()
-            if len(found) == keys.size:
-                return found.reshape(shape_of(keys))
-            filled = np.empty(shape_of(keys), object)
-            filled[has_key] = found
-            return filled
+        cdef bint has_gaps = False
+        strings = []
         for at in range(cnp.PyArray_SIZE(keys)):
-            if words[at] >= self.keys.num_ids:
-                raise IndexError("an id has no key")
+            has_gaps |= words[at] < 0
             if words[at] >= 0:
+                if not self.has_keys or not n.pe_has_row(view_of(self), words[at]):
+                    raise IndexError("an id has no key")
                 words[at] = self.keys.words[words[at]]
-        return keys
+                if self.keys.has_strings:
+                    strings.append(decoded(n.string_in(self.keys.text, words[at])))
+            elif self.keys.has_strings:
+                strings.append(None)
+        if self.keys.has_strings:
+            return np.fromiter(strings, object, len(strings)).reshape(shape_of(keys))
+        if self.kind != "unsigned":
+            return keys
+        return np.where(ids < 0, None, keys.view(np.uint64)) if has_gaps else keys.view(np.uint64)
 
     def ages_of(self, ids):
         """For a table with a capacity: how many writes and admissions ago each was last used."""

@@ -7,7 +7,7 @@ from .key_list cimport pe_key_list, pe_live_keys
 cdef extern from "store/admission.h" nogil:
     enum:
         PE_MAX_BRANCHES, PE_MAX_FIELDS, PE_MAX_MIN_COUNT
-    const int64_t PE_MAX_LIVE_ROWS
+    const int64_t PE_MAX_LIVE_ROWS, PE_SHARED_VIEW_BYTES
 
     ctypedef enum pe_store_status:
         PE_STORED, PE_STORE_NO_MEMORY, PE_STORE_FULL, PE_OTHER_KEY_KIND, PE_UNKNOWN_ROW
@@ -27,6 +27,7 @@ cdef extern from "store/admission.h" nogil:
 
     ctypedef struct pe_string:
         const uint8_t *bytes
+        int64_t length
 
     ctypedef struct pe_branch:
         uint64_t name
@@ -36,6 +37,8 @@ cdef extern from "store/admission.h" nogil:
         uint64_t family
         int64_t count
         pe_branch branches[16]
+        int64_t changed_at
+        bint follows
 
     ctypedef struct pe_generation:
         uint8_t **fields
@@ -45,6 +48,7 @@ cdef extern from "store/admission.h" nogil:
         pe_generation *generation
         int64_t count, num_slots, version, writes, resets
         pe_key_kind kind
+        bint is_slice
         pe_history history
 
     ctypedef struct pe_store:
@@ -99,7 +103,9 @@ cdef extern from "store/admission.h" nogil:
 
 
 cdef extern from "store/reads.h" nogil:
+    void pe_slice(pe_view *view, int64_t first, int64_t step, int64_t count)
     void pe_filled_slots(const pe_view *view, uint64_t *bits)
+    bint pe_has_row(const pe_view *view, int64_t id)
     void pe_list_ids(const pe_view *view, int64_t *ids)
     void pe_find_slots(const pe_view *view, int64_t *ids, int64_t count, int64_t absent)
     int64_t pe_written_since(const pe_view *view, int64_t version, int64_t *ids, int64_t room)
@@ -126,7 +132,10 @@ cdef extern from "store/steps.h" nogil:
         uint64_t *moves
         uint8_t **rows
 
-    void pe_refresh_state(pe_store *store, const pe_row_state *state, pe_view **view)
+    void pe_pin_with_states(
+        pe_store **stores, int64_t count, pe_view **views, pe_ticket *tickets, pe_store **owners,
+        const pe_row_state *states, int64_t num_states,
+    )
     pe_store_status pe_step(
         pe_store **stores, const pe_stepped *tables, int64_t count, pe_ticket *tickets,
         void (*update)(void *) noexcept nogil, void *context,

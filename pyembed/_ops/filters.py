@@ -24,10 +24,10 @@ def read_mask(where: Any, count: int) -> Array:
     return mask.astype(bool, copy=False)
 
 
-def allowed_rows(table: Any, rows: Rows | Array, where: Any) -> Array:
+def allowed_rows(table: Any, rows: Rows | Array, where: Any, among: Array | None = None) -> Array:
     """A bit for each row or, in a table that changes, for each slot, in whole words of 8 bytes."""
     if isinstance(rows, Snapshot) and (rows.has_keys or where is None):
-        return passing_slots(rows, table.columns if rows.has_keys else {}, where)
+        return passing_slots(rows, table.columns if rows.has_keys else {}, where, among)
     mask = read_mask(where, len(rows) if isinstance(rows, Rows) or rows.ndim else 0)
     if isinstance(rows, Snapshot):
         slots, mask = rows.slots_of(np.flatnonzero(mask), 0), np.zeros(rows.num_slots, bool)
@@ -35,13 +35,3 @@ def allowed_rows(table: Any, rows: Rows | Array, where: Any) -> Array:
     bits = np.zeros(-(-len(mask) // 64) * 8, UINT8)
     bits[: -(-len(mask) // 8)] = np.packbits(mask, bitorder="little")
     return bits
-
-
-def without_fillers(keys: Any) -> Any:
-    """The None that fills a short result among strings can be given back, as NO_ROW can."""
-    if type(keys) is not np.ndarray or keys.dtype != object or keys.ndim not in (1, 2):
-        return keys
-    if keys.ndim == 2:
-        return [[key for key in row if key is not None] for row in keys.tolist()]
-    is_flat = all(isinstance(key, str | int | None) for key in keys)
-    return [key for key in keys.tolist() if key is not None] if is_flat else keys

@@ -17,8 +17,9 @@ from .._inputs.nulls import NO_ROW
 from .._kernels.runtime import KernelFault
 from .._runtime.memory import memory_limit
 from .._store.columns import by_slot
+from .._store.keys import without_fillers
 from .._table.table import as_rows, row_numbers
-from .filters import allowed_rows, without_fillers
+from .filters import allowed_rows
 
 cnp.import_array()
 

@@ -10,7 +10,7 @@ from .._inputs.arrays import Array
 from .._kernels.store import Snapshot
 from .._table.table import Table
 
-History = tuple[int, Sequence[Sequence[int]]]  # as Snapshot.history gives it
+History = tuple[int, Sequence[Sequence[int]], int, bool]  # as Snapshot.history gives it
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Changes:
 def new_history() -> History:
     """For a collection that starts with rows, at version 1."""
     name = int.from_bytes(os.urandom(8), "little")
-    return name, [(name, 1, time.time_ns())]
+    return name, [(name, 1, now := time.time_ns())], now, False
 
 
 def _branch_at(history: History, version: int) -> int | None:
@@ -54,17 +54,27 @@ def _leads_to(earlier: History, version: int, later: History) -> bool:
     return branch is not None and branch == _branch_at(later, version)
 
 
+def history_after(changes: Changes) -> History:
+    return changes.history[0], changes.history[1], changes.written_at, True
+
+
 def is_news(changes: Changes, follower: Snapshot, path: str) -> bool:
-    """False for changes that the follower has had. Raises if it cannot take them."""
+    """False for changes that the follower has had or gone past. Raises if it cannot take them."""
     ours, theirs, at = follower.history, changes.history, follower.version
+    family, _, changed_at, has_followed = ours
     if not changes.version:
         return False
-    if at and ours[0] != theirs[0]:
+    if at and family != theirs[0]:
         raise ValueError(f"{path} holds the changes of another collection than this one follows")
-    if changes.version <= at and _leads_to(theirs, changes.version, ours):
+    is_old = changes.written_at <= changed_at
+    is_behind = changes.version <= at and _leads_to(theirs, changes.version, ours)
+    if (is_old and has_followed) or (
+        is_behind and (is_old or changes.since or changes.version == at)
+    ):
         return False
     if at and not (at < changes.version and _leads_to(ours, at, theirs)):
-        if changes.since or changes.written_at < ours[1][-1][2]:
+        # A source that starts again from an older checkpoint says so with a file of everything.
+        if changes.since or is_old:
             raise ValueError(
                 f"{path} is from a copy of this collection that was changed apart from it, as "
                 "after a restart from an older checkpoint or a write to the follower; "

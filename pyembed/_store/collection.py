@@ -21,13 +21,14 @@ from .._table.encoding import quantize_rows
 from .._table.table import AnyTable, Table
 from . import columns as _columns
 from . import keys as _keys
-from .changes import Changes, is_news, new_history
+from .changes import Changes, history_after, is_news, new_history
 from .live_keys import find_ids, ids_of
 from .rows import StoredRows, as_source, encoded_for, open_store
 from .unverified import inherit
 from .vocabulary import read_keys
 
 _MAX_DIM = 1 << 30
+_ALWAYS_STORABLE = 0.1  # as a std, in the usual formats
 
 
 @functools.cache
@@ -202,7 +203,7 @@ class Collection(AnyTable):
         return iter(self.keys().tolist())
 
     def __contains__(self, key: object) -> bool:
-        snapshot = self._live_rows()
+        snapshot, key = self._live_rows(), _keys.as_scalar(key)
         if not isinstance(key, str if snapshot.kind == "strings" else int | np.integer):
             return False
         column = flatten([key], "key", Content.KEYS)
@@ -256,7 +257,7 @@ class Collection(AnyTable):
         if rows is not None and len(rows) != len(listed):
             raise ValueError(f"vectors has {len(rows)} rows, but keys has {len(listed)} entries")
         fields, most = [rows, *self._fields_of(columns, len(listed))], self._capacity or math.inf
-        if len(listed) > most and (count := len(_keys.first_of_each(listed))) > most:
+        if len(listed) > most and (count := len(_keys.distinct(_keys.values_of(listed)))) > most:
             raise ValueError(f"keys has {count:,} distinct keys, but the capacity is {most:,}")
         self._write(listed.kind, listed, fields=fields, scope="known" if rows is None else "any")
 
@@ -283,24 +284,26 @@ class Collection(AnyTable):
         _keys.refuse_no_row(listed)
         if not 1 <= as_int(min_count, "min_count") <= MAX_MIN_COUNT:
             raise ValueError(f"min_count must be from 1 to {MAX_MIN_COUNT:,}, not {min_count}")
-        seed, evicted = as_count(seed, "seed"), None
+        seed, evicted, quantiles = as_count(seed, "seed"), None, _normal_quantiles() * scale
+        if scale > _ALWAYS_STORABLE:  # before anything is counted
+            extremes = np.resize(quantiles[[0, -1]], self._dim)
+            encoded_for(self, self._store, extremes, "the rows that std gives")
         try:
             due, known = self._store.greet(listed, min_count) if len(listed) else ((), 0)
         except KernelFault:
             raise _keys.other_kind(listed, self._live_rows()) from None
         if len(due):
-            values = _keys.values_of(listed)
-            fresh = _keys.listed(values[due])
+            fresh = _keys.distinct(_keys.values_of(listed)[due])
             if len(fresh) > (room := (self._capacity or MAX_ROWS) - known):
-                fresh = _keys.listed(values[due[_keys.first_of_each(fresh)[:room]]])  # type: ignore[index]
-            drawn = fresh.draw_rows(seed, _normal_quantiles() * scale, self._dim)
+                fresh = _keys.listed(_keys.values_of(fresh)[np.arange(room)])
+            drawn = fresh.draw_rows(seed, quantiles, self._dim)
             rows = encoded_for(self, self._store, drawn, "the rows that std gives")
             # A tensor has no sign of its own, so the same bits take the collection's.
             has_sign = fresh.text is None and self._live_rows().kind in ("signed", "unsigned")
             fields = [rows, *[None] * len(self._schema)]
             kind = "small" if has_sign else fresh.kind
             evicted = self._write(kind, fresh, fields=fields, scope="new")[1]
-        return (evicted or self._live_rows().keys_of(())).to_array()
+        return evicted.to_array() if evicted else self._live_rows().keys_at(np.empty(0, INT64))
 
     # Other processes
 
@@ -313,7 +316,7 @@ class Collection(AnyTable):
             ValueError: `since` is before the collection was loaded, or before its latest 65,536
                 removals or a sixteenth of its size in removals, whichever is more.
         """
-        version = as_count(since, "since")
+        version, now = as_count(since, "since"), time.time_ns()
         snapshot, removed, horizon = self._store.removed_since(min(version or 2**62, 2**62))
         if version > snapshot.version:
             raise ValueError(f"since={since}, but the collection is at version {snapshot.version}")
@@ -327,7 +330,7 @@ class Collection(AnyTable):
             since=version,
             version=snapshot.version,
             history=snapshot.history,
-            written_at=time.time_ns(),
+            written_at=now,
             count=len(snapshot),
             removed=_keys.state_of_keys(removed),
             **self._contents(snapshot, ids),
@@ -355,7 +358,7 @@ class Collection(AnyTable):
         keys, removed = map(_keys.restored_keys, (changes.keys, changes.removed))
         fields = self._fields_to_follow(changes, path)
         while is_news(changes, snapshot := self._live_rows(), path):
-            follows = not changes.since, changes.history, changes.version, snapshot.writes
+            follows = not changes.since, history_after(changes), changes.version, snapshot.writes
             del snapshot  # or the slots that this write frees could not be returned
             try:
                 self._store.write(keys.kind, keys, fields, "any", removed, follows)

@@ -13,6 +13,7 @@ from .._inputs.errors import describe_item
 from .._kernels.store import MAX_COLUMNS, Snapshot
 
 Schema = Mapping[str, DType]
+_FEW_SLOTS = 256  # testing one out of order costs about as much as this many in order
 _COMPARED_ONE_BY_ONE = 16  # values; more are looked up
 
 
@@ -66,7 +67,7 @@ def weights_by_id(
 
 
 def _holds(dtype: DType, given: Array, held: Array) -> Any:
-    """A float may be rounded, but no other value may change."""
+    """A column of floats may round a value, but no other column may change one."""
     if dtype.kind == "f":
         return np.isfinite(held) | ~np.isfinite(given)
     low, high = _limits(dtype)
@@ -79,20 +80,26 @@ def stored_bytes(values: Any, dtype: DType, name: str, count: int) -> Array:
     """A byte matrix with a row for each of `count` keys. One value stands for all."""
     argument = f"columns[{name!r}]"
     given = as_array(values, argument)
-    if given.dtype.name == "bfloat16":
+    if given.dtype.type.__name__ == "bfloat16":
         given = given.astype(np.float32)
-    if given.dtype.kind == "O" and all(isinstance(each, int) for each in given.flat):
+    if given.dtype == object:
+        given = as_array(given.tolist(), argument)
+    if given.dtype == object and all(isinstance(each, int) for each in given.flat):
         raise ValueError(f"{argument} holds integers that no 64-bit type can hold")
     if given.dtype.kind not in "biuf":
         raise TypeError(f"{argument} must hold numbers or bools, not {given.dtype}")
     if given.shape not in ((), (count,)):
         raise ValueError(f"{argument} has shape {given.shape}, but there are {count} keys")
-    with np.errstate(all="ignore"):
-        held = given.astype(dtype)
-        if given.dtype != dtype and not (fits := _holds(dtype, given, held)).all():
+    held = given
+    if given.dtype != dtype:
+        with np.errstate(all="ignore"):
+            held = given.astype(dtype)
+            fits = _holds(dtype, given, held)
+        if not fits.all():
             item = describe_item(given, argument, int(np.argmin(fits)))
             raise ValueError(f"{item}, which a column of {dtype} cannot hold")
-    return np.broadcast_to(held.reshape(-1, 1).view(UINT8), (count, dtype.itemsize))
+    stored = held.reshape(-1, 1).view(UINT8)
+    return stored if len(stored) == count else np.broadcast_to(stored, (count, dtype.itemsize))
 
 
 def _as_number(value: Any, argument: str) -> Any:
@@ -103,6 +110,7 @@ def _as_number(value: Any, argument: str) -> Any:
     return value
 
 
+@functools.cache
 def _limits(dtype: DType) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
@@ -149,8 +157,13 @@ def _among(column: Array, given: Any, argument: str) -> Any:
     return np.isin(column.copy(), np.array(held, column.dtype))  # free slots may be changing
 
 
-def passing_slots(snapshot: Snapshot, schema: Schema, where: Any) -> Array:
-    """A bit for each slot that holds a row and passes every test, as `filled_slots` gives them."""
+def passing_slots(
+    snapshot: Snapshot, schema: Schema, where: Any, among: Array | None = None
+) -> Array:
+    """A bit for each slot that holds a row and passes every test, as `filled_slots` gives them.
+
+    If only the slots `among` matter and they are few, no others are tested.
+    """
     if where is not None and not isinstance(where, Mapping):
         raise TypeError(
             "where must be a mapping from a Collection's columns to values, lists or slices, "
@@ -160,8 +173,13 @@ def passing_slots(snapshot: Snapshot, schema: Schema, where: Any) -> Array:
     for name, wanted in (where or {}).items():
         column, argument = by_slot(snapshot, schema, name, "where"), f"where[{name!r}]"
         test = _in_range if isinstance(wanted, slice) else _among
-        passing = np.packbits(test(column, wanted, argument), bitorder="little")
-        bits[: len(passing)] &= passing
+        if among is not None and among.size * _FEW_SLOTS < len(column):
+            slots = among[among >= 0]
+            failing = slots[~test(column[slots], wanted, argument)]
+            np.bitwise_and.at(bits, failing >> 3, ~(1 << (failing & 7)).astype(UINT8))
+        else:
+            passing = np.packbits(test(column, wanted, argument), bitorder="little")
+            bits[: len(passing)] &= passing
     return bits
 
 

@@ -1,6 +1,7 @@
 """A caller's keys as a store takes them, and as a file or a pickle holds them."""
 
 from collections.abc import Mapping
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ def keys_in_order(keys: Any) -> KeyList:
 def keys_in_any_form(keys: Any) -> KeyList:
     """Their order and arrangement do not matter."""
     is_unordered = isinstance(keys, set | frozenset | Vocabulary)
-    return listed(read_keys(list(keys) if is_unordered else keys).values)
+    return listed(read_keys(list(keys) if is_unordered else without_fillers(keys)).values)
 
 
 def refuse_no_row(keys: KeyList) -> None:
@@ -60,10 +61,33 @@ def refuse_no_row(keys: KeyList) -> None:
         raise ValueError(f"keys[{keys.words.argmin()}] has the bits of NO_ROW, which can be no key")
 
 
-def first_of_each(keys: KeyList) -> Array:
-    """The positions at which the distinct keys first come, in order."""
-    names = keys.words if keys.text is None else keys.hashes()
-    return np.sort(np.unique(names, return_index=True)[1])
+def distinct(values: Array | Strings) -> KeyList:
+    """In the order in which they first come."""
+    seen = Vocabulary()
+    seen.extend(values)
+    return keys_in_order(seen)
+
+
+def as_scalar(key: Any) -> Any:
+    """Python's own value for one of NumPy's, torch's or Arrow's."""
+    if hasattr(key, "as_py"):
+        return key.as_py()
+    return key.item() if getattr(key, "ndim", None) == 0 else key
+
+
+def without_fillers(keys: Any) -> Any:
+    """The None that fills a short result can be given back, as NO_ROW can. So can a lone key."""
+    if isinstance(keys, str | int | np.generic):
+        return [keys]
+    if type(keys) is np.ndarray and keys.dtype == object:
+        keys = keys.tolist()
+    if type(keys) is not list:
+        return keys
+    kinds = set(map(type, keys))
+    if list in kinds:
+        return [[k for k in bag if k is not None] if type(bag) is list else bag for bag in keys]
+    has_fillers = NoneType in kinds and kinds <= {NoneType, str, int, np.str_, np.uint64}
+    return [key for key in keys if key is not None] if has_fillers else keys
 
 
 def other_kind(keys: KeyList, snapshot: Snapshot) -> Exception:

@@ -7,15 +7,46 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._inputs.arrays import as_integers
 from .._inputs.errors import explain
-from .._kernels.buffers import Rows
 from .._kernels.runtime import KernelFault
-from .._kernels.store import Snapshot
+from .._kernels.store import Snapshot, Store
 from .._table.table import Table, row_numbers
 from .rows import StoredRows, as_source, encoded_for, open_store
 from .unverified import inherit
 
 
-class LiveTable(Table):
+class ChangingTable(Table):
+    """Rows in a store that go by number: all of them, or a slice."""
+
+    __slots__ = ("_store",)
+    _store: Store
+    _changes = True
+
+    def _rows_in(self, snapshot: Snapshot) -> Snapshot:
+        return snapshot
+
+    def _live_rows(self) -> Snapshot:
+        return self._rows_in(self._store.pin())
+
+    def _stored_rows(self, snapshot: Snapshot) -> StoredRows:
+        rows = self._rows_in(snapshot)
+        return StoredRows(self, rows, np.arange(len(rows)))
+
+    @property
+    def packed(self) -> NDArray[np.uint8]:
+        """A read-only copy of the stored rows."""
+        copy = self._stored_rows(self._store.pin()).field(0)
+        copy.flags.writeable = False
+        return copy
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self._store.widths[0]
+
+    def __len__(self) -> int:
+        return len(self._live_rows())
+
+
+class LiveTable(ChangingTable):
     """A `Table` whose rows can be replaced and appended while other threads read it.
 
     Its rows go by number. For rows that go by key, and can be removed, use a `Collection`. A
@@ -33,8 +64,7 @@ class LiveTable(Table):
         [2]
     """
 
-    __slots__ = ("_has_vocabulary", "_store")
-    _changes = True
+    __slots__ = ("_has_vocabulary",)
 
     def __init__(self, table: Table | ArrayLike) -> None:
         if hasattr(self, "_store"):
@@ -43,12 +73,6 @@ class LiveTable(Table):
         self._take_encoding_of(source)
         self._store, self._has_vocabulary = open_store(source, []), False
         inherit(self, [source])
-
-    def _live_rows(self) -> Snapshot:
-        return self._store.pin()
-
-    def _stored_rows(self, snapshot: Snapshot) -> StoredRows:
-        return StoredRows(self, snapshot, np.arange(len(snapshot)))
 
     def update(self, rows: ArrayLike, values: Table | ArrayLike) -> None:
         """Replace rows. A row that is named twice gets the later value. An error changes nothing.
@@ -83,55 +107,26 @@ class LiveTable(Table):
             )
         return self._store.write_rows(None, [encoded_for(self, self._store, values, "values")])
 
-    @property
-    def packed(self) -> NDArray[np.uint8]:
-        """A read-only copy of the stored rows."""
-        copy = self._stored_rows(self._live_rows()).field(0)
-        copy.flags.writeable = False
-        return copy
-
-    @property
-    def nbytes(self) -> int:
-        return len(self) * self._store.widths[0]
-
-    def __len__(self) -> int:
-        return len(self._live_rows())
-
     def __getitem__(self, rows: slice) -> Table:
-        """A slice of the rows, which shows later updates to them."""
+        """A view of a slice of the rows, which shows later updates to them."""
         return _Slice(self, range(len(self))[self._as_slice(rows)])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LiveTable, (self._like(self.packed),)
 
 
-class _Slice(Table):
-    """A copy of some rows, which is made again after their table changes. It pickles as a Table."""
+class _Slice(ChangingTable):
+    """It pickles as a plain Table."""
 
-    __slots__ = ("_copy", "_range", "_whole")
-    _changes = True
+    __slots__ = ("_range",)
 
-    def __init__(self, whole: LiveTable, rows: range) -> None:
+    def __init__(self, whole: ChangingTable, rows: range) -> None:
         self._take_encoding_of(whole)
-        self._whole, self._range = whole, rows
-        self._copy: tuple[int, Rows] | None = None
+        self._store, self._range = whole._store, rows
         inherit(self, [whole])
 
-    def _live_rows(self) -> Rows:
-        snapshot, copy, rows = self._whole._live_rows(), self._copy, self._range
-        if copy is None or copy[0] != snapshot.writes:
-            ids = np.arange(rows.start, rows.stop, rows.step)
-            packed = StoredRows(self, snapshot, ids).field(0)
-            packed.flags.writeable = False
-            self._copy = copy = snapshot.writes, self._format.describe(packed, self._dim)
-        return copy[1]
-
-    @property
-    def nbytes(self) -> int:
-        return len(self) * self._whole._store.widths[0]
-
-    def __len__(self) -> int:
-        return len(self._range)
+    def _rows_in(self, snapshot: Snapshot) -> Snapshot:
+        return snapshot.sliced(self._range)
 
     def __getitem__(self, rows: slice) -> Table:
-        return _Slice(self._whole, self._range[self._as_slice(rows)])
+        return _Slice(self, self._range[self._as_slice(rows)])

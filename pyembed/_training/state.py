@@ -1,14 +1,15 @@
 """An optimiser's numbers for each row of one table, which may grow or give rows to other keys."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._batched.features import Name
 from .._inputs.arrays import FLOAT32, Array
-from .._kernels.store import RowState, Snapshot, Store
+from .._kernels.store import RowState, Snapshot, Store, pin_all, pin_with_states
 from .._store.collection import Collection
 from .._store.keys import restored_keys, state_of_keys, values_of
 from .._store.live import LiveTable
@@ -38,6 +39,19 @@ def _copy_written(source: Array, target: Array) -> None:
             target[start : start + len(part)] = part
 
 
+@dataclass(frozen=True)
+class PickedRows:
+    """Rows of a matrix, which `save` can write without holding a copy of them all."""
+
+    matrix: Array
+    ids: Array
+
+    def pieces(self, size: int) -> Iterator[Array]:
+        step = max(1, size // self.matrix[0].nbytes)
+        for start in range(0, len(self.ids), step):
+            yield self.matrix[self.ids[start : start + step]].reshape(-1).view(np.uint8)
+
+
 class TableState:
     """Its methods are for the optimiser's turn. A live table's rows go by id."""
 
@@ -65,28 +79,34 @@ class TableState:
         return self._native
 
     def _snapshot(self, pinned: Mapping[Store, Snapshot] | None = None) -> Snapshot | None:
-        """Afterwards each of its ids has its own state."""
+        """Afterwards each of its ids has its own state. `pinned` must come from `pin_for`."""
         if not is_live(table := self._table):
             return None
-        while True:
-            native = self._native
-            snapshot = table._store.refresh(native)
-            if self.for_rows(snapshot) is native:
-                return (pinned or {}).get(table._store, snapshot)
+        snapshot = (pin_for([self]) if pinned is None else pinned)[table._store]
+        self.for_rows(snapshot)
+        return snapshot
 
-    def _arrays_in(self, snapshot: Snapshot | None) -> dict[str, Array]:
-        rows: Any = slice(len(self._table if snapshot is None else snapshot))
-        if snapshot is not None and snapshot.has_keys:
-            rows = snapshot.ids()
-        return {key: each[rows] for key, each in zip(self._keys, self._native.arrays, strict=True)}
+    def _arrays_in(self, snapshot: Snapshot | None, are_streamed: bool) -> dict[str, Any]:
+        named = dict(zip(self._keys, self._native.arrays, strict=True))
+        if snapshot is None or not snapshot.has_keys:
+            count = len(self._table if snapshot is None else snapshot)
+            return {key: each[:count] for key, each in named.items()}
+        ids = snapshot.ids()
+        return {
+            key: PickedRows(each, ids) if are_streamed and each.ndim == 2 else each[ids]
+            for key, each in named.items()
+        }
 
     def arrays(self) -> dict[str, Array]:
-        return self._arrays_in(self._snapshot())
+        return self._arrays_in(self._snapshot(), False)
 
     def stored(self, pinned: Mapping[Store, Snapshot] | None) -> dict[str, Any]:
-        """A Collection's goes with its keys, since a copy of the collection has other ids."""
+        """A Collection's goes with its keys, since a copy of the collection has other ids.
+
+        `pinned` is given by `save`, which takes PickedRows.
+        """
         snapshot = self._snapshot(pinned)
-        state: dict[str, Any] = self._arrays_in(snapshot)
+        state = self._arrays_in(snapshot, pinned is not None)
         if snapshot is not None and snapshot.has_keys and state:
             state["keys"] = state_of_keys(snapshot.keys_of(snapshot.ids()))
         return state
@@ -128,6 +148,14 @@ class TableState:
                 target[ids[ids >= 0]] = source[ids >= 0]
 
 
+def pin_for(states: Iterable[TableState], others: Iterable[Store] = ()) -> dict[Store, Snapshot]:
+    """One moment of the states' tables and of others, for whose ids the states are right."""
+    owned = [(each._table._store, each._native) for each in states if is_live(each._table)]
+    stores = list({*others, *(store for store, _ in owned)})
+    snapshots = pin_with_states(stores, owned) if owned else pin_all([*stores])
+    return dict(zip(stores, snapshots, strict=True))
+
+
 def copy_rows(table: AnyTable | Array) -> dict[str, Any]:
     if not isinstance(table, Collection):
         return {"packed": as_table(table, "table").packed.copy()}
@@ -137,12 +165,14 @@ def copy_rows(table: AnyTable | Array) -> dict[str, Any]:
 
 
 def restore_rows(table: AnyTable | Array, copied: Mapping[str, Any]) -> None:
-    """Into those rows that the table has."""
+    """Into those rows that the table has. A write that is not needed would count as a use."""
     packed = copied["packed"]
     if isinstance(table, Collection):
         keys = restored_keys(copied["keys"]).to_array()
         is_here = table._has(keys)
-        table.upsert(keys[is_here], table._like(packed[is_here]))
+        keys, packed = keys[is_here], packed[is_here]
+        differs = (table._packed(keys).packed != packed).any(axis=1)
+        table.upsert(keys[differs], table._like(packed[differs]))
     elif isinstance(table, LiveTable):
         count = min(len(table), len(packed))
         table.update(np.arange(count), table._like(packed[:count]))

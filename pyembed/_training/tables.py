@@ -25,8 +25,10 @@ def is_live(table: object) -> TypeGuard[LiveTable | Collection]:
 
 def _memory_of(table: AnyTable | Array) -> Array:
     """A live table has none that anything else could share."""
-    if is_live(table):
-        return np.empty((0, 1))
+    if isinstance(table, AnyTable) and table._changes:
+        nothing = np.empty((0, 1))
+        nothing.flags.writeable = is_live(table)  # and not a slice of one
+        return nothing
     return table._live_rows().array if isinstance(table, AnyTable) else table
 
 

@@ -177,7 +177,8 @@ class Router(HasFeatures):
 
     def _explain(self, fault: KernelFault, call: Call) -> Exception:
         rows = {name: range(size) for name, size in self._sizes().items()}
-        return explain_call(fault, call, self._features, rows, dict.fromkeys(rows))
+        maps, on_missing = dict.fromkeys(rows), dict.fromkeys(rows, "raise")
+        return explain_call(fault, call, self._features, rows, maps, on_missing)
 
     def _with_stand_ins(self, call: Call) -> Array:
         """The ids, after those policies of `on_missing` that do not just pass over an id."""

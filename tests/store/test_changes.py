@@ -122,22 +122,48 @@ def test_a_restart_from_an_older_checkpoint_is_not_taken_for_a_repeat(send, sour
     with pytest.raises(ValueError, match="changed apart"):
         follower.apply_changes(send(restarted, 1))
     assert follower.apply_changes(send(restarted)) == 1 + writes
-    with pytest.raises(ValueError, match="changed apart"):
-        follower.apply_changes(abandoned)
+    assert follower.apply_changes(abandoned) == 1 + writes
+    assert contents(follower) == contents(restarted)
     restarted.remove("d")
     follower.apply_changes(send(restarted, follower.version))
     assert contents(follower) == contents(restarted)
 
 
+def test_a_restarted_source_can_send_everything_before_it_writes(send, source):
+    restarted = copy.deepcopy(source)
+    source.remove("a"), source.remove("b")
+    follower = follower_of(send, source)
+    assert follower.apply_changes(send(restarted)) == 1
+    assert contents(follower) == contents(restarted)
+    restarted.remove("d")
+    follower.apply_changes(send(restarted, 1))
+    assert contents(follower) == contents(restarted)
+
+
+def test_an_old_file_does_nothing_after_many_restarts(send, source):
+    first, follower = send(source), follower_of(send, source)
+    for value in range(20):
+        source = copy.deepcopy(source)
+        source.upsert("a", np.full(8, value))
+        follower.apply_changes(send(source, source.version - 1))
+    assert follower.apply_changes(first) == 21
+    assert contents(follower) == contents(source)
+
+
 def test_a_forked_source_is_another_copy(tmp_path, send, source):
     source.remove("a")
+    wait, go = os.pipe()
     if not (child := os.fork()):
+        os.read(wait, 1)
         source.remove("b")
         os._exit(source.save_changes(tmp_path / "child", 2) - 3)
-    assert os.waitpid(child, 0)[1] == 0
     source.remove("c")
+    follower = follower_of(send, source)
+    os.write(go, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+    os.close(wait), os.close(go)
     with pytest.raises(ValueError, match="changed apart"):
-        follower_of(send, source).apply_changes(tmp_path / "child")
+        follower.apply_changes(tmp_path / "child")
 
 
 def test_a_follower_that_was_written_to_needs_everything(send, source):

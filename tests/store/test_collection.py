@@ -85,7 +85,7 @@ def test_any_series_of_calls_agrees_with_a_dict(tmp_path, spelling, seed):
 
 
 def churned(rng, fmt, spell, count=2500, dim=21):
-    """A collection whose rows lie in no order, and a plain table of them in the order of its keys."""
+    """A collection whose rows lie in no order, and a plain table in the order of its keys."""
     items = pe.Collection(dim, fmt, columns=COLUMNS)
     for _ in range(4):
         keys = [spell(number) for number in rng.integers(0, 2 * count, count)]
@@ -169,6 +169,36 @@ def test_a_short_result_is_filled_and_can_be_given_back(keys, filler):
     assert pe.top_k(np.ones((1, 8)), items, 1, rows=found[None])[1].tolist() == [[keys[2]]]
 
 
+@pytest.mark.parametrize("keys", [list("abcd"), [2**64 - n for n in range(1, 5)]])
+def test_a_short_result_can_be_removed_or_excluded_as_a_list(keys):
+    items = shop(keys)
+    found = pe.top_k(W[:1], items, 3, where={"shelf": 3})[1]
+    assert found[0, 2] is None
+    for given in found.tolist(), found[0].tolist():
+        assert set(pe.top_k(W[:1], items, 2, exclude=given)[1][0]) == {keys[1], keys[3]}
+    assert items.remove(found[0]) == 2
+
+
+def test_any_scalar_can_be_looked_for():
+    for key in np.int8(2), np.array(2), pa.scalar(2):
+        assert key in shop([1, 2, 3, 4])
+    assert pa.scalar("tea") in shop()
+
+
+def test_a_column_may_come_as_objects():
+    items = shop()
+    items.upsert(["tea", "rye"], columns={"in_stock": np.array([False, True], object)})
+    assert items.column("in_stock", ["tea", "rye"]).tolist() == [False, True]
+
+
+def test_an_admission_that_fails_counts_nobody():
+    items = pe.Collection(4, "fp16")
+    with pytest.raises(ValueError, match="std"):
+        items.admit([1], std=1e9, min_count=2)
+    items.admit([1], min_count=2)
+    assert not len(items)
+
+
 def test_an_empty_collection_answers_every_call():
     items = pe.Collection(8, "int4", columns=COLUMNS)
     assert pe.top_k(np.ones(8), items, 2, where={"shelf": 1})[1].tolist() == [pe.NO_ROW] * 2
@@ -217,7 +247,7 @@ def test_a_batch_takes_keys_for_its_padding_and_its_substitute():
     assert means(on_missing="oat") == [50.5, 10]
     lookup = pe.TableBatch([items], on_missing="oat")
     items.remove("oat")
-    with pytest.raises(KeyError, match="fig"):
+    with pytest.raises(KeyError, match=r"fig.*nor has the key 'oat' that on_missing names"):
         pickle.loads(pickle.dumps(lookup))(bags)
     with pytest.raises(ValueError, match="on_missing='dorp'"):
         pe.TableBatch([items], on_missing="dorp")

@@ -103,6 +103,73 @@ def test_a_reader_that_stays_delays_no_writer(rng):
     assert list(reader) == list(range(500)) and not pe.score(np.ones(4), reader).any()
 
 
+def test_each_reader_keeps_its_value_of_a_row_that_changes_all_the_time(rng):
+    items = pe.LiveTable(np.zeros((20_000, 1), "f4"))
+    readers = {}
+    for value in range(1, 3000):
+        items.update([5, 5], [[-1], [value]])
+        if rng.random() < 0.02:
+            readers[value] = items._live_rows()
+        if readers and rng.random() < 0.01:
+            del readers[rng.choice([*readers])]
+    assert len(readers) > 5
+    assert pe.embedding([5], items) == 2999
+    for value, snapshot in readers.items():
+        assert items._stored_rows(snapshot).table().dequantize()[5] == value
+
+
+def beside(write, read):
+    stop, interval = threading.Event(), sys.getswitchinterval()
+
+    def repeat():
+        count = 0
+        while not stop.is_set():
+            write(count := count + 1)
+
+    thread = threading.Thread(target=repeat)
+    sys.setswitchinterval(1e-4)
+    thread.start()
+    try:
+        read()
+    finally:
+        stop.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+
+
+def test_slices_of_one_table_are_of_one_moment():
+    live = pe.LiveTable(np.zeros((2000, 1), "f4"))
+    lookup = pe.TableBatch([live[:1000], live[::-1][:1000]])
+
+    def read():
+        for _ in range(3000):
+            [(first, last)] = lookup(np.array([0, 0]), np.array([0, 1, 2]))
+            assert first == last
+
+    beside(lambda count: live.update([0, 1999], np.full((2, 1), count)), read)
+
+
+def test_a_save_beside_evictions_gives_each_key_its_own_state(tmp_path):
+    items = pe.Collection(1, capacity=64)
+    optimizer = pe.Optimizer(pe.TableBatch([items]), "adagrad", 0.1)
+
+    def train(count):
+        keys = np.arange(16) + 16 * count
+        items.upsert(keys, np.zeros((16, 1)))
+        optimizer.step(keys[:, None] % 1000 + 1.0, keys, np.arange(17))
+
+    def save():
+        for _ in range(40):
+            pe.save(tmp_path / "saved", {"optimizer": optimizer})
+            twin = pe.load(tmp_path / "saved")["optimizer"]
+            keys = (saved := twin.lookup.tables[0]).keys()
+            is_trained = pe.embedding(keys, saved)[:, 0] != 0
+            assert (twin.state[0]["sum"][:, 0] == is_trained * (keys % 1000 + 1) ** 2).all()
+
+    train(0)
+    beside(train, save)
+
+
 def test_turns_come_in_the_order_in_which_they_were_asked_for():
     turns, order, threads = Turns(), [], []
 
@@ -139,25 +206,21 @@ def test_a_step_inside_a_step_is_an_error():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_beside_steps_is_of_one_moment(duplicate):
     matrix, ids = np.zeros((20_000, 8), "f4"), np.arange(20_000)
-    optimizer, stop = pe.Optimizer(pe.TableBatch([matrix]), "adagrad", 0.0), threading.Event()
+    optimizer = pe.Optimizer(pe.TableBatch([matrix]), "adagrad", 0.0)
     moving = pe.Optimizer(pe.TableBatch([matrix.copy()]), "sgd", 1.0)
 
-    def step():
-        while not stop.is_set():
-            for each in optimizer, moving:
-                each.step(-np.ones((1, 8)), ids, [0, len(ids)])
+    def step(count):
+        for each in optimizer, moving:
+            each.step(-np.ones((1, 8)), ids, [0, len(ids)])
 
-    thread = threading.Thread(target=step)
-    thread.start()
-    try:
+    def read():
         for _ in range(15):
             twin = duplicate(optimizer)
             assert (twin.state[0]["sum"] == twin.steps).all()
             twin = duplicate((moving.lookup.tables[0], moving))[1]
             assert (twin.lookup.tables[0] == twin.steps).all()
-    finally:
-        stop.set()
-        thread.join()
+
+    beside(step, read)
 
 
 def test_string_keys_on_a_small_stack():

@@ -28,7 +28,8 @@ static pe_key_list group_of(int group) {
 
 static void find_group(const pe_view *view, int group, int64_t *ids) {
     const pe_key_list list = group_of(group);
-    const pe_strings strings = {GROUP, NULL, list.words, true, list.text, GROUP * KEY_BYTES};
+    const pe_strings strings = {GROUP, NULL, list.words, true, list.text, GROUP * KEY_BYTES,
+                                NULL,  0};
     const pe_keys keys = {.integers = {(uint8_t *)list.words, GROUP, 8, 0, 0, PE_I64},
                           .strings = has_strings ? &strings : NULL,
                           .count = GROUP};

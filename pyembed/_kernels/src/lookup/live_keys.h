@@ -47,7 +47,7 @@ static inline void find_live_block(const pe_live_keys *shared, const pe_keys *ke
     const pe_live_keys live = *shared;
     if (count < 1) return;
     uint64_t hashes[PE_HASH_BLOCK];
-    uint32_t entries[PE_HASH_BLOCK + AHEAD];
+    uint32_t entries[PE_HASH_BLOCK];
     if (keys->strings) {
         const word_pair secrets = secrets_of(live.hash.seed);
         for (int i = 0; i < count; i++)
@@ -56,14 +56,9 @@ static inline void find_live_block(const pe_live_keys *shared, const pe_keys *ke
         read_ints(&keys->integers, first, count, (int64_t *)hashes);
     }
     find_entries(&live.hash, hashes, count, entries);
-    const uintptr_t by_entry = (uintptr_t)live.slots.heads - sizeof(uint64_t);
-    for (int i = 0; i < count && i < AHEAD; i++) {
-        __builtin_prefetch((const void *)(by_entry + entries[i] * sizeof(uint64_t)));
-        entries[count + i] = 0;
-    }
+    for (int i = 0; i < count && i < AHEAD; i++) prefetch_head(&live.slots, entries[i] - 1ull);
     for (int i = 0; i < count; i++) {
-        if (count > AHEAD)
-            __builtin_prefetch((const void *)(by_entry + entries[i + AHEAD] * sizeof(uint64_t)));
+        if (i + AHEAD < count) prefetch_head(&live.slots, entries[i + AHEAD] - 1ull);
         const int64_t id = (int64_t)entries[i] - 1;
         const bool has_row =
             (uint64_t)id < (uint64_t)live.num_ids && slot_of(&live.slots, id) != PE_NO_SLOT;

@@ -152,11 +152,9 @@ PE_INLINE pe_outcome address_rows(id_walk *walk, const pe_feature *feature, int6
 PE_NOINLINE void address_slots(const pe_rows *shared, int64_t count, row_address *rows) {
     const pe_rows table = *shared;
     const pe_slots slots = *table.slots;
-    const uint64_t heads = (uintptr_t)slots.heads;
-    for (int64_t i = 0; i < min64(count, MAP_DISTANCE); i++)
-        prefetch(TO_L1, heads + (uint64_t)rows[i] * 8);
+    for (int64_t i = 0; i < min64(count, MAP_DISTANCE); i++) prefetch_head(&slots, rows[i]);
     for (int64_t i = 0; i < count; i++) {
-        if (i + MAP_DISTANCE < count) prefetch(TO_L1, heads + (uint64_t)rows[i + MAP_DISTANCE] * 8);
+        if (i + MAP_DISTANCE < count) prefetch_head(&slots, rows[i + MAP_DISTANCE]);
         if (rows[i] < 0) continue;
         const uint32_t slot = slot_of(&slots, rows[i]);
         rows[i] = slot == PE_NO_SLOT ? SKIPPED : address_of_row(&table, -1, slot);

@@ -174,7 +174,8 @@ static void read_bias(const pe_search *job, const row_block *block, row_floats *
     values->vectors[vectors_in(block) - 1] = (vec){0};
     if (job->bias_by_id) {
         for (int i = 0; i < block->count; i++)
-            ids[i] = min64(owner_of_slot(job->table.slots, block->numbers[i]), job->num_ids - 1);
+            ids[i] = max64(
+                min64(owner_of_slot(job->table.slots, block->numbers[i]), job->num_ids - 1), 0);
         by_id = *block, by_id.numbers = ids, block = &by_id;
     }
     if (bias->type == PE_F32)

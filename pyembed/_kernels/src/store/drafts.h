@@ -20,14 +20,13 @@ static pe_store_status reserve(pe_store *store, pe_needs needs) {
     const pe_store_status status = has_room ? PE_STORED : renew(store, needs);
     if (status) return status;
     if (!fits(generation_of(store), needs)) return PE_STORE_FULL;
-    return reserve_changes(store, needs.changes) && start_draft(store) ? PE_STORED
-                                                                       : PE_STORE_NO_MEMORY;
+    return reserve_changes(generation_of(store), needs.changes) && start_draft(store)
+               ? PE_STORED
+               : PE_STORE_NO_MEMORY;
 }
 
 static void add_branch(pe_history *history, uint64_t seed, int64_t first_version) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    const int64_t began = now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+    const int64_t began = history->changed_at;
     const uint64_t name = hash_id(hash_id(seed, began), getpid());
     if (!history->count) history->family = name;
     if (history->count == PE_MAX_BRANCHES)
@@ -38,6 +37,10 @@ static void add_branch(pe_history *history, uint64_t seed, int64_t first_version
 /* The draft is to be a version of this store's own making. */
 static void number_draft(pe_store *store) {
     pe_view *draft = store->draft;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    draft->history.changed_at = now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+    draft->history.follows = false;
     draft->writes++, draft->version++;
     if (store->has_keys && !(store->has_own_branch && store->branch_forks == forks))
         add_branch(&draft->history, draft->keys.hash.seed, draft->version);
@@ -46,7 +49,8 @@ static void number_draft(pe_store *store) {
 }
 
 static void commit(pe_store *const *stores, int64_t count) {
-    for (int64_t i = 0; i < count; i++) close_long_run(stores[i]);
+    for (int64_t i = 0; i < count; i++)
+        fill_last_page(generation_of(stores[i]), stores[i]->current->keys.slots.position);
     publish(stores, count);
 }
 

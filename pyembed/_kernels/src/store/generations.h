@@ -5,9 +5,10 @@
 
 enum {
     LEAST_ROOM = 16,
+    LARGEST_PAGE_BITS = 12,
     /* A huge page that is barely begun must be a small part of its array. */
     LEAST_HUGE_ROOM = 16 << 20,
-    DEAD_TEXT_FOR_EACH_ROW = 5, /* bytes */
+    DEAD_TEXT_FOR_EACH_ROW = 4, /* bytes */
     WORTH_RETURNING = 1 << 20,  /* bytes */
 };
 
@@ -64,7 +65,12 @@ static pe_generation *new_generation(const pe_store *store, int64_t rows, int64_
     g->regions = (pe_region *)((char *)g + size);
     const int64_t slots = g->slots_room = room_for(rows);
     ids = g->ids_room = max64(ids, slots);
-    bool failed = !(g->first_run = g->last_run = new_run(0));
+    bool failed = false;
+    const int bits = 64 - __builtin_clzll(3 * slots); /* a write may remove all and write as many */
+    g->journal.page_bits = min64(max64(bits - 8, 4), LARGEST_PAGE_BITS);
+    g->journal.ring_mask = (INT64_C(1) << (bits + 1 - g->journal.page_bits)) - 1;
+    g->journal.pages = add_array(g, g->journal.ring_mask, sizeof(pe_change *), &failed);
+    g->pinned = -1;
     if (mapped) {
         g->num_mapped = g->mapped_rows = rows;
         g->fields[0] = reserve_over_file(g->regions + g->num_regions++, slots * store->widths[0],
@@ -90,7 +96,7 @@ static pe_generation *new_generation(const pe_store *store, int64_t rows, int64_
         failed |= !g->free_ids;
     }
     if (store->capacity) {
-        g->victims_room = ids / 32 + 64;
+        g->victims_room = min64(ids, ids / 32 + 16384);
         g->last_used = add_array(g, ids, sizeof *g->last_used, &failed);
         g->victims = add_array(g, g->victims_room, sizeof *g->victims, &failed);
     }
@@ -155,7 +161,7 @@ static void copy_live_rows(const pe_store *store, const pe_generation *old, pe_g
         const int64_t to = from == PE_NO_SLOT ? PE_NO_SLOT : arrays->num_slots++;
         arrays->heads[id] = head_of(0, id, to);
         if (from == PE_NO_SLOT) continue;
-        fill_slot(arrays, to, id, born_in(old->notes + from));
+        fill_slot(arrays, to, id, born_in(old, from));
         for (int64_t f = 0, width; f < store->num_fields; f++) {
             width = store->widths[f];
             memcpy(arrays->fields[f] + to * width, old->fields[f] + from * width, width);
@@ -178,7 +184,8 @@ static void copy_live_rows(const pe_store *store, const pe_generation *old, pe_g
 /* Publishes the same rows in fresh arrays. Keys without rows lose their ids. */
 static pe_store_status renew(pe_store *store, pe_needs needs) {
     const pe_generation *old = generation_of(store);
-    const int64_t rows = store->current->count + max64(needs.slots, needs.ids);
+    const int64_t rows =
+        store->current->count + max64(max64(needs.slots, needs.ids), needs.changes / 4);
     int64_t text_bytes = needs.text_bytes, twins[2];
     for (int64_t id = 0; store->current->kind == PE_STRING_KEYS && id < old->num_ids; id++)
         if (current_slot(old, id) != PE_NO_SLOT)
@@ -196,7 +203,7 @@ static bool fits(const pe_generation *arrays, pe_needs needs) {
     return needs.slots <= arrays->num_free_slots + arrays->slots_room - arrays->num_slots &&
            needs.ids <= arrays->num_free_ids + arrays->ids_room - arrays->num_ids &&
            needs.text_bytes <= arrays->text_room - arrays->text_bytes &&
-           needs.changes + journal_end(arrays) < UINT32_MAX;
+           needs.changes <= journal_room(arrays);
 }
 
 /* After a write that took `written` slots. Free slots are kept while writes keep needing them. */
@@ -204,7 +211,7 @@ static void shrink_if_idle(pe_store *store, int64_t written) {
     const pe_generation *arrays = generation_of(store);
     const int64_t idle = arrays->num_free_slots;
     const double kept = store->current->count / 16.0 + arrays->mapped_rows + 2 * store->usual_need;
-    const double need = max64(written, journal_end(arrays) - arrays->reclaimed);
+    const double need = max64(written, arrays->journal_end - arrays->reclaimed);
     store->usual_need = need > store->usual_need ? need : store->usual_need * (63.0 / 64);
     const int64_t text_kept =
         max64(DEAD_TEXT_FOR_EACH_ROW * store->current->count, arrays->text_bytes / 8) +

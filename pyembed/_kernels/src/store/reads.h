@@ -3,27 +3,42 @@
 
 #include "store/journal.h"
 
+/* Makes a copy of a view show `count` of its rows. It lasts while that view is pinned. */
+static inline void pe_slice(pe_view *view, int64_t first, int64_t step, int64_t count) {
+    pe_slots *slots = &view->keys.slots;
+    slots->first += first * slots->step, slots->step *= step;
+    view->count = view->keys.num_ids = count;
+    view->is_slice = true;
+}
+
+PE_INLINE void set_bit(uint64_t *bits, int64_t at, bool value) {
+    bits[at / 64] = (bits[at / 64] & ~(UINT64_C(1) << at % 64)) | (uint64_t)value << at % 64;
+}
+
 /* Sets a bit for each slot that holds a row. The slots now, less the changes since, are those. */
 static inline void pe_filled_slots(const pe_view *view, uint64_t *bits) {
     const pe_slots *slots = &view->keys.slots;
+    const pe_generation *arrays = view->generation;
     const int64_t count = view->num_slots;
+    if (view->is_slice) {
+        memset(bits, 0, ceil_div(count, 64) * sizeof *bits);
+        for (int64_t row = 0; row < view->count; row++) set_bit(bits, slot_of(slots, row), true);
+        return;
+    }
     for (int64_t at = 0; at < ceil_div(count, 64); at++)
-        bits[at] = __atomic_load_n(view->generation->filled + at, __ATOMIC_ACQUIRE);
-    /* A slot that was filled and left again is in both passes, so the clearing one comes last. */
-    for (int clears = 0; clears < 2; clears++) {
-        for (const pe_journal *run = slots->journal; run; run = next_run(run)) {
-            const int64_t end = __atomic_load_n(&run->count, __ATOMIC_ACQUIRE);
-            for (int64_t at = max64(slots->position - run->first, 0); at < end; at++) {
-                const pe_change *change = run->changes + at;
-                const int64_t slot =
-                    clears ? change->slot : slot_in(change->head_before, change->id);
-                if (slot >= count) continue;
-                const uint64_t bit = UINT64_C(1) << slot % 64;
-                bits[slot / 64] = clears ? bits[slot / 64] & ~bit : bits[slot / 64] | bit;
-            }
-        }
+        bits[at] = __atomic_load_n(arrays->filled + at, __ATOMIC_ACQUIRE);
+    const int64_t end = __atomic_load_n(&arrays->journal_end, __ATOMIC_ACQUIRE);
+    for (int64_t at = end - 1; at >= slots->position; at--) {
+        const pe_change *change = change_at(&slots->journal, at);
+        const int64_t old = slot_in(change->head_before, change->id);
+        if (change->slot < count) set_bit(bits, change->slot, false);
+        if (old < count) set_bit(bits, old, true);
     }
     if (count % 64) bits[count / 64] &= (UINT64_C(1) << count % 64) - 1;
+}
+
+PE_INLINE bool pe_has_row(const pe_view *view, int64_t id) {
+    return id < view->keys.num_ids && slot_of(&view->keys.slots, id) != PE_NO_SLOT;
 }
 
 /* `ids` has room for all the rows. */
@@ -37,8 +52,7 @@ static inline void pe_find_slots(const pe_view *view, int64_t *ids, int64_t coun
     const pe_slots slots = view->keys.slots;
     const uint64_t num_ids = view->keys.num_ids;
     for (int64_t i = 0; i < count; i++) {
-        const uint64_t later = ids[min64(i + 2 * CHANGES_AHEAD, count - 1)];
-        __builtin_prefetch(slots.heads + (later < num_ids ? later : 0));
+        prefetch_head(&slots, ids[min64(i + 2 * CHANGES_AHEAD, count - 1)]);
         const uint32_t slot = (uint64_t)ids[i] < num_ids ? slot_of(&slots, ids[i]) : PE_NO_SLOT;
         ids[i] = slot != PE_NO_SLOT ? slot : ids[i] == INT64_MIN ? INT64_MIN : absent;
     }
@@ -55,9 +69,9 @@ static inline int64_t pe_written_since(const pe_view *view, int64_t version, int
         for (int64_t slot = first; slot < min64(first + 64, view->num_slots); slot++) {
             /* The version may be read while it is written, but not if the slot proves to be ours.
              */
-            if (born_in(slots->notes + slot) <= version) continue;
+            if (born_in(view->generation, slot) <= version) continue;
             const int64_t id = owner_of_slot(slots, slot);
-            if (id >= view->keys.num_ids || slot_of(slots, id) != slot) continue;
+            if (id < 0 || id >= view->keys.num_ids || slot_of(slots, id) != slot) continue;
             if (count < room) ids[count] = id;
             count++;
         }

@@ -45,13 +45,15 @@ static void refresh_state(const pe_store *store, const pe_row_state *state) {
     *state->writes_seen = store->current->writes;
 }
 
-/* Pins the view whose ids the state is then right for. */
-static inline void pe_refresh_state(pe_store *store, const pe_row_state *state, pe_view **view) {
-    pe_ticket ticket = {.queue = &store->queue};
-    pe_start_turn(&ticket, 1, true);
-    refresh_state(store, state);
-    pe_pin(&store, 1, view);
-    pe_end_turn(&ticket, 1, true);
+/* Pins one moment of distinct stores, at which each state is right for the ids of its owner. */
+static inline void pe_pin_with_states(pe_store *const *stores, int64_t count, pe_view **views,
+                                      pe_ticket *tickets, pe_store *const *owners,
+                                      const pe_row_state *states, int64_t num_states) {
+    for (int64_t i = 0; i < count; i++) tickets[i].queue = &stores[i]->queue;
+    pe_start_turn(tickets, count, true);
+    for (int64_t i = 0; i < num_states; i++) refresh_state(owners[i], states + i);
+    pe_pin(stores, count, views);
+    pe_end_turn(tickets, count, true);
 }
 
 static bool has_same_key(const pe_view *now, const pe_view *then, int64_t id) {

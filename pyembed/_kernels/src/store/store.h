@@ -26,7 +26,7 @@
 #include "store/memory.h"
 #include "store/turns.h"
 
-enum { PE_MAX_BRANCHES = 16, PE_MAX_FIELDS = 256, ARRAYS_BESIDE_FIELDS = 13 };
+enum { PE_MAX_BRANCHES = 16, PE_MAX_FIELDS = 256, ARRAYS_BESIDE_FIELDS = 14 };
 #define PE_MAX_LIVE_ROWS (INT64_C(1) << 31)
 
 typedef enum {
@@ -53,6 +53,8 @@ typedef struct {
     uint64_t family; /* the name of the first branch, which may have left the list */
     int64_t count;
     pe_branch branches[PE_MAX_BRANCHES];
+    int64_t changed_at; /* when its last write was made or, if it follows, that file was written */
+    bool follows;
 } pe_history;
 
 typedef struct {
@@ -71,6 +73,8 @@ typedef struct {
     int64_t *last_arrival, *last_departure;
     uint32_t *last_used;
     uint8_t *text;
+    pe_journal journal;
+    int64_t journal_end;
 
     struct pe_view *oldest, *newest; /* under pins_mutex */
 
@@ -81,8 +85,9 @@ typedef struct {
     int64_t num_slots, num_ids, text_bytes, slots_room, ids_room, text_room;
     int64_t dead_text_bytes;
     int64_t num_mapped, mapped_rows; /* the first slots are a file's, and so many are filled */
-    pe_journal *first_run, *last_run;
-    int64_t reclaimed; /* a position in the journal */
+    /* Positions in the journal: up to where it is reclaimed and has pages, and that of the newest
+       view before the current one, or -1. */
+    int64_t reclaimed, paged, pinned;
     int64_t num_regions;
     pe_region *regions;
     uint8_t *fields[]; /* the rows, and then each column */
@@ -95,12 +100,15 @@ typedef struct pe_view {
     int64_t version;
     int64_t writes, removals, resets; /* since it was made; unlike the version, they only rise */
     pe_key_kind kind;
+    bool is_slice;
     pe_history history;
 
     pe_buckets *buckets;
     int64_t pins;
     struct pe_view *older, *newer;
 } pe_view;
+
+#define PE_SHARED_VIEW_BYTES offsetof(pe_view, pins) /* those that never change */
 
 /* The keys that were removed lately, oldest first. */
 typedef struct {
@@ -123,7 +131,6 @@ typedef struct {
 
     /* The rest is the writer's. */
     pe_view *draft;
-    pe_journal *spare_run;
     pe_removals removals;
     int64_t num_hashed, num_added; /* in the hash table now, and since it was made */
     int64_t longest_key;
@@ -137,12 +144,9 @@ typedef struct {
 
 PE_INLINE pe_generation *generation_of(const pe_store *store) { return store->current->generation; }
 
-PE_INLINE int64_t journal_end(const pe_generation *arrays) {
-    return arrays->last_run->first + arrays->last_run->count;
-}
-
 static void free_generation(pe_generation *arrays) {
-    for (pe_journal *run = arrays->first_run, *next; run; run = next) next = run->next, free(run);
+    for (int64_t page = 0; arrays->journal.pages && page <= arrays->journal.ring_mask; page++)
+        free(arrays->journal.pages[page]);
     for (int64_t i = 0; i < arrays->num_regions; i++) release_region(arrays->regions[i]);
     free(arrays);
 }
@@ -180,7 +184,7 @@ static inline void pe_unpin(pe_view *view) {
 /* The next view starts as a copy of the current one. */
 static bool start_draft(pe_store *store) {
     if (!store->draft && !(store->draft = calloc(1, sizeof(pe_view)))) return false;
-    if (store->current) memcpy(store->draft, store->current, offsetof(pe_view, pins));
+    if (store->current) memcpy(store->draft, store->current, PE_SHARED_VIEW_BYTES);
     return true;
 }
 
@@ -189,7 +193,7 @@ static void install_draft(pe_store *store) {
     pe_view *view = store->draft;
     pe_generation *arrays = view->generation;
     view->keys.slots =
-        (pe_slots){arrays->heads, arrays->notes, arrays->last_run, journal_end(arrays)};
+        (pe_slots){arrays->heads, arrays->notes, arrays->journal, arrays->journal_end, 0, 1};
     view->keys.words = arrays->words, view->keys.text = arrays->text;
     view->keys.num_ids = arrays->num_ids, view->keys.has_strings = view->kind == PE_STRING_KEYS;
     view->num_slots = arrays->num_slots;
@@ -216,5 +220,5 @@ static inline void pe_free_store(pe_store *store) {
     if (store->current) pe_unpin(store->current);
     release_region(store->waiting_region);
     free(store->removals.entries), free(store->removals.text);
-    free(store->draft), free(store->spare_run), free(store->widths);
+    free(store->draft), free(store->widths);
 }

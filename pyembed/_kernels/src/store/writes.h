@@ -141,7 +141,7 @@ PE_INLINE void prefetch_for_writing(const uint8_t *row, int64_t width) {
 static void write_rows(pe_store *store, const pe_write *write) {
     pe_view *draft = store->draft;
     pe_generation *arrays = draft->generation;
-    const int64_t start = journal_end(arrays), *widths = store->widths;
+    const int64_t start = arrays->journal_end, *widths = store->widths;
     for (int64_t i = 0; i < write->count; i++) {
         __builtin_prefetch(arrays->heads + write->ids[min64(i + CHANGES_AHEAD, write->count - 1)],
                            1);
