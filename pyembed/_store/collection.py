@@ -57,7 +57,8 @@ class Collection(AnyTable):
         format: How rows are stored, as for `quantize`.
         columns: The name and the dtype of each column: a bool, an integer or a float.
         capacity: The most keys that it holds. A new key then evicts the one that has gone
-            longest without being admitted, written or trained.
+            longest without being admitted, written or trained. So admit the key that a
+            `TableBatch` substitutes for missing ones with every batch.
         layout: As for `quantize`. So are `method`, `exponent_bits` and `exponent_bias`.
 
     Example:
@@ -262,7 +263,7 @@ class Collection(AnyTable):
         self._write(listed.kind, listed, fields=fields, scope="known" if rows is None else "any")
 
     def remove(self, keys: Any) -> int:
-        """Remove keys, and return how many were here. Unknown keys are passed over."""
+        """Remove keys, and return how many were here. Unknown keys and None are passed over."""
         listed = _keys.keys_in_any_form(keys)
         kind = "small" if listed.kind in ("signed", "unsigned") else listed.kind
         return int(self._write(kind, removed=listed)[0])
@@ -343,7 +344,8 @@ class Collection(AnyTable):
         """Apply a file that `save_changes` wrote, as one write, and return the version reached.
 
         A follower starts empty or as a saved copy of the source. It keeps its own format, and
-        takes only the columns that it has. A file that it has already had does nothing.
+        takes only the columns that it has. A file that it has already had does nothing, nor does
+        one that was written, by the source's clock, before the last that it applied.
 
         Raises:
             ValueError: The file is damaged, is another collection's, or leaves a gap. Or the two

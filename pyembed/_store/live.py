@@ -50,8 +50,7 @@ class LiveTable(ChangingTable):
     """A `Table` whose rows can be replaced and appended while other threads read it.
 
     Its rows go by number. For rows that go by key, and can be removed, use a `Collection`. A
-    slice shows later updates by copying its rows again after each, so to search a part of a table
-    that changes often, give `top_k` its `rows` or `where` instead.
+    slice is a view, which shows later updates.
 
     Args:
         table: A `Table` or a float matrix to start from, which never changes. One that `load`
