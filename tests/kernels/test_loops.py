@@ -130,6 +130,27 @@ def test_float16_results_are_the_float32_ones_rounded(isa, rng, fmt, layout, len
         assert wider.tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("lengths", [[1] * 40, [0, 1, 2, 30, 3]], ids=["ones", "mixed"])
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bfloat16_results_are_the_float32_ones_rounded(isa, rng, lengths, mode):
+    for dim in [1, 7, 8, 17, 64, 130, 700]:
+        table = make_table(rng, "bf16", dim)
+        ids, offsets = make_bags(rng, 50, lengths)
+        result = pool(ids, table, offsets, mode, dtype="bfloat16")
+        expected = pool(ids, table, offsets, mode, dtype="f4").astype(result.dtype)
+        assert result.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("fmt", ["fp32", "bf16", "int8", "int4"])
+def test_very_wide_rows_give_the_same_bits_from_memory(isa, rng, tuning, fmt):
+    table = make_table(rng, fmt, 4100)
+    ids, offsets = make_bags(rng, 50, [0, 0, 63, 1, 1, 200, 0, 2])
+    tuning(l2_bytes=2**30)
+    from_cache = pool(ids, table, offsets, "mean")
+    tuning(**RESIDENCES["in memory"])
+    assert pool(ids, table, offsets, "mean").tobytes() == from_cache.tobytes()
+
+
 @pytest.mark.parametrize("fmt", ["int4", "int2"])
 def test_no_weights_are_weights_of_one(isa, rng, fmt):
     for dim in [1, 16, 33, 64, 100, 128, 129]:

@@ -142,7 +142,7 @@ PE_INLINE void store_sums(specialty s, const loop_inputs *in, const vec *sums, u
                           int64_t stride) {
     if (has_half_stores(s.format, s.loop == PE_MAX_LOOP) && s.loop != PE_SHORT_BAG_LOOP &&
         s.chunks && in->stores_halves)
-        store_sums_as(PE_F16, s, in, sums, out, stride);
+        store_sums_as(half_type_of(s.format), s, in, sums, out, stride);
     else
         store_sums_as(PE_F32, s, in, sums, out, stride);
 }
@@ -226,7 +226,7 @@ PE_INLINE int64_t pool_tile(specialty s, const pe_rows *table, const tile *t, co
         .schedule = b->prefetch.schedule,
         .result_level = b->result_level,
         .prefetches_soon = b->prefetch.soon,
-        .stores_halves = b->out_type == PE_F16,
+        .stores_halves = b->out_type != PE_F32,
     };
     return s.loop == PE_SINGLE_ROW_LOOP ? pool_single_rows(s, &in, b) : pool_bags(s, &in, b);
 }

@@ -26,7 +26,7 @@ typedef struct {
     pe_pooling pooling;
     uint8_t *out;
     int64_t out_stride;
-    pe_type out_type; /* that of the accumulators, or float16 where can_store_halves */
+    pe_type out_type; /* that of the accumulators, or half_type_of where can_store_halves */
 } block;
 
 /* For a block of one bag and no mean, returns how many rows count. */
@@ -53,6 +53,11 @@ PE_INLINE tile_loop *loop_for(pe_format format, pe_loop loop) {
 
 PE_INLINE bool has_loop(pe_loop loop, pe_format format, int64_t chunks) {
     return HAS_LOOP(loop, format, bits_of(format), is_scaled(format), chunks * parts_of(format));
+}
+
+/* The 16-bit type that a format's loops can store. */
+PE_INLINE pe_type half_type_of(pe_format format) {
+    return format == PE_ROW_BF16 ? PE_BF16 : PE_F16;
 }
 
 /* Whether rounding in the loop is worth its code. */

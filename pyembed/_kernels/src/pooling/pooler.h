@@ -8,7 +8,9 @@
 enum {
     BLOCK_BAGS = 1024,
     BUFFERED_BAGS = 32,
-    REVISITED_ROWS = 256, /* in a block whose rows or results must stay in L1 between passes */
+    REVISITED_ROWS = 256,  /* in a block whose rows or results must stay in L1 between passes */
+    FOLLOWED_BYTES = 2048, /* from this width, a row's next tile is the best thing to prefetch */
+    FOLLOWED_ROWS = 64,
     CARRIED_TILES = 32,
 };
 
@@ -41,6 +43,7 @@ typedef struct {
     pe_type sum_type;  /* PE_F32, or PE_F64 for such a table */
     pe_type tile_type; /* what tiles become: the result's type, or sum_type if rows are staged */
     bool direct;       /* the loops can store tile_type themselves */
+    bool follows_rows;
     int64_t block_rows, block_bags;
 } pooler;
 
@@ -60,10 +63,14 @@ PE_INLINE pooler pooler_for(const pe_lookup *job, const pe_segment *segment,
     p.prefetch = plan_prefetch(&job->input, table, tile_bytes, may_wait);
     p.sum_type = format == PE_ROW_F64 ? PE_F64 : PE_F32;
     p.tile_type = job->normalize ? p.sum_type : job->out_type;
-    p.direct = p.tile_type == PE_F16 ? can_store_halves(table, max)
-                                     : p.tile_type == PE_F32 && p.sum_type == PE_F32;
+    p.direct = p.tile_type == half_type_of(format) ? can_store_halves(table, max)
+                                                   : p.tile_type == PE_F32 && p.sum_type == PE_F32;
     const bool one_pass = p.direct && count == 1;
     p.block_rows = job->input.residence == PE_IN_L2 || one_pass ? BLOCK_ROWS : REVISITED_ROWS;
+    /* Only the tiles of AVX2 have been timed. */
+    p.follows_rows = LANES == 8 && table->row_bytes >= FOLLOWED_BYTES && format != PE_ROW_F64 &&
+                     job->input.residence > PE_WARM;
+    if (p.follows_rows) p.block_rows = FOLLOWED_ROWS;
     p.block_bags = p.direct && !job->normalize ? BLOCK_BAGS : BUFFERED_BAGS;
     if (stages_rows(&p))
         p.block_bags = min64(p.block_bags, PE_MAX_STAGED_COLUMNS / max64(table->dim, 1));

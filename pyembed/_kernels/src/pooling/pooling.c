@@ -6,6 +6,15 @@
 #include "pooling/long_bags.h"
 #include "pooling/pooler.h"
 
+/* While a loop reads one tile of its rows, it fetches the next tile of the same rows, or else the
+   first of the next block. The hardware then sees each row as a stream. A distance of 0 is none. */
+PE_INLINE void prefetch_next_pass(const pooler *p, int64_t visit, tile *t, block *b) {
+    const bool is_last = visit + 1 == p->tiles.count;
+    const tile next = tile_of(p->table, p->tiles, is_last ? 0 : visit + 1);
+    t->fetch_at = next.fetch_at, t->fetch_last = next.fetch_last;
+    b->prefetch = (prefetch_plan){ONE_STEP, is_last ? min64(*b->last_end, PE_MAX_DISTANCE) : 1, 0};
+}
+
 /* The bags' ends are in the scratch, and their ids start at `begin`. */
 PE_INLINE pe_outcome pool_block(const pooler *p, int64_t bag, int64_t num_bags, int64_t begin) {
     const int64_t *ends = p->scratch->ends;
@@ -16,7 +25,8 @@ PE_INLINE pe_outcome pool_block(const pooler *p, int64_t bag, int64_t num_bags, 
     if (outcome.status) return outcome;
     tile_loop *loop = loop_for_block(p, &b);
     for (int64_t visit = 0; visit < p->tiles.count; visit++) {
-        const tile t = tile_of(p->table, p->tiles, visit);
+        tile t = tile_of(p->table, p->tiles, visit);
+        if (p->follows_rows) prefetch_next_pass(p, visit, &t, &b);
         const destination to = tile_destination(p, bag, &t);
         const int64_t buffered_bytes =
             p->sum_type == PE_F64 ? 8 * t.width

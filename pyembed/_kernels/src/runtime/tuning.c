@@ -18,8 +18,9 @@ static const pe_tuning_record records[PE_NUM_MICROARCHITECTURES] = {
                      .prefetch_results = true}},
     /* Bursts gain nothing here, and wide rows do better without the stop at L2. */
     [PE_ZEN_3] = {"zen3",
-                  {USUAL_CACHES, .wide_direct_distance = 12, .unprefetched_bits = 32,
-                   .prefetch_ids = true, .stream_results = true}},
+                  {USUAL_CACHES, .wide_direct_distance = 12, .warm_distance = 16,
+                   .wide_warm_distance = 16, .unprefetched_bits = 32, .prefetch_ids = true,
+                   .stream_results = true}},
     /* L2 tracks enough misses to take them in bursts. */
     [PE_ZEN_4] = {"zen4",
                   {USUAL_CACHES, .warm_distance = 24, .wide_warm_distance = 12,
