@@ -67,12 +67,11 @@ typedef struct {
     vec scale, bias, spread, error, constant;
 } row_terms;
 
-PE_NOINLINE void find_terms(const pe_search *job, const row_block *block, const row_summary *rows,
-                            row_terms *terms) {
+PE_INLINE void find_terms_as(pe_metric metric, bool has_codes, bool has_moments,
+                             const pe_search *job, const row_block *block, const row_summary *rows,
+                             row_terms *terms) {
     const int dim = job->table.dim, middle = num_codes(job->table.format) / 2;
     const float margin = rounding_margin(dim), root = __builtin_sqrtf(dim);
-    const bool has_codes = is_scaled(job->table.format), has_moments = needs_moments(job);
-    const pe_metric metric = job->metric;
     const float *added = block->bias;
     for (int v = 0, count = vectors_in(block); v < count; v++) {
         vec scale = rows->params.scales.vectors[v], bias = rows->params.biases.vectors[v];
@@ -115,6 +114,12 @@ PE_NOINLINE void find_terms(const pe_search *job, const row_block *block, const 
         t.constant = (vec)((ivec)t.constant | ~is_proved); /* a NaN */
         terms[v] = t;
     }
+}
+
+PE_NOINLINE void find_terms(const pe_search *job, const row_block *block, const row_summary *rows,
+                            row_terms *terms) {
+    find_terms_as(job->metric, is_scaled(job->table.format), needs_moments(job), job, block, rows,
+                  terms);
 }
 
 /* The query's bar, less its own part of every key, rounded down. */

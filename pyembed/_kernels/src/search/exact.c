@@ -302,8 +302,8 @@ void PE_VARIANT(score_block)(const pe_search *job, const row_block *block, const
 
 /* Staged rows */
 
-PE_INLINE bool is_narrow(const staged_rows *staged) {
-    return staged->width * LANES <= NARROW_COLUMNS && __builtin_popcountll(staged->width) == 1;
+PE_INLINE bool is_narrow(const pe_rows *table) {
+    return table->dim <= NARROW_COLUMNS && decoded_vectors(table) == 1;
 }
 
 /* As find_lengths. */
@@ -322,17 +322,6 @@ static bool measure_staged(const row_block *block, staged_rows *staged, rescalin
     return find_lengths(block, squares, &staged->facts.lengths, again);
 }
 
-/* LANES narrow rows become a vector for each column. */
-PE_INLINE void transpose_rows(vec *rows, int width) {
-    vec columns[NARROW_COLUMNS];
-    for (int v = 0; v < width; v++) {
-        PE_UNROLL for (int r = 0; r < LANES; r++) columns[v * LANES + r] = rows[r * width + v];
-        transpose(columns + v * LANES);
-    }
-    for (int v = 0; v < width; v++)
-        memcpy(rows + v * LANES, columns + v * LANES, LANES * sizeof(vec));
-}
-
 void PE_VARIANT(stage_block)(const pe_search *job, const row_block *block, staged_rows *staged) {
     const int64_t width = staged->width = decoded_vectors(&job->table);
     vec *values = staged->values;
@@ -347,40 +336,34 @@ void PE_VARIANT(stage_block)(const pe_search *job, const row_block *block, stage
         }
         measure_staged(block, staged, &again);
     }
-    for (int v = 0; is_narrow(staged) && v < vectors_in(block); v++)
-        transpose_rows(values + v * LANES * width, width);
+    if (is_narrow(&job->table))
+        for (int v = 0; v < vectors_in(block); v++) transpose(values + v * LANES);
 }
 
 /* With a row in each lane, what would be the lanes of its accumulator are whole vectors. Columns
    past `count` are zeros, which would change nothing but the sign of a zero. */
-PE_INLINE void sum_columns(pe_metric metric, int count, const row_block *block,
-                           const staged_rows *staged, const float *query, row_floats *totals) {
-    vec factors[NARROW_COLUMNS];
+PE_INLINE void sum_columns(pe_metric metric, int count, const row_block *block, const vec *columns,
+                           const float *query, row_floats *totals) {
+    vec factors[NARROW_COLUMNS], sums[NARROW_COLUMNS];
     PE_UNROLL for (int c = 0; c < count; c++) factors[c] = vec_splat(query[c]);
-    const vec *columns = staged->values;
-    const int step = max64(count, LANES), used = min64(count, LANES);
-    for (int v = 0, num_vectors = vectors_in(block); v < num_vectors; v++, columns += step) {
-        vec sums[LANES] = {{0}};
-        PE_UNROLL for (int c = 0; c < count; c++) sums[c % LANES] =
-            accumulate(metric, columns[c], factors[c], sums[c % LANES]);
-        PE_UNROLL for (int round = 1; round <= __builtin_ctz(used); round++) {
-            PE_UNROLL for (int i = 0; i < LANES / 2; i++) {
-                if (i < used >> round) sums[i] = sums[2 * i] + sums[2 * i + 1];
+    for (int v = 0, num_vectors = vectors_in(block); v < num_vectors; v++, columns += LANES) {
+        PE_UNROLL for (int c = 0; c < count; c++) sums[c] =
+            accumulate(metric, columns[c], factors[c], (vec){0});
+        PE_UNROLL for (int round = 1; round <= __builtin_ctz(count); round++) {
+            PE_UNROLL for (int i = 0; i < NARROW_COLUMNS / 2; i++) {
+                if (i < count >> round) sums[i] = sums[2 * i] + sums[2 * i + 1];
             }
         }
         totals->vectors[v] = sums[0];
     }
 }
 
-PE_INLINE void sum_narrow(pe_metric metric, const pe_rows *table, const row_block *block,
-                          const staged_rows *staged, const float *query, row_floats *totals) {
-    const int64_t count = parts_of(table->format) == 1 ? table->dim : staged->width * LANES;
-    if (count <= 4)
-        sum_columns(metric, 4, block, staged, query, totals);
-    else if (count <= 8)
-        sum_columns(metric, 8, block, staged, query, totals);
+PE_INLINE void sum_narrow(pe_metric metric, int64_t dim, const row_block *block, const vec *columns,
+                          const float *query, row_floats *totals) {
+    if (LANES == 4 || dim <= 4)
+        sum_columns(metric, 4, block, columns, query, totals);
     else
-        sum_columns(metric, NARROW_COLUMNS, block, staged, query, totals);
+        sum_columns(metric, NARROW_COLUMNS, block, columns, query, totals);
 }
 
 PE_INLINE void sum_tiles(pe_metric metric, int num_queries, const vec *rows, int64_t width,
@@ -421,12 +404,14 @@ void PE_VARIANT(score_staged)(const pe_search *job, const row_block *block,
     const int64_t width = staged->width;
     const int num_groups = ceil_div(block->count, GROUP_ROWS);
     vec sums[TILE_QUERIES][SCAN_GROUPS];
-    if (is_narrow(staged)) {
+    if (is_narrow(&job->table)) {
         for (int q = 0; q < count; q++) {
             if (job->metric == PE_L2)
-                sum_narrow(PE_L2, &job->table, block, staged, queries[q]->values, &scores[q]);
+                sum_narrow(PE_L2, job->table.dim, block, staged->values, queries[q]->values,
+                           &scores[q]);
             else
-                sum_narrow(PE_DOT, &job->table, block, staged, queries[q]->values, &scores[q]);
+                sum_narrow(PE_DOT, job->table.dim, block, staged->values, queries[q]->values,
+                           &scores[q]);
             finish_scores(job, block, &staged->facts, queries[q], &scores[q]);
         }
         return;

@@ -10,7 +10,7 @@
 enum {
     TILE_QUERIES = REGISTER_ACCUMULATORS >= 16 ? 4 : 3,
     LEAST_STAGED_ROWS = 16,
-    NARROW_COLUMNS = 16,  /* up to this, totalling lanes would cost more than the products */
+    NARROW_COLUMNS = 8,   /* up to this, totalling lanes would cost more than the products */
     STAGED_FLOATS = 4096, /* narrow rows are staged until they fill half of L1 */
 };
 

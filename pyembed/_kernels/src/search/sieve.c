@@ -56,6 +56,8 @@ PE_INLINE void add_moments(int bits, bytes packed, ivec *sum, ivec *squares) {
 
 /* The row sieve */
 
+enum { SHORT_ROW_VECTORS = 4 };
+
 typedef struct {
     const uint8_t *codes[GROUP_ROWS];
     ivec products[GROUP_ROWS], sums[GROUP_ROWS], squares[GROUP_ROWS];
@@ -112,12 +114,51 @@ PE_INLINE void multiply_rows(int bits, bool with_moments, const pe_rows *table,
     total_groups(block, squares, summary->code_squares);
 }
 
+/* For rows that the hardware prefetches, and that have room to be read as `count` whole vectors.
+   The weights past a row's end are 0. */
+PE_INLINE void multiply_short_rows(int bits, int count, const pe_rows *table,
+                                   const row_block *block, const bytes *weights, ivec *totals) {
+    const code_reader reader = {.bits = bits};
+    const row_address *rows = block->rows;
+    const int64_t codes_at = table->codes_at;
+    bytes held[SHORT_ROW_VECTORS * MAX_PARTS];
+    memcpy(held, weights, count * 8 / bits * sizeof *held);
+    for (int v = 0, num_vectors = vectors_in(block); v < num_vectors; v++) {
+        vec products[QUADS];
+        PE_UNROLL for (int g = 0; g < QUADS; g++, rows += GROUP_ROWS) {
+            code_group group;
+            PE_UNROLL for (int r = 0; r < GROUP_ROWS; r++) group.codes[r] =
+                row_at(rows[r]) + codes_at,
+                                                           group.products[r] = (ivec){0};
+            PE_UNROLL for (int number = 0; number < count; number++)
+                add_vector(false, &reader, held, number, false, &group);
+            products[g] = fold_ints(group.products);
+        }
+        totals[v] = (ivec)fold_quads(AS_INTS, products);
+    }
+}
+
+/* In a row of a few vectors, a loop over them would cost as much as their products. */
+PE_INLINE void multiply_by_width(int bits, bool with_moments, const pe_rows *table,
+                                 const row_block *block, const bytes *weights, ivec *totals,
+                                 row_summary *summary) {
+    const bool is_plain =
+        WANTS_SPECIAL_LOOPS && !with_moments && block->has_room && block->is_streamed;
+    switch (is_plain ? ceil_div(table->dim * bits, 8 * VEC_BYTES) : 0) {
+    case 1: multiply_short_rows(bits, 1, table, block, weights, totals); break;
+    case 2: multiply_short_rows(bits, 2, table, block, weights, totals); break;
+    case 3: multiply_short_rows(bits, 3, table, block, weights, totals); break;
+    case 4: multiply_short_rows(bits, SHORT_ROW_VECTORS, table, block, weights, totals); break;
+    default: multiply_rows(bits, with_moments, table, block, weights, totals, summary);
+    }
+}
+
 PE_INLINE void multiply_any_rows(bool with_moments, const pe_rows *table, const row_block *block,
                                  const bytes *weights, ivec *totals, row_summary *summary) {
     switch (bits_of(table->format)) {
-    case 8: multiply_rows(8, with_moments, table, block, weights, totals, summary); break;
-    case 4: multiply_rows(4, with_moments, table, block, weights, totals, summary); break;
-    default: multiply_rows(2, with_moments, table, block, weights, totals, summary);
+    case 8: multiply_by_width(8, with_moments, table, block, weights, totals, summary); break;
+    case 4: multiply_by_width(4, with_moments, table, block, weights, totals, summary); break;
+    default: multiply_by_width(2, with_moments, table, block, weights, totals, summary);
     }
 }
 
@@ -138,7 +179,10 @@ static void sieve_rows(const pe_search *job, const row_block *block, const pe_qu
     multiply_block(&job->table, block, &queries->rounded, products,
                    needs_moments(job) ? &summary : NULL);
     read_params(&job->table, block, &summary.params);
-    find_terms(job, block, &summary, terms);
+    if (needs_moments(job))
+        find_terms(job, block, &summary, terms);
+    else
+        find_terms_as(PE_DOT, true, false, job, block, &summary, terms);
     for (int q = 0; q < count; q++) {
         if (q) multiply_block(&job->table, block, &queries[q].rounded, products, NULL);
         survivors[q] = survivors_of(block, terms, &queries[q], products);
