@@ -22,8 +22,12 @@ def _by_label(value: Any, wanted: Sequence[Name], name: str) -> tuple[Any, list[
     if isinstance(value, Mapping):
         return value, list(value)
     library = library_of(value)
-    if is_frame(value) and library in ("pandas", "polars"):
-        return value, list(value.columns) if library == "polars" else value.columns.tolist()
+    if is_frame(value) and library == "pandas":
+        return value, value.columns.tolist()
+    if is_frame(value) and library == "polars":
+        if not exports_arrow(value) or value.width > len(wanted):
+            return value, list(value.columns)
+        value = value.clone()  # one export is quicker than many, but it takes a lock on the frame
     if library == "datasets" and hasattr(value, "column_names"):
         return value, list(value.column_names)
     if library == "torchrec" and hasattr(value, "to_dict"):

@@ -352,6 +352,10 @@ cdef inline bint are_integers(value) noexcept:
     )
 
 
+cdef inline bint is_plain(Column column) noexcept:
+    return column.offsets is None and column.faults is None and are_integers(column.values)
+
+
 cdef bint take_as_they_are(
     Bags bags, input, offsets, weights, bint include_last_offset, bint may_be_flat
 ) noexcept:
@@ -393,6 +397,8 @@ cpdef Bags read_bags(
     """
     cdef Bags bags = Bags.__new__(Bags)
     bags.name, bags.has_last_offset = name, True
+    if type(input) is Column and is_plain(<Column>input):  # of an Arrow table
+        input = (<Column>input).values
     if lengths is None and mask is None and take_as_they_are(
         bags, input, offsets, weights, include_last_offset, may_be_flat
     ):
