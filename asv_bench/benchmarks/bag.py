@@ -170,5 +170,16 @@ CASES = [
         rows="ram",
         count=20_000,
     ),
+    *grid(
+        embedding,
+        "long",
+        "Unpooled narrow rows",
+        format=["fp32", "int8"],
+        dim=4,
+        rows="cache",
+        count=20_000,
+    ),
+    *_long("Bags of very wide rows", format="fp32", dim=[768, 4096], rows=10_000, bags=256),
+    *_long("Bags in a 2 MB table, narrow rows", format="fp32", dim=16, rows="l3"),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -45,5 +45,6 @@ CASES = [
     *grid(gather, "long", m=[128, 1024], n=[128, 1024], dim=[0, 1]),
     *grid(gather, "long", m=1024, n=1024, dim=[0, 1], threads=2),
     *grid(index_select, "long", m=4096, n=64, dim=[0, 1]),
+    *grid(index_select, "long", "`index_select`, a few columns", m=100_000, n=3, dim=1),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

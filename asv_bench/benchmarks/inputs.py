@@ -1,6 +1,8 @@
 """Inputs as they arrive: a tokenizer's lists, raw ids and words, and requests with candidates."""
 
+import importlib
 import itertools
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -112,6 +114,53 @@ def vocabulary_of_words(rng: Any, size: int, arrow: bool = False, count: int = 2
     )
 
 
+def categories(rng: Any, size: int, count: int = 500_000) -> Job:
+    """The peer finds each category in a dict."""
+    import pyarrow as pa
+
+    rows = {f"word{row}": row for row in range(size)}
+    column = pa.DictionaryArray.from_arrays(
+        rng.integers(0, size, count, np.int32), list(rows)[::-1]
+    )
+
+    def by_category(given: Any) -> Any:
+        return np.array([rows[key] for key in given.dictionary.to_pylist()])[
+            given.indices.to_numpy()
+        ]
+
+    return Job(
+        pe.Vocabulary(list(rows)).rows,
+        [column],
+        items=count,
+        bytes_moved=12 * count,
+        peer=lambda: by_category,
+        agree=np.array_equal,
+        peer_input=unchanged,
+    )
+
+
+def columns(rng: Any, kind: str, features: int = 26) -> Job:
+    """One sample. The peer takes from each table with NumPy."""
+    tables = {f"f{at}": rng.standard_normal((1000, 16), np.float32) for at in range(features)}
+    arrays = {name: rng.integers(0, 1000, 1) for name in tables}
+    if kind == "torch":
+        given, read = {name: tensor(ids) for name, ids in arrays.items()}, methodcaller("numpy")
+    else:
+        given, read = importlib.import_module(kind).DataFrame(arrays), methodcaller("to_numpy")
+
+    def by_column(frame: Any) -> Any:
+        return np.concatenate([rows.take(read(frame[name]), 0) for name, rows in tables.items()], 1)
+
+    return Job(
+        pe.TableBatch(tables),
+        [given],
+        items=features,
+        bytes_moved=features * 128,
+        peer=lambda: by_column,
+        peer_input=unchanged,
+    )
+
+
 def request(rng: Any, candidates: int, history: int = 50, features: int = 10) -> Job:
     """As many broadcast features, of `history` ids, as each candidate has features of one id."""
     rows, shared = 100_000, features * history
@@ -162,5 +211,7 @@ CASES = [
     *grid(vocabulary_of_words, "long", "Arrow strings to rows", size=[100, 30_000], arrow=True),
     *grid(request, "short", _REQUEST, candidates=500),
     *grid(request, "long", _REQUEST, candidates=20),
+    *grid(categories, "long", "A column of categories to rows", size=1000),
+    *grid(columns, "long", "One sample by column", kind=["pandas", "polars", "torch"]),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -39,6 +39,29 @@ def quantize(rng: Any, format: str, rows: int, dim: int, method: str = "minmax")
     )
 
 
+def to_halves(rng: Any, rows: int, dim: int) -> Job:
+    return Job(
+        lambda values: pe.quantize(values, "fp16").packed.view(np.float16),
+        [rng.standard_normal((rows, dim), np.float32)],
+        items=rows,
+        bytes_moved=6 * rows * dim,
+        peer=lambda: lambda values: values.half(),
+        agree=np.array_equal,
+    )
+
+
+def from_halves(rng: Any, rows: int, dim: int) -> Job:
+    return Job(
+        lambda table: table.dequantize(),
+        [rng.standard_normal((rows, dim)).astype(np.float16)],
+        items=rows,
+        bytes_moved=6 * rows * dim,
+        peer=lambda: lambda values: values.float(),
+        agree=np.array_equal,
+        our_input=lambda values: pe.Table.from_packed(values.view(np.uint8), "fp16"),
+    )
+
+
 _MINMAX, _MSE = "`quantize`", "`quantize`, mse"
 
 CASES = [
@@ -49,5 +72,7 @@ CASES = [
     *grid(quantize, "long", "`quantize`, int8 rows of 32", format="int8", rows=50_000, dim=32),
     *grid(quantize, "short", _MSE, format="int4", rows=2000, dim=128, method="mse"),
     *grid(quantize, "long", _MSE, format="int2", rows=2000, dim=384, method="mse", threads=[1, 2]),
+    *grid(to_halves, "long", "`quantize`, fp16", rows=20_000, dim=[8, 128]),
+    *grid(from_halves, "long", "`dequantize`, fp16", rows=20_000, dim=[8, 128]),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -222,5 +222,6 @@ CASES = [
     *grid(jagged_to_padded, "long", "`jagged_to_padded`, ids", segments=1024, dim=1),
     *grid(jagged_to_padded, "long", "`jagged_to_padded`, rows", segments=1024, dim=64),
     *grid(padded_to_jagged, "long", segments=1024, dim=[1, 64]),
+    *grid(permute_features, "long", "`permute_features`, one sample", features=1000, batch=1),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

@@ -203,5 +203,28 @@ CASES = [
         queries=[1, 256],
     ),
     *grid(recommend, "short", "A request, from raw ids to the best 20 of 500"),
+    *grid(
+        score_all,
+        "long",
+        "Every score of narrow rows",
+        format="fp32",
+        dim=[3, 8],
+        rows=200_000,
+        queries=16,
+    ),
+    *grid(
+        top_k,
+        "long",
+        "The nearest of few rows",
+        format="fp32",
+        dim=8,
+        rows=256,
+        queries=10_000,
+        k=1,
+        metric="l2",
+    ),
+    *grid(
+        top_k, "long", "Top 5,000 of 10,000", format="fp32", dim=64, rows=10_000, queries=16, k=5000
+    ),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")
