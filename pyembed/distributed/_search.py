@@ -14,9 +14,8 @@ from .._inputs.arrays import FLOAT32, Array, as_reals
 from .._inputs.bags import read_bags
 from .._inputs.nulls import NO_ROW
 from .._ops import search
-from .._ops.filters import without_fillers
 from .._store.collection import Collection
-from .._store.keys import listed
+from .._store.keys import listed, without_fillers
 from .._table.table import Table
 from ._collectives import check_membership, exchange_objects
 
