@@ -9,6 +9,7 @@ cdef class Search:
     cdef pe_metric metric
     cdef cnp.ndarray queries, biases, allowed
     cdef Bags candidates, excluded  # as the caller gave them
+    cdef cnp.ndarray candidate_places
     cdef cnp.ndarray skipped, skipped_offsets  # the excluded rows' ids
 
     cdef int narrow(self, rows, exclude, where) except -1

@@ -55,6 +55,21 @@ cdef cnp.ndarray candidates_in(table, Bags bags):
     return slots.view(np.uint64) if bags.indices.dtype.kind == "u" else slots  # has no NO_ROW
 
 
+cdef bint is_like_a_result(keys) except -1:
+    """An array of single keys among which None may fill, and not one whose items are bags."""
+    if type(keys) is not np.ndarray or keys.dtype.kind not in "OUT" or not 1 <= keys.ndim <= 2:
+        return False
+    kinds = set(map(type, keys)) if keys.ndim == 1 and keys.dtype.kind == "O" else ()
+    return keys.ndim == 2 or type(None) in kinds and kinds <= {type(None), str, int}
+
+
+cdef cnp.ndarray slots_of_result(Snapshot table, keys):
+    """In the shape of the keys, with NO_ROW for None."""
+    slots, is_key = np.full(keys.shape, NO_ROW), np.not_equal(keys.astype(object), None)
+    slots[is_key] = candidates_in(table, read_rows(keys[is_key].tolist(), "rows", False, table))
+    return slots
+
+
 cdef cnp.ndarray read_bias(bias, table, rows):
     if bias is None:
         return None
@@ -96,15 +111,16 @@ cdef class Search:
             skipped = like_keys(find_ids(self.stored, skipped, "exclude"), skipped)
             skipped[skipped < 0] = NO_ROW
         self.skipped, self.skipped_offsets = skipped, self.excluded.offsets
+        self.candidate_places = candidates_in(self.stored, self.candidates)
         if where is not None:
-            self.allowed = allowed_rows(self.table, self.stored, where)
+            self.allowed = allowed_rows(self.table, self.stored, where, self.candidate_places)
         return 0
 
     cdef cnp.ndarray places(self):
         """The candidates as the kernels take them, or None for all rows that are `allowed`."""
         if self.allowed is None and self.candidates is NO_BAGS and type(self.stored) is Snapshot:
             self.allowed = allowed_rows(self.table, self.stored, None)
-        return candidates_in(self.stored, self.candidates)
+        return self.candidate_places
 
     cdef tuple best(self, k):
         """The scores and the ids."""
@@ -155,8 +171,12 @@ def score(queries, table, rows=None, *, metric="dot", bias=None, out=None):
     cdef cnp.ndarray vectors = as_reals(queries, "queries"), target = None
     stored = as_rows(table, "table")
     cdef cnp.ndarray biases = read_bias(bias, table, stored)
-    cdef Bags candidates = read_rows(rows, "rows", False, stored)
-    ids = candidates_in(stored, candidates)
+    cdef Bags candidates = NO_BAGS
+    if is_keyed(stored) and is_like_a_result(rows):
+        ids = slots_of_result(stored, rows)
+    else:
+        candidates = read_rows(rows, "rows", False, stored)
+        ids = candidates_in(stored, candidates)
     if ids is None and type(stored) is Snapshot:
         ids = stored.slots_of(stored.ids(), -1)
     if out is not None:
