@@ -18,6 +18,10 @@ _VALUES_AT_ONCE = 1 << 22
 _LARGEST_ROUND = 4096
 
 
+def unheard(count: int) -> None:
+    """For progress that nobody watches."""
+
+
 def members(level: int, rows: Array) -> Array:
     """The nodes that own these rows of a level's edges: one of each 64 on the level below."""
     for _ in range(level):
@@ -115,7 +119,7 @@ class Builder:
         result: Array = nodes[self.holds(nodes) | (self.graph.edges[0][nodes, 0] != NO_NODE)]
         return result
 
-    def relink(self, leaving: Array, arriving: Array, advance: Advance = bool) -> None:
+    def relink(self, leaving: Array, arriving: Array, advance: Advance = unheard) -> None:
         """A node that moves both leaves and arrives. `advance` hears how many have arrived."""
         self._unlink(leaving)
         for some in _rounds(self._in_order(arriving)):

@@ -18,7 +18,7 @@ from .._ops.search import Search
 from .._store.columns import by_slot
 from .._table.table import AnyTable, as_rows, read_rows
 from . import searching
-from .builder import Advance, Builder
+from .builder import Advance, Builder, unheard
 from .calibration import MAX_QUERIES, Calibration, calibrate
 from .frame import MAX_WIDTH, Frame, fit_frame, scrambled
 
@@ -54,7 +54,7 @@ def _sample(ids: Array, count: int) -> Array:
 @contextlib.contextmanager
 def _progress(total: int) -> Iterator[Advance]:
     if total < _ROWS_WORTH_A_BAR:
-        yield bool
+        yield unheard
         return
     from tqdm import tqdm
 

@@ -21,6 +21,10 @@ cdef extern from * nogil:
 # A walk scores about this many nodes, and this many more for each place in its beam.
 cdef double NODES_TO_START = 450, NODES_PER_PLACE = 24
 cdef int64_t SAMPLED_WORDS = 128
+# Rows that are never near the top, such as short ones under dot products, may have no edge that
+# leads to them. So a walk is trusted only as far down the ranking as calibration looks, or for this
+# share of the rows, and not much further than a filter that passed rows by chance would lead it.
+cdef double CALIBRATED_DEPTH = 100, TRUSTED_SHARE = 0.005, DEPTH_OVER_CHANCE = 4
 
 
 cdef double exact_cost(Graph graph, stored, int64_t num_queries, double share) except -1:
@@ -79,7 +83,7 @@ cdef int complete(Search search, k, cnp.ndarray scores, cnp.ndarray found) excep
     return 0
 
 
-cdef tuple best_by_graph(Search search, Graph graph, k, int beam, bint is_by_hand):
+cdef tuple best_by_graph(Search search, Graph graph, int k, int beam, bint is_by_hand):
     cdef cnp.ndarray queries = search.queries
     if not 1 <= queries.ndim <= 2 or queries.shape[queries.ndim - 1] != graph.graph.frame.dim:
         return search.best(k)  # which words the error
@@ -90,13 +94,19 @@ cdef tuple best_by_graph(Search search, Graph graph, k, int beam, bint is_by_han
             return search.best(k)
     cdef double share = 1 if search.allowed is None else allowed_share(search.allowed)
     cdef double affordable = exact_cost(graph, search.stored, count, share)
+    cdef double trusted = max(CALIBRATED_DEPTH, TRUSTED_SHARE * graph.graph.count)
+    cdef double deepest = PE_MAX_BEAM
     if is_by_hand:
         affordable = max(affordable, 16 * (NODES_TO_START + NODES_PER_PLACE * beam))
+    elif k > trusted * share:
+        return search.best(k)
+    else:
+        deepest = min(deepest, max(CALIBRATED_DEPTH, DEPTH_OVER_CHANCE * k / share))
     if not NODES_PER_PLACE * beam < (affordable - NODES_TO_START) * share:
         return search.best(k)
     proposed = graph.propose(
-        queries, k, beam, <int64_t>(4 * affordable), None, search.stored, search.allowed, skipped,
-        offsets,
+        queries, k, beam, <int64_t>(2 * affordable), None, search.stored, search.allowed, skipped,
+        offsets, <int>deepest,
     )
     scores, found = best_proposed(search, k, proposed)
     complete(search, k, scores, found)

@@ -42,7 +42,7 @@ cdef extern from "graph/job.h" nogil:
         pe_graph_stage stage
         int64_t first, count, budget, num_allowed
         const uint32_t *nodes
-        int level, beam, k
+        int level, beam, k, deepest
         pe_vector vectors, excluded
         const float *biases
         float *drift
@@ -68,4 +68,5 @@ cdef class Graph:
     cpdef tuple propose(
         self, cnp.ndarray queries, int k, int beam, int64_t budget, cnp.ndarray hidden=*,
         table=*, cnp.ndarray allowed=*, cnp.ndarray excluded=*, cnp.ndarray excluded_offsets=*,
+        int deepest=*,
     )

@@ -42,6 +42,7 @@ class Graph:
         allowed: _Array | None = None,
         excluded: _Array | None = None,
         excluded_offsets: _Array | None = None,
+        deepest: int = ...,
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]: ...
 
 def rows_on(level: int, count: int) -> int: ...

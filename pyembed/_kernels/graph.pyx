@@ -132,12 +132,12 @@ cdef class Graph:
     cpdef tuple propose(
         self, cnp.ndarray queries, int k, int beam, int64_t budget, cnp.ndarray hidden=None,
         table=None, cnp.ndarray allowed=None, cnp.ndarray excluded=None,
-        cnp.ndarray excluded_offsets=None,
+        cnp.ndarray excluded_offsets=None, int deepest=PE_MAX_BEAM,
     ):
         """The nodes that may be among each query's best `k`, and their offsets.
 
         A query gets none if it is not finite, or if its walk gives up. `hidden` has a node for each
-        query, which its walk passes over. The later arguments are as exact search takes them.
+        query, which its walk passes over. The filters are as exact search takes them.
         """
         cdef pe_graph_job job
         _held = self.start_job(&job, PE_PROPOSE)
@@ -148,7 +148,7 @@ cdef class Graph:
             raise ValueError("the queries do not have the graph's width")
         if not 1 <= k <= beam <= PE_MAX_BEAM:
             raise ValueError(f"a beam of {beam} cannot hold the best {k}")
-        job.k, job.beam, job.budget = k, beam, budget
+        job.k, job.beam, job.budget, job.deepest = k, beam, budget, deepest
         if allowed is not None:
             describe_rows(table, "table", &job.table)
             job.table.count = table.num_ids if job.table.slots else job.table.count

@@ -39,6 +39,13 @@ def test_filters_keep_the_recall(index, rng):
     assert np.mean([checked_recall(index, each, 10, exclude=own) for each, own in pairs]) > 0.93
 
 
+def test_a_filter_that_passes_only_rows_which_are_never_the_best(rng):
+    rows = embeddings(rng, 30_000, 96) * rng.lognormal(0, 0.4, (30_000, 1)).astype("f4")
+    index, lengths, queries = pe.Index(rows), np.linalg.norm(rows, axis=1), embeddings(rng, 60, 96)
+    for share in 0.99, 0.97, 0.9, 0.7:
+        assert recall_alone(index, queries, 10, where=lengths < np.quantile(lengths, share)) > 0.93
+
+
 def test_exact_search_takes_over(index, rng):
     queries = embeddings(rng, 30, 96)
     assert recall_alone(index, queries, 10, recall=1) == 1

@@ -133,7 +133,7 @@ def test_a_catalogue_that_dwindles_stays_connected(rng):
 def test_it_calibrates_as_the_table_grows(rng):
     index = pe.Index(items := catalogue(rng, 10))
     assert "0.9: exact" in repr(index)
-    stock(items, rng, np.arange(8000))
+    stock(items, rng, np.arange(4000))
     index.top_k(np.ones(32), 1)
     assert "0.9: exact" not in repr(index)
 

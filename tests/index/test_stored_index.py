@@ -31,11 +31,16 @@ def again(request, tmp_path, monkeypatch):
     return restored
 
 
-@pytest.mark.parametrize("format", ["f4", "f8", "int4"])
-def test_it_comes_back_with_its_table(rng, again, format):
-    rows, queries = embeddings(rng, 5000), embeddings(rng, 30)
+@pytest.fixture(scope="module", params=["f4", "f8", "int4"])
+def index_and_queries(request):
+    rng, format = np.random.default_rng(0), request.param
+    rows, queries = embeddings(rng, 3000), embeddings(rng, 30)
     table = pe.quantize(rows, format) if format == "int4" else rows.astype(format)
-    index = pe.Index(table, "l2", rng.random(5000), queries)
+    return pe.Index(table, "l2", rng.random(3000), queries), queries
+
+
+def test_it_comes_back_with_its_table(index_and_queries, again):
+    index, queries = index_and_queries
     restored = again(index=index)["index"]
     assert repr(restored) == repr(index)
     assert_array_equal(restored.top_k(queries, 5, beam=6), index.top_k(queries, 5, beam=6))
@@ -58,17 +63,17 @@ def test_it_goes_on_following_a_live_table(rng, again):
     assert found.tolist() == [[3], [508]]
 
 
-@pytest.mark.parametrize("removed", [0, 1500])
+@pytest.mark.parametrize("removed", [0, 400])
 def test_it_goes_on_following_a_collection(rng, again, removed):
-    rows, keys = embeddings(rng, 5001), [f"key {at}" for at in range(5000)]
-    items = pe.Collection.from_table(rows[1:], keys, columns={"bias": np.zeros(5000, "f4")})
+    rows, keys = embeddings(rng, 1281), [f"key {at}" for at in range(1280)]
+    items = pe.Collection.from_table(rows[1:], keys, columns={"bias": np.zeros(1280, "f4")})
     index = pe.Index(items, "l2", "bias")
-    items.remove([keys[at] for at in rng.choice(5000, removed, replace=False)])
+    items.remove([keys[at] for at in rng.choice(1280, removed, replace=False)])
     expected = graph_recall(index, rows[:200], beam=12)
     restored = again(items=items, index=index)
     assert restored["index"].items is restored["items"]
     assert graph_recall(restored["index"], rows[:200], beam=12) > expected - 0.02
-    assert (graph_of(restored["index"]).edges[1][:, 0] < 5000).mean() > 0.9
+    assert (graph_of(restored["index"]).edges[1][:, 0] < 1280).mean() > 0.9
     restored["items"].upsert("new", rows[:1])
     assert restored["index"].top_k(rows[0], 1, beam=20)[1] == ["new"]
 

@@ -32,6 +32,7 @@ static void check_proposals(trial *t, pe_graph_job job) {
         job.allowed = random_ints(t, PE_U8, ceil_div(nodes, 8), 0, 255).data;
         job.num_allowed = job.table.count = nodes;
     }
+    job.deepest = setting(t, "deepest", 1, 100, 200);
     job.proposals = allocate(t, job.count * job.beam * sizeof(int64_t));
     job.num_proposals = allocate(t, job.count * sizeof(int64_t));
     run_kernel(t, t->kernels->graph, &job, job.count);

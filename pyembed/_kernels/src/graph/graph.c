@@ -13,6 +13,7 @@ static bool read_exclusions(walker *w, int64_t number) {
     const int64_t first = offsets ? offsets[number] : 0;
     const int64_t count = offsets ? offsets[number + 1] - first : job->excluded.count;
     if (count > 1 << (MOST_EXCLUDED_BITS - 1)) return false;
+    w->num_excluded = count;
     w->excluded_bits = count ? 64 - __builtin_clzll(2 * count - 1) : 0;
     memset(w->excluded, 0xff, sizeof *w->excluded << w->excluded_bits);
     for (int64_t at = first; at < first + count; at++) {

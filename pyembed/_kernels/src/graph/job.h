@@ -79,6 +79,7 @@ typedef struct {
     int64_t first;  /* the number of the first query */
     int k;          /* at most `beam` */
     int64_t budget; /* a query that scores more nodes than this gets no proposals */
+    int deepest; /* nor does one whose k-th wanted node is further down, but for those excluded */
     const uint8_t
         *allowed; /* NULL, or a bit for each of the table's rows or slots that is wanted */
     int64_t num_allowed;

@@ -110,7 +110,7 @@ static void prefetch_records(const pe_graph *graph, const node_list *list) {
 void PE_VARIANT(link_nodes)(const pe_graph_job *job, pe_task task) {
     const span mine = share_of(job->count, task);
     walker *w = task.scratch;
-    w->job = job, w->excluded_bits = 0;
+    w->job = job, w->excluded_bits = w->num_excluded = 0;
     for (int64_t number = mine.begin; number < mine.end; number++) {
         const uint32_t node = w->hidden = job->nodes[number];
         probe_from_node(&job->graph, node, &w->query);

@@ -19,15 +19,16 @@ static bool is_wanted(walker *w, uint32_t node) {
 
 /* Under a filter the best k wanted nodes lie further down the beam, which widens in proportion to
    their mean place. */
-static int filtered_width(const walker *w) {
-    const int64_t k = w->job->k;
-    for (int64_t at = 0, wanted = 0, places = 0; at < w->count; at++) {
-        if (w->beam[at].tag & UNWANTED) continue;
-        places += at + 1;
-        if (++wanted < k) continue;
-        return min64(max64(w->job->beam * places / (k * (k + 1) / 2), at + 1), PE_MAX_BEAM);
-    }
-    return PE_MAX_BEAM;
+static void fit_to_filter(walker *w) {
+    const int64_t k = w->job->k, deepest = w->job->deepest + w->num_excluded;
+    int64_t at = 0, wanted = 0, places = 0;
+    while (at < min64(w->count, deepest) && wanted < k)
+        if (!(w->beam[at++].tag & UNWANTED)) wanted++, places += at;
+    const int64_t width =
+        wanted < k ? deepest : max64(w->job->beam * places / (k * (k + 1) / 2), at);
+    w->has_enough = wanted == k && width <= PE_MAX_BEAM;
+    w->width = min64(max64(width, w->job->beam), PE_MAX_BEAM);
+    w->count = min64(w->count, w->width);
 }
 
 /* Whether a node that would go at `end` is in the beam already. Or enough copies of it may be: more
@@ -76,7 +77,7 @@ static void merge(walker *w, float *keys, const uint32_t *tags, int count) {
     copy_entries(merged + to, old + from, rest);
     w->first_unexpanded = min64(w->first_unexpanded, places[0]);
     w->beam = merged, w->count = to + rest;
-    if (w->filters) w->width = filtered_width(w), w->count = min64(w->count, w->width);
+    if (w->filters) fit_to_filter(w);
     w->bar = w->count == w->width ? merged[w->count - 1].key : -__builtin_inff();
 }
 
@@ -145,7 +146,7 @@ static int step(walker *w, int level, int most, int reach) {
 bool PE_VARIANT(walk)(walker *w) {
     const pe_graph_job *job = w->job;
     const pe_graph *graph = &job->graph;
-    w->filters = job->allowed || w->excluded_bits;
+    w->filters = job->allowed || w->num_excluded, w->has_enough = !w->filters;
     const int64_t places = w->filters ? 4 * job->beam : job->beam;
     w->seen_bits = LEAST_SEEN_BITS;
     while (w->seen_bits < MOST_SEEN_BITS && 1 << w->seen_bits < places * SEEN_PER_PLACE)
@@ -166,5 +167,5 @@ bool PE_VARIANT(walk)(walker *w) {
             most = min64(w->first_unexpanded ? 2 * most : most, widest);
         }
     }
-    return !w->filters || w->count < PE_MAX_BEAM;
+    return w->has_enough;
 }

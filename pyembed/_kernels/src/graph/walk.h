@@ -44,7 +44,8 @@ typedef struct {
     int count, width, seen_bits;
     int first_unexpanded; /* or an earlier place */
     float bar;            /* a node needs a higher key to enter the beam */
-    bool filters;
+    int num_excluded;
+    bool filters, has_enough; /* wanted nodes */
 } walker;
 
 PE_INLINE uint32_t hash_of(uint32_t node, int bits) { return node * 0x9e3779b1u >> (32 - bits); }
