@@ -18,7 +18,7 @@ from .._inputs.arrays import Array, as_array, as_integers
 from .._ops.lookup import embedding, embedding_bag
 from .._store.collection import Collection
 from .._store.keys import listed, state_of_keys
-from .._store.live import LiveTable
+from .._store.live import ChangingTable, LiveTable
 from .._table.formats import FORMAT_OF_DTYPE
 from .._training.optimizer import Optimizer
 from ._gradients import Lookup
@@ -30,7 +30,12 @@ _ONE_ROW = np.zeros((1, 1), np.float32)
 
 
 def is_store(value: Any) -> bool:
-    return isinstance(value, LiveTable | Collection)
+    return isinstance(value, ChangingTable | Collection)
+
+
+def _is_whole(store: Any) -> bool:
+    """And not a slice, which can only be read."""
+    return isinstance(store, LiveTable | Collection)
 
 
 def takes_raw_ids(weight: Any, admission: Mapping[str, Any]) -> bool:
@@ -197,8 +202,8 @@ class Store(torch.nn.Module):
             raise TypeError("weight has strings for keys, but a tensor holds integer ids")
         if self.by_key and padding is not None and padding in table:
             raise ValueError(f"padding_idx={padding} is a key of the collection; remove it first")
-        self.is_float = table.format in FORMAT_OF_DTYPE.values()
-        self.register_parameter("rows", StoreParameter(table) if self.is_float else None)
+        self.can_learn = _is_whole(table) and table.format in FORMAT_OF_DTYPE.values()
+        self.register_parameter("rows", StoreParameter(table) if self.can_learn else None)
 
     def behind(self, tensor: Tensor) -> "Store":
         """Makes lookups in `tensor` go to the table."""
@@ -206,13 +211,13 @@ class Store(torch.nn.Module):
         return self
 
     def _learns(self) -> bool:
-        return bool(self.is_float and next(self.parameters()).requires_grad)
+        return bool(self.can_learn and next(self.parameters()).requires_grad)
 
     def leaves_the_graph(self) -> bool:
         """No graph can admit an id, or give the gradient. Only torch.compile can do without."""
         admits = self.by_key and self.training
         if is_compiling_only():  # which cannot ask a sparse tensor whether it is frozen
-            return admits or (self.is_float and torch.is_grad_enabled())
+            return admits or (self.can_learn and torch.is_grad_enabled())
         if admits:
             raise ValueError("a traced graph cannot admit ids; call eval() to trace the module")
         if self._learns():
@@ -274,6 +279,8 @@ class Store(torch.nn.Module):
             return
         if lacking := [name for name in self.names() if name not in given]:
             raise ValueError(f"it lacks {lacking}")
+        if not _is_whole(self.table):
+            raise ValueError("its table is a slice of a LiveTable, which cannot be written to")
         count = len(given["packed"])
         if self.by_key:  # on a trial, so that the load itself cannot fail half way
             table = self.table
@@ -300,8 +307,8 @@ class Store(torch.nn.Module):
             table.append(rows[count:])
 
     def for_a_copy(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Of the module around it. Nothing would change the copy of a quantised LiveTable."""
-        if self.by_key or self.is_float:
+        """Of the module around it. Nothing would change the copy of a LiveTable that cannot learn."""
+        if self.by_key or self.can_learn:
             return state
         others = {name: each for name, each in state["_modules"].items() if each is not self}
         return state | self.contents() | {"_modules": others}

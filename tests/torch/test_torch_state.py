@@ -242,3 +242,14 @@ def test_a_load_may_swap_tensors(trace, format):
         finally:
             torch.__future__.set_swap_module_params_on_conversion(False)
         assert_same(model(*inputs), source(*inputs))
+
+
+def test_a_module_follows_a_slice_of_a_live_table():
+    live = pe.LiveTable(W)
+    module, ids = Embedding(live[1:3]), torch.tensor([1])
+    live.update(2, np.full(8, 5.0))
+    copied, state = opened(saved(module)), module.state_dict()
+    live.update(2, np.full(8, 6.0))
+    assert (module(ids)[0, 0], copied(ids)[0, 0], list(module.parameters())) == (6, 5, [])
+    with pytest.raises(RuntimeError, match="slice of a LiveTable"):
+        module.load_state_dict(state)
