@@ -120,6 +120,14 @@ def filtered_search(rng: Any, format: str, rows: int, dim: int, share: float) ->
     )
 
 
+def filtered_keys(rng: Any, rows: int, share: float) -> Job:
+    shelves = rng.integers(0, round(1 / share), rows)
+    _, _, items = _catalogue(rng, "int8", rows, 8, shelf=shelves)
+    return Job(
+        lambda shelf: items.keys({"shelf": shelf}), [*np.arange(8)[:, None]], rows, 16 * rows
+    )
+
+
 def admit_and_step(rng: Any, capacity: int, dim: int, ids: int) -> Job:
     items = pe.Collection(dim, capacity=capacity)
     items.admit(np.arange(capacity))
@@ -153,6 +161,7 @@ CASES = [
     *grid(
         filtered_search, "long", _FILTERED, format="int8", rows=1_000_000, dim=64, share=[0.5, 0.02]
     ),
+    *grid(filtered_keys, "long", "`Collection.keys` with a filter", rows=100_000, share=0.05),
     *grid(
         admit_and_step,
         "long",

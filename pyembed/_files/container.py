@@ -4,6 +4,7 @@ The safetensors library cannot view a tensor in place, writes metadata in a diff
 process, and maps a file to read its header, which kills the process if the file shrinks meanwhile.
 """
 
+import functools
 import json
 import math
 import os
@@ -44,9 +45,6 @@ def dtype_name(code: str) -> str:
     return _DTYPE_NAMES.get(code) or _FP8_NAMES.get(code, code)
 
 
-_UNREAD_DTYPES = "C64", "F4", "F6_E2M3", "F6_E3M2", "F8_E8M0"  # a checkpoint may have them too
-
-
 def dtype_named(name: str) -> DType:
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # slow to import
@@ -55,8 +53,13 @@ def dtype_named(name: str) -> DType:
     return np.dtype(name)
 
 
+@functools.cache
+def _item_size(dtype: str) -> int:
+    return dtype_named(dtype_name(dtype)).itemsize
+
+
 def _size_of(dtype: str, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * dtype_named(dtype_name(dtype)).itemsize
+    return math.prod(shape) * _item_size(dtype)
 
 
 class Span(NamedTuple):

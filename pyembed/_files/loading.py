@@ -10,11 +10,12 @@ from .._store.live import LiveTable
 from .._store.mapping import advise_huge_pages
 from .._store.unverified import Doubt, doubted, inherit
 from .._table.table import Table
+from .container import open_container
 from .format import Contents, ObjectEntry
 from .kinds import KINDS, Kind
-from .paths import AnyPath, escaped
+from .paths import AnyPath, as_path, escaped
 from .sharing import map_for_sharing
-from .table_file import TableFile, open_tables
+from .table_file import TableFile, metadata_in, open_tables
 
 
 def parts_of(value: Any) -> Iterator[str]:
@@ -196,5 +197,5 @@ def read_metadata(path: AnyPath) -> dict[str, str]:
         >>> pe.read_metadata("model.safetensors")
         {'run': '7'}
     """
-    with open_tables(path) as file:
-        return file.metadata()
+    with open_container(where := as_path(path)) as (_, header):
+        return metadata_in(where, header)

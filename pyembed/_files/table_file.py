@@ -19,6 +19,14 @@ from .paths import AnyPath, as_path
 _BYTES_PER_READ = 1 << 18  # so that they are still in the cache when they are hashed
 
 
+def metadata_in(path: str, header: Header) -> dict[str, str]:
+    """It has a checksum of its own, so the rest of the header need not be understood."""
+    try:
+        return users_metadata(header)
+    except ValueError as error:
+        raise ValueError(f"{path} {error}") from None
+
+
 class Catalog:
     """A file's header, checked. Methods take the names under which things are stored."""
 
@@ -39,10 +47,7 @@ class Catalog:
         return self.header.metadata[checksum_key(self.scheme)]
 
     def metadata(self) -> dict[str, str]:
-        try:
-            return users_metadata(self.header)
-        except ValueError as error:
-            raise ValueError(f"{self.path} {error}") from None
+        return metadata_in(self.path, self.header)
 
     def size_of(self, stored: str) -> int:
         span = self.header.spans[stored]

@@ -25,7 +25,7 @@ _MISSPELT = re.compile(r"\W{0,2}\d[\d\s,.']{0,30}[.,]\d+\W?")  # as (1.5) and 1,
 INDEX = "index"  # the name for a first column that has none, as pandas and R write their row labels
 
 
-class Cell(enum.Enum):
+class Cell(enum.IntEnum):  # which hashes much faster than an Enum
     EMPTY = enum.auto()
     WHOLE = enum.auto()
     FRACTION = enum.auto()
@@ -95,12 +95,11 @@ def _separator_of(lines: Sequence[bytes]) -> str:
     return ","
 
 
-def _kind_of_column(cells: Iterable[str], separator: str, is_first: bool) -> Cell:
+def _kind_of_column(cells: Iterable[tuple[str, Cell]], is_first: bool) -> Cell:
     """A wrong cell must get an error later, and not turn a column of values into text."""
     found = Counter(
         Cell.FRACTION if kind is Cell.TEXT and _MISSPELT.fullmatch(cell) else kind
-        for cell in cells
-        for kind in [kind_of_cell(cell, separator)]
+        for cell, kind in cells
     )
     numbers, text = found[Cell.WHOLE] + found[Cell.FRACTION], found[Cell.TEXT]
     if found[Cell.VECTOR] and found[Cell.VECTOR] >= max(text, numbers):
@@ -137,8 +136,10 @@ class _Sample:
         self._start = next((at for at, row in enumerate(rows) if self._is_data(row)), len(rows) - 1)
 
     def _kinds_of(self, rows: Sequence[Row]) -> list[Cell]:
-        columns = zip(*(row.cells for row in rows if len(row.cells) == self._width), strict=True)
-        return [_kind_of_column(cells, self._separator, not at) for at, cells in enumerate(columns)]
+        usual = (row for row in rows if len(row.cells) == self._width)
+        pairs = (zip(row.cells, self._kinds[row.line], strict=True) for row in usual)
+        columns = zip(*pairs, strict=True)
+        return [_kind_of_column(cells, not at) for at, cells in enumerate(columns)]
 
     def _is_data(self, row: Row) -> bool:
         """Even if it is wrong, so that it gets an error and is not passed over."""

@@ -42,17 +42,19 @@ cdef class KeyList:
             raise ValueError(f"{kind} keys do not fit their text")
         if text is None:
             return
-        lengths = np.diff(words)
-        is_whole = len(words) and words[0] == 0 and words[-1] == text.nbytes
-        is_in_order = is_whole and 0 <= words.min() and 0 <= lengths.min(initial=0)
-        if not (is_in_order and cnp.PyArray_ISCARRAY_RO(text)):
+        cdef const int64_t *starts = self.native.words
+        cdef int64_t at, count = self.native.count - 1
+        cdef bint fit = count >= 0 and starts[0] == 0 and starts[count] == text.nbytes
+        for at in range(count):
+            fit = fit and starts[at] <= starts[at + 1]
+            if fit and (starts[at + 1] - starts[at]) >> PE_KEY_LENGTH_BITS:
+                raise ValueError(
+                    f"keys[{at}] takes {starts[at + 1] - starts[at]:,} bytes, "
+                    f"but a key may take {MAX_KEY_BYTES:,}"
+                )
+        if not (fit and cnp.PyArray_ISCARRAY_RO(text)):
             raise ValueError("the keys are damaged: their offsets do not fit their text")
-        if lengths.max(initial=0) > MAX_KEY_BYTES:
-            raise ValueError(
-                f"keys[{lengths.argmax()}] takes {lengths.max():,} bytes, "
-                f"but a key may take {MAX_KEY_BYTES:,}"
-            )
-        self.native.count, self.native.text = len(lengths), <uint8_t *>text.data
+        self.native.count, self.native.text = count, <uint8_t *>text.data
 
     def __len__(self):
         return self.native.count
@@ -88,6 +90,20 @@ cdef class KeyList:
             for at in range(self.native.count)
         ]
         return strings
+
+
+def integer_keys(cnp.ndarray values not None):
+    """From at least one integer of any type."""
+    cdef cnp.ndarray words = cnp.PyArray_FROM_OTF(
+        values, cnp.NPY_INT64,
+        cnp.NPY_ARRAY_CARRAY | cnp.NPY_ARRAY_FORCECAST | cnp.NPY_ARRAY_ENSURECOPY,
+    )
+    cdef int64_t at, signs = 0
+    for at in range(cnp.PyArray_SIZE(words)):
+        signs |= (<int64_t *>words.data)[at]
+    if signs >= 0:
+        return KeyList(words, None, "small")
+    return KeyList(words, None, "unsigned" if cnp.PyArray_ISUNSIGNED(values) else "signed")
 
 
 cdef KeyList copy_of(const pe_key_list *keys, str kind):

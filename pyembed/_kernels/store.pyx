@@ -378,13 +378,19 @@ cdef class Snapshot(Rows):
             n.pe_filled_slots(view, <uint64_t *>bits.data)
         return bits
 
-    def ids(self):
-        """Those that have rows, in order."""
+    def ids(self, cnp.ndarray passing=None):
+        """Those that have rows, in order. `passing` is like `filled_slots`, and keeps only some."""
         cdef n.pe_view *view = view_of(self)
-        cdef cnp.ndarray ids = allocate((view.count,), INT64)
+        cdef const uint8_t *bits = NULL
+        if passing is not None:
+            if not cnp.PyArray_ISCARRAY_RO(passing) or 8 * passing.nbytes < view.num_slots:
+                raise ValueError("passing must have a bit for each slot")
+            bits = <uint8_t *>passing.data
+        cdef cnp.ndarray ids = allocate((view.count + 1,), INT64)
+        cdef int64_t count
         with nogil:
-            n.pe_list_ids(view, <int64_t *>ids.data)
-        return ids
+            count = n.pe_list_ids(view, bits, <int64_t *>ids.data)
+        return ids[:count]
 
     cpdef cnp.ndarray slots_of(self, ids, int64_t absent):
         """A new array like `ids`, with `absent` for each that has no row."""

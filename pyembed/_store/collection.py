@@ -189,7 +189,7 @@ class Collection(AnyTable):
         `where` is as for `top_k`. The order is that of `score`, and can change with each write.
         """
         snapshot = self._live_rows()
-        return snapshot.keys_of(_columns.ids_passing(snapshot, self._schema, where)).to_array()
+        return snapshot.keys_at(_columns.ids_passing(snapshot, self._schema, where))
 
     def column(self, name: str, keys: Any = None) -> Any:
         """Return a column's value for each of `keys`, or for all keys in the order of `keys()`."""

@@ -184,8 +184,4 @@ def passing_slots(
 
 
 def ids_passing(snapshot: Snapshot, schema: Schema, where: Any) -> Array:
-    ids = snapshot.ids()
-    if where is None:
-        return ids
-    passes = np.unpackbits(passing_slots(snapshot, schema, where), bitorder="little").view(bool)
-    return ids[passes[snapshot.slots_of(ids, -1)]]
+    return snapshot.ids(None if where is None else passing_slots(snapshot, schema, where))

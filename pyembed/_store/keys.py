@@ -9,7 +9,7 @@ import numpy as np
 from .._inputs.arrays import INT64, UINT8, Array
 from .._inputs.nulls import NO_ROW
 from .._inputs.strings import Strings, between_offsets
-from .._kernels.key_list import KeyList
+from .._kernels.key_list import KeyList, integer_keys
 from .._kernels.store import Snapshot
 from .vocabulary import Vocabulary, read_keys
 
@@ -27,9 +27,7 @@ def listed(values: Array | Strings) -> KeyList:
     if isinstance(values, Strings):
         text, offsets = values.pack()
         return KeyList(offsets, text, "strings")
-    words = values.astype(INT64)
-    sign = "unsigned" if values.dtype.kind == "u" else "signed"
-    return KeyList(words, None, sign if words.min() < 0 else "small")
+    return integer_keys(values)
 
 
 def values_of(keys: KeyList) -> Array | Strings:

@@ -121,4 +121,4 @@ def encode_like(table: AnyTable, values: Any, name: str = "values") -> Table:
         matrix = matrix.reshape(0, dim)
     if matrix.ndim not in (1, 2) or matrix.shape[-1] != dim:
         raise ValueError(f"{name} has shape {matrix.shape}, but a row has {dim} columns")
-    return quantize_rows(np.atleast_2d(matrix), table._format, table._method, name=name)
+    return quantize_rows(matrix.reshape(-1, dim), table._format, table._method, 0, name)

@@ -41,10 +41,17 @@ PE_INLINE bool pe_has_row(const pe_view *view, int64_t id) {
     return id < view->keys.num_ids && slot_of(&view->keys.slots, id) != PE_NO_SLOT;
 }
 
-/* `ids` has room for all the rows. */
-static inline void pe_list_ids(const pe_view *view, int64_t *ids) {
-    for (int64_t id = 0; id < view->keys.num_ids; id++)
-        if (slot_of(&view->keys.slots, id) != PE_NO_SLOT) *ids++ = id;
+/* Lists and counts the ids that have rows, or those whose slots have their bit in `passing`.
+   `ids` has room for one more than all the rows. */
+static inline int64_t pe_list_ids(const pe_view *view, const uint8_t *passing, int64_t *ids) {
+    const pe_slots slots = view->keys.slots;
+    int64_t count = 0;
+    for (int64_t id = 0, end = view->keys.num_ids; id < end; id++) {
+        const uint32_t slot = slot_of(&slots, id);
+        ids[count] = id;
+        count += slot != PE_NO_SLOT && (!passing || passing[slot / 8] >> slot % 8 & 1);
+    }
+    return count;
 }
 
 /* An id that is out of range or has no row gets `absent`, but the least int64 stays. */
