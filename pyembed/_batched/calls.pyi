@@ -1,4 +1,3 @@
-from collections.abc import Sized
 from typing import Any
 
 from .._inputs.arrays import Array
@@ -23,7 +22,7 @@ class CallReader:
     def __init__(
         self,
         features: list[Feature],
-        tables: list[Sized],
+        tables: list[Any],
         remappings: list[Remapping],
         paddings: list[KeyList | None],
         pinner: Pinner,

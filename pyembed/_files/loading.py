@@ -117,7 +117,7 @@ def _bytes_of(
 def _served(contents: Contents) -> set[str]:
     """What users look up in, unlike an optimiser's state or the rows of a Collection."""
     objects = contents.objects.values()
-    users = [each.state for each in objects if each.kind == "batch"]
+    users: list[Any] = [each.state for each in objects if each.kind == "batch"]
     users += [each.state.get("items") for each in objects if each.kind == "index"]
     return {*contents.names.values(), *parts_of(users)}
 

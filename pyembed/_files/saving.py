@@ -10,6 +10,7 @@ from .._batched.batch import TableBatch
 from .._index.index import Index
 from .._inputs.arrays import UINT8, Array, as_array
 from .._kernels.store import in_turn
+from .._store.collection import Collection
 from .._store.live import ChangingTable
 from .._store.rows import StoredRows
 from .._store.unverified import Doubt, doubts_of
@@ -87,13 +88,13 @@ def _check_text(text: Any, what: str) -> None:
 
 def _pin_live_tables(named: Iterable[Any]) -> Pinned:
     """All at one moment, so that a step on several is in all of them or in none."""
-    stores, states = set(), set()
+    stores, states = set[Any](), set[Any]()
     for value in named:
         value = value.items if isinstance(value, Index) else value
         lookup = value.lookup if isinstance(value, Optimizer) else value
         states.update(value._states.values() if isinstance(value, Optimizer) else ())
         tables = lookup.tables.values() if isinstance(lookup, TableBatch) else [value]
-        stores |= {table._store for table in tables if getattr(table, "_changes", False)}
+        stores |= {each._store for each in tables if isinstance(each, ChangingTable | Collection)}
     return pin_for(states, stores)
 
 

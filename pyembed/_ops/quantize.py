@@ -1,6 +1,6 @@
 """Turns float matrices into tables."""
 
-from typing import Any, overload
+from typing import TYPE_CHECKING, TypedDict, overload
 
 from numpy.typing import ArrayLike
 
@@ -11,11 +11,23 @@ from .._table.encoding import quantize_fitted_fp8, quantize_rows
 from .._table.formats import METHODS, USUAL_BIAS, row_format
 from .._table.table import Table
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class _Options(TypedDict, total=False):
+    layout: str
+    method: str
+    exponent_bits: int
+    exponent_bias: int | None
+
 
 @overload
-def quantize(matrix: Collection, format: str, **options: Any) -> Collection: ...  # type: ignore[overload-overlap]
+def quantize(matrix: Table, format: str, **options: "Unpack[_Options]") -> Table: ...
 @overload
-def quantize(matrix: Table | ArrayLike, format: str, **options: Any) -> Table: ...
+def quantize(matrix: Collection, format: str, **options: "Unpack[_Options]") -> Collection: ...
+@overload
+def quantize(matrix: ArrayLike, format: str, **options: "Unpack[_Options]") -> Table: ...
 def quantize(
     matrix: Collection | Table | ArrayLike,
     format: str,

@@ -201,7 +201,8 @@ class Collection(AnyTable):
         return read.arrange(values[snapshot.slots_of(ids_of(snapshot, read), -1)])
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.keys().tolist())
+        keys: list[Any] = self.keys().tolist()
+        return iter(keys)
 
     def __contains__(self, key: object) -> bool:
         snapshot, key = self._live_rows(), _keys.as_scalar(key)
@@ -290,7 +291,7 @@ class Collection(AnyTable):
             extremes = np.resize(quantiles[[0, -1]], self._dim)
             encoded_for(self, self._store, extremes, "the rows that std gives")
         try:
-            due, known = self._store.greet(listed, min_count) if len(listed) else ((), 0)
+            due, known = self._store.greet(listed, min_count) if len(listed) else (listed.words, 0)
         except KernelFault:
             raise _keys.other_kind(listed, self._live_rows()) from None
         if len(due):

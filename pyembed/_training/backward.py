@@ -93,7 +93,7 @@ def embedding_bag_backward(
         rows, sums = Pass([call.planned], [call.rows]).sparse_gradients()[0]
     except KernelFault as fault:
         raise call.explain(fault) from None
-    return (call.rows.keys_at(rows) if isinstance(weight, Collection) else rows), sums
+    return (call.rows.keys_at(rows) if isinstance(weight, Collection) else rows), sums  # type: ignore[union-attr]
 
 
 def weights_gradient(grad_output: Any, *arguments: Any, **options: Any) -> Array:

@@ -180,7 +180,7 @@ def top_k(
     if index is not None:
         shard, options["bias"] = index.items, index.bias
     given = {name: ids for name, ids in [("rows", rows), ("exclude", exclude)] if ids is not None}
-    table = shard._frozen() if isinstance(shard, Collection) else shard
+    table: Any = shard._frozen() if isinstance(shard, Collection) else shard
     unfilled: list[_Best] = []
 
     def tell_shape() -> list[tuple[Any, ...]]:

@@ -307,7 +307,7 @@ class Store(torch.nn.Module):
             table.append(rows[count:])
 
     def for_a_copy(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Of the module around it. Nothing would change the copy of a LiveTable that cannot learn."""
+        """Of the module around it. Nothing would change a copied LiveTable that cannot learn."""
         if self.by_key or self.can_learn:
             return state
         others = {name: each for name, each in state["_modules"].items() if each is not self}
