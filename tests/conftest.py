@@ -1,3 +1,4 @@
+import signal
 import sys
 import zlib
 from pathlib import Path
@@ -10,6 +11,9 @@ from pyembed._kernels import runtime
 
 # pytest put this folder there, where tests/torch would pass for torch when that is not installed.
 sys.path[:] = [each for each in sys.path if Path(each) != Path(__file__).parent]
+
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 
 
 def pytest_addoption(parser):

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import run_python
+from helpers import SMALL_STACK, run_python
 
 import pyembed as pe
 from pyembed._kernels.store import Turns, in_turn
@@ -224,16 +224,16 @@ def test_a_copy_beside_steps_is_of_one_moment(duplicate):
 
 
 def test_string_keys_on_a_small_stack():
-    run_python("""
+    run_python(f"""
         import threading, numpy as np, pyembed as pe
         items, keys = pe.Collection(4, capacity=900), [str(n) for n in range(2000)]
         def work():
             items.upsert(keys[:900], np.ones((900, 4)))
             items.admit(keys[500:1300], min_count=2), items.admit(keys[500:1300], min_count=2)
-            done.append(pe.TableBatch([items])({0: [keys]}))
+            done.append(pe.TableBatch([items])({{0: [keys]}}))
         done = []
         work()
-        threading.stack_size(32768 if __import__("platform").machine() == "x86_64" else 0)
+        threading.stack_size({SMALL_STACK})
         thread = threading.Thread(target=work)
         thread.start(), thread.join()
         assert len(done) == 2

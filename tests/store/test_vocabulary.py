@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import pyarrow as pa
 import pytest
-from helpers import byte_swapped, read_only, run_python, spread, unaligned
+from helpers import SMALL_STACK, byte_swapped, read_only, run_python, spread, unaligned
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -404,15 +404,15 @@ def test_signals_at_any_moment_leave_it_working():
 
 
 def test_string_keys_on_a_small_stack():
-    code = """
-        import os, threading, numpy as np, pyembed as pe
-        keys = [f"key {number}" for number in range(20_000)]
+    code = f"""
+        import threading, numpy as np, pyembed as pe
+        keys = [f"key {{number}}" for number in range(20_000)]
         def work():
             words = pe.Vocabulary(keys[:9000])
             words.extend(keys)
             lookup = pe.TableBatch([np.ones((20_000, 1), "f4")], index_remapping=words)
-            print(words.rows(keys)[-1], words.rows(np.array(keys))[-1], lookup({0: [keys]})[0, 0])
-        threading.stack_size(max(32 << 10, os.sysconf("SC_THREAD_STACK_MIN")))
+            print(words.rows(keys)[-1], words.rows(np.array(keys))[-1], lookup({{0: [keys]}})[0, 0])
+        threading.stack_size({SMALL_STACK})
         threading.Thread(target=work).start()
     """
     assert run_python(code).stdout == "19999 19999 20000.0\n"

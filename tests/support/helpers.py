@@ -14,6 +14,10 @@ import pyembed as pe
 
 ROOT = Path(__file__).parents[2]
 BLOCK_ROWS = 1024  # longer bags are pooled a block at a time
+# The least that Python allows for a thread, which is more in later versions.
+SMALL_STACK = max(
+    32 << 10 if sys.version_info < (3, 14) else 64 << 10, os.sysconf("SC_THREAD_STACK_MIN")
+)
 W = np.repeat(np.float32([[1], [10], [100], [1000]]), 8, axis=1)
 
 

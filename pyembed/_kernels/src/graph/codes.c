@@ -124,9 +124,10 @@ float PE_VARIANT(probe_from_query)(const pe_graph_job *job, int64_t number, colu
     const int32_t largest_bits = -ivec_least(-largest);
     p->step = LOAD_AS(float, &largest_bits) / MOST_WEIGHT;
     const float inverse = 1 / p->step;
+    /* In a byte, ^ 128 subtracts 128, and cannot overflow when a damaged frame gives NaN. */
     for (int64_t i = 0; i < half; i++) {
-        p->low[i] = (int)(across[i] * inverse + 128.5f) - 128;
-        p->high[i] = (int)(across[half + i] * inverse + 128.5f) - 128;
+        p->low[i] = (int)(across[i] * inverse + 128.5f) ^ 128;
+        p->high[i] = (int)(across[half + i] * inverse + 128.5f) ^ 128;
     }
     finish_probe(&job->graph, p);
     p->along = query.along - (frame->metric == PE_BY_L2 ? frame->centre : 0);
