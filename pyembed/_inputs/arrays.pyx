@@ -81,8 +81,9 @@ def tensors_as_arrays(items):
 
     Joining them and cutting that up takes a third of the time that viewing each does.
     """
-    if len(items) < MANY_TENSORS or not is_tensor(first := items[0]):
+    if len(items) < MANY_TENSORS or not is_tensor(items[0]):
         return items
+    first = items[0]
     torch, dtype, tensors = sys.modules["torch"], first.dtype, tuple(items)
     kind = torch.Tensor
     sizes = [each.numel() for each in tensors if type(each) is kind and each.dtype is dtype]
