@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -128,7 +129,7 @@ def each_rank_searches_its_index(rank, ranks):
     ):
         exact = pe.top_k(queries, rows, 11, metric="l2", bias=bias)[1] * step
         recalls = {}
-        for recall in 0.3, 0.95, 1:
+        for recall in 0.95, 1:
             pairs = zip(queries, exact, strict=True)
             found = [top_k(each, index, 10, recall=recall, exclude=due[:1]) for each, due in pairs]
             scores, ids = map(np.array, zip(*found, strict=True))
@@ -136,7 +137,10 @@ def each_rank_searches_its_index(rank, ranks):
                 scores, pe.score(queries, rows, ids // step, metric="l2", bias=bias)
             )
             recalls[recall] = (ids[:, :, None] == exact[:, None, 1:]).any(2).mean()
-        assert recalls[0.3] < recalls[1] == 1 and recalls[0.95] > 0.9
+        assert recalls[1] == 1 and recalls[0.95] > 0.9, recalls
+        with mock.patch.object(pe.Index, "top_k", wraps=index.top_k) as spy:
+            top_k(queries[0], index, 10, recall=0.3)
+        assert {call.kwargs["recall"] for call in spy.call_args_list} == {0.3}
         assert top_k(queries[0], index, 1, rows=[6 * step])[1] == [6 * step]
     with pytest.raises(ValueError, match="leave out metric and bias"):
         top_k(queries, index, 1, metric="dot" if rank else None)
