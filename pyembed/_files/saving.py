@@ -247,7 +247,7 @@ def save(
     where = as_path(path)
     if not isinstance(tables, Mapping):
         raise TypeError(
-            f"tables must be a mapping from names to tables, not {type(tables).__name__}"
+            f"tables must be a mapping such as {{'name': table}}, not {type(tables).__name__}"
         )
     named, metadata = dict(tables), {} if metadata is None else metadata
     check_names(named)

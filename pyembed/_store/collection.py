@@ -315,8 +315,8 @@ class Collection(AnyTable):
         Returns the version reached, which is the next call's `since`. `since=0` writes everything.
 
         Raises:
-            ValueError: `since` is before the collection was loaded, or before its latest 65,536
-                removals or a sixteenth of its size in removals, whichever is more.
+            ValueError: `since` is before the collection was loaded, or before its latest 32,768
+                removals or a thirty-second of its size in removals, whichever is more.
         """
         version, now = as_count(since, "since"), time.time_ns()
         snapshot, removed, horizon = self._store.removed_since(min(version or 2**62, 2**62))

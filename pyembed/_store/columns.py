@@ -141,6 +141,10 @@ def _in_range(column: Array, bounds: slice, argument: str) -> Any:
 
 
 def _among(column: Array, given: Any, argument: str) -> Any:
+    if isinstance(given, tuple) and len(given) == 2:
+        raise TypeError(
+            f"{argument} is a pair, which could mean a range or two values; give a slice or a list"
+        )
     is_one = isinstance(given, str | bytes) or not np.iterable(given)
     if not is_one and not isinstance(given, list | tuple | set | frozenset):
         given = as_array(given, argument).tolist()

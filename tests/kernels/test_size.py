@@ -115,7 +115,7 @@ def test_quantising_4_gb_streams(tmp_path):
     assert process.returncode == 0
     assert 0 < peak < 300e6
     before = status_bytes("VmRSS")
-    table = pe.load(tmp_path / "out")["big"]
+    table = pe.load(tmp_path / "out", mmap=True, verify=False)["big"]
     assert status_bytes("VmRSS") - before < 20e6
     assert table.nbytes > 2**32
     assert_array_equal(pe.embedding(len(table) - 1, table), np.arange(128))

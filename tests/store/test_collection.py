@@ -179,6 +179,11 @@ def test_a_short_result_can_be_removed_or_excluded_as_a_list(keys):
     assert items.remove(found[0]) == 2
 
 
+def test_a_pair_is_neither_a_range_nor_two_values():
+    with pytest.raises(TypeError, match="give a slice or a list"):
+        shop().keys({"shelf": (3, 9)})
+
+
 def test_any_scalar_can_be_looked_for():
     for key in np.int8(2), np.array(2), pa.scalar(2):
         assert key in shop([1, 2, 3, 4])

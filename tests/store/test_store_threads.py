@@ -58,6 +58,8 @@ STRESS = """
             items.upsert(groups[0], np.full((100, 4), -1), {{"n": 1}})
             raise KeyboardInterrupt
 
+    for count in range(21):  # a child would wait for ever for an import that a thread had begun
+        write(count), read(count)
     is_armed = False
     signal.signal(signal.SIGALRM, interrupt)
     threads = [threading.Thread(target=repeat, args=[work]) for work in (write, read, read)]

@@ -8,7 +8,7 @@ enum {
     LARGEST_PAGE_BITS = 12,
     /* A huge page that is barely begun must be a small part of its array. */
     LEAST_HUGE_ROOM = 16 << 20,
-    DEAD_TEXT_FOR_EACH_ROW = 4, /* bytes */
+    DEAD_TEXT_FOR_EACH_ROW = 2, /* bytes */
     WORTH_RETURNING = 1 << 20,  /* bytes */
 };
 
@@ -214,7 +214,7 @@ static void shrink_if_idle(pe_store *store, int64_t written) {
     const double need = max64(written, arrays->journal_end - arrays->reclaimed);
     store->usual_need = need > store->usual_need ? need : store->usual_need * (63.0 / 64);
     const int64_t text_kept =
-        max64(DEAD_TEXT_FOR_EACH_ROW * store->current->count, arrays->text_bytes / 8) +
+        max64(DEAD_TEXT_FOR_EACH_ROW * store->current->count, arrays->text_bytes / 16) +
         arrays->mapped_rows * store->widths[0];
     if ((idle > kept && idle * slot_bytes(store) > WORTH_RETURNING) ||
         arrays->dead_text_bytes > max64(text_kept, WORTH_RETURNING))

@@ -127,6 +127,8 @@ static bool add_missing_keys(pe_store *store, const pe_key_list *keys, int64_t *
 
 /* Gives the draft an empty hash table for this many keys. */
 static bool draft_buckets(pe_view *draft, int64_t num_keys, uint64_t seed) {
+    /* A fuller table makes up for the text of removed strings, which stays a while. */
+    if (draft->kind == PE_STRING_KEYS) num_keys -= num_keys / 10;
     const int64_t count = buckets_for(num_keys), size = count * sizeof(pe_bucket);
     if (!(draft->buckets = calloc(1, sizeof(pe_buckets)))) return false;
     pe_bucket *start = reserve_region(&draft->buckets->region, size, size >= WORTH_HUGE_PAGES);

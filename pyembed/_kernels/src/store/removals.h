@@ -4,7 +4,7 @@
 #include "store/keys.h"
 
 /* They take memory too. A follower that is further behind gets a file of everything. */
-enum { LEAST_REMOVALS_KEPT = 65536, ROWS_FOR_EACH_REMOVAL = 16 };
+enum { LEAST_REMOVALS_KEPT = 32768, ROWS_FOR_EACH_REMOVAL = 32 };
 
 /* Moves what is kept of a buffer to the start of one that has room for `more`. */
 static bool make_room(void *buffer, int64_t size, int64_t *first, int64_t *end, int64_t *room,
