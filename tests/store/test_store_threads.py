@@ -62,7 +62,7 @@ STRESS = """
         write(count), read(count)
     is_armed = False
     signal.signal(signal.SIGALRM, interrupt)
-    threads = [threading.Thread(target=repeat, args=[work]) for work in (write, read, read)]
+    threads = [threading.Thread(None, repeat, None, [w], daemon=True) for w in (write, read, read)]
     for thread in threads:
         thread.start()
     for count in range(1, 301):
