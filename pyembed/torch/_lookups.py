@@ -46,6 +46,8 @@ def pool(
 ) -> torch.Tensor:
     if callable(rows):
         return rows(input, offsets, weights, mode, include_last_offset).to(dtype)  # type: ignore[no-any-return]
+    if type(input) is torch.Tensor and input.layout is torch.strided and not input.is_nested:
+        input = as_array(input, "input")  # which spares it the search through all forms of bags
     pooled = embedding_bag(
         input,
         rows,
