@@ -12,7 +12,6 @@ if _find_spec("._kernels.runtime", __name__) is None:
 
 from . import _public, _startup, _stored  # noqa: F401
 from ._batched.batch import TableBatch
-from ._index.index import Index
 from ._inputs.nulls import NO_ROW
 from ._ops.gather import gather, index_select
 from ._ops.interaction import interact, interact_backward
@@ -41,11 +40,16 @@ from ._version import __version__
 if _TYPE_CHECKING:
     from ._files.loading import load, read_metadata
     from ._files.saving import save
+    from ._index.index import Index
     from ._interchange import export, read
 else:
 
     def __getattr__(name: str) -> object:
-        # What files need would add half again to the time that importing takes.
+        # What files and the index need would add half again to the time that importing takes.
+        if name == "Index":
+            from ._index.index import Index
+
+            return globals().setdefault(name, Index)
         if name in ("export", "read"):
             from . import _interchange
 

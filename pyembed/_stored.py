@@ -8,7 +8,6 @@ To move or rename something that pickles name, add a row to `NAMES`. To change w
 
 import functools
 import importlib
-import json
 import os
 import sys
 import warnings
@@ -107,6 +106,8 @@ def _torch_table(state: State) -> State:
 
 def _first_plan(state: State, tables: State) -> State:
     """Version 1 saved the arguments of a TableBatch in place of a plan, and no configs."""
+    import json
+
     settings, names, keys = state.pop("_settings"), list(tables), state.get("_inputs", [])
     features, pooling = settings["feature_table_map"], settings["pooling"]
     numbers = list(map(names.index, features.values())) if isinstance(features, dict) else features

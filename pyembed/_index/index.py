@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .. import _public
 from .._inputs.amounts import as_amount
 from .._inputs.arrays import Array, as_array, as_int, as_reals
 from .._inputs.tensors import is_tensor
@@ -178,3 +179,6 @@ class Index:
         queries = None if flat is None else np.reshape(flat, (-1, *items.shape[1:]))
         self._follower = self._checked(items, state["metric"], state["bias"], queries)
         states.restore(self._follower, state)
+
+
+_public.publish("pyembed", Index)

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from .._inputs.arrays import Array
@@ -13,7 +12,6 @@ from .._table.table import Table
 History = tuple[int, Sequence[Sequence[int]], int, bool]  # as Snapshot.history gives it
 
 
-@dataclass(eq=False)
 class Changes:
     """docs/file-format.md specifies the fields."""
 
@@ -26,6 +24,11 @@ class Changes:
     keys: dict[str, Any]
     rows: Any
     columns: dict[str, Array]
+
+    def __init__(self, **fields: Any) -> None:
+        if fields.keys() != Changes.__annotations__.keys():
+            raise ValueError(f"its fields are {sorted(fields)}")
+        vars(self).update(fields)
 
     @staticmethod
     def restore(state: dict[str, Any]) -> "Changes":

@@ -1,7 +1,6 @@
 """What LiveTable and Collection share: rows on their way into a store, and out of it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -53,13 +52,11 @@ def encoded_for(table: AnyTable, store: Store, values: Any, name: str) -> Array:
     return np.pad(packed, [(0, 0), (0, padding)]) if padding else packed
 
 
-@dataclass(frozen=True)
 class StoredRows:
     """Some rows of one version, which `save` can write without holding a copy of them all."""
 
-    owner: AnyTable
-    snapshot: Snapshot
-    ids: Array
+    def __init__(self, owner: AnyTable, snapshot: Snapshot, ids: Array) -> None:
+        self.owner, self.snapshot, self.ids = owner, snapshot, ids
 
     def field(self, number: int, part: slice = slice(None)) -> Array:
         slots = self.snapshot.slots_of(self.ids[part], -1)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -39,12 +38,11 @@ def _copy_written(source: Array, target: Array) -> None:
             target[start : start + len(part)] = part
 
 
-@dataclass(frozen=True)
 class PickedRows:
     """Rows of a matrix, which `save` can write without holding a copy of them all."""
 
-    matrix: Array
-    ids: Array
+    def __init__(self, matrix: Array, ids: Array) -> None:
+        self.matrix, self.ids = matrix, ids
 
     def pieces(self, size: int) -> Iterator[Array]:
         step = max(1, size // self.matrix[0].nbytes)

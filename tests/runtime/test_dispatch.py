@@ -103,6 +103,7 @@ def test_a_start_up_hook_that_prints(tmp_path):
 def test_importing_is_light():
     modules = run_python("import sys, pyembed; print(*sys.modules)").stdout.split()
     assert not {"torch", "ml_dtypes", "safetensors", "click", "tqdm", "pyarrow"} & set(modules)
+    assert not {"pyembed._files.loading", "pyembed._index", "pyembed._interchange"} & set(modules)
 
 
 def test_an_unbuilt_checkout_says_how_to_build(tmp_path):
