@@ -60,7 +60,7 @@ def _parts_of_collection(items: Collection, keys: Any) -> _Parts:
     return _Parts(
         frozen.shape,
         lambda rows: StoredRows(frozen, snapshot, ids[rows]).table(),
-        None if keys is False else lambda rows: snapshot.keys_of(ids[rows]).to_array(),
+        None if keys is False else lambda rows: snapshot.keys_at(ids[rows]),
         {name: frozen.column(name) for name in frozen.columns},
     )
 
