@@ -44,7 +44,7 @@ checkkernels:
 	$(PYTHON) tools/checkkernels.py $(ARGS)
 
 test: .venv/built
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
 test-all: test test-slow sanitize
 

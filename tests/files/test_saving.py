@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import W, run, run_python
+from helpers import IS_SANITIZED, W, run, run_python
 from numpy.testing import assert_array_equal
 
 import pyembed as pe
@@ -200,7 +200,7 @@ def test_files_work_without_dev_or_proc(path):
     hide = "mount -t tmpfs none /dev && mount -t tmpfs none /proc"
     if not shutil.which("unshare") or run(*alone, hide, check=False).returncode:
         pytest.skip("cannot make a mount namespace")
-    if "ASAN_OPTIONS" in os.environ:
+    if IS_SANITIZED:
         pytest.skip("AddressSanitizer itself needs /proc")
     code = f"import pyembed as pe; p = '{path}'; pe.save(p, pe.load(p)); print(*pe.load(p))"
     assert run(*alone, f'{hide} && exec "$0" -c "$1"', sys.executable, code).stdout == "a b\n"

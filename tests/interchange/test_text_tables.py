@@ -65,7 +65,7 @@ def wrong(content, name="t.csv", options=""):
         "0,1,2/" + BODY,
         "tea\t1.5,2.5/rye\t10.5,20.5/",
         "tea\t[1.5, 2.5]/rye\t[10.5, 20.5]/",
-        gzip.compress(CSV.replace("/", "\n").encode()),
+        gzip.compress(CSV.replace("/", "\n").encode(), mtime=0),
     ],
     ids=ascii,
 )

@@ -247,8 +247,8 @@ BINARY = as_binary("xy", [[1, 1], [10, 10]])
         (b"1" + BINARY[1:], "gives 1 words, but it holds 2"),
         (BINARY.replace(b"2 2", b"2 1"), "not 1 float32 values"),
         (as_binary("xy", [[1, 1], [np.inf, 1]]), "row 1"),
-        (gzip.compress(BINARY)[:-9], "truncated or damaged gzip"),
-        (gzip.compress(b"\x93NUMPY"), "unpack it first"),
+        (gzip.compress(BINARY, mtime=0)[:-9], "truncated or damaged gzip"),
+        (gzip.compress(b"\x93NUMPY", mtime=0), "unpack it first"),
     ],
     ids=lambda value: ascii(value[:24]),
 )

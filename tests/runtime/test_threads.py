@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 import threadpoolctl
-from helpers import BLOCK_ROWS, W, make_bags, make_table, pool, run_python
+from helpers import BLOCK_ROWS, W, forks_beside_threads, make_bags, make_table, pool, run_python
 
 import pyembed as pe
 from pyembed._runtime.threads import default_threads
@@ -92,6 +92,7 @@ print("kept")
 
 
 @linux_only
+@forks_beside_threads
 def test_forking_while_another_thread_is_in_a_call():
     code = """
 threading.Thread(target=keep_looking_up, daemon=True).start()

@@ -8,7 +8,17 @@ import threading
 import numpy as np
 import pytest
 import reference
-from helpers import W, byte_swapped, make_bags, make_table, pool, read_only, run_python, spread
+from helpers import (
+    W,
+    byte_swapped,
+    forks_beside_threads,
+    make_bags,
+    make_table,
+    pool,
+    read_only,
+    run_python,
+    spread,
+)
 from numpy.testing import assert_array_equal
 from reference import KINDS
 
@@ -295,6 +305,7 @@ def test_saves_and_pickles_fall_between_updates(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@forks_beside_threads
 def test_a_fork_during_updates_leaves_a_usable_table():
     live = pe.LiveTable(np.zeros((500, 1024), "f4"))
     with repeating(rewriter(live), live.dequantize):

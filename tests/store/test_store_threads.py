@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import SMALL_STACK, run_python
+from helpers import SMALL_STACK, forks_beside_threads, run_python
 
 import pyembed as pe
 from pyembed._kernels.store import Turns, in_turn
@@ -75,7 +75,7 @@ STRESS = """
             pass
         is_armed = False
         signal.setitimer(signal.ITIMER_REAL, 0)
-        if count % 30 == 0:
+        if {forks} and count % 30 == 0:
             if not (child := os.fork()):
                 assert (lookup(request) == optimizer.steps).all()
                 for each in range(1, 21):
@@ -90,9 +90,10 @@ STRESS = """
 """
 
 
+@pytest.mark.parametrize("forks", [False, pytest.param(True, marks=forks_beside_threads)])
 @pytest.mark.parametrize("integers", [True, False])
-def test_readers_writers_signals_and_forks(integers):
-    run_python(STRESS.format(integers=integers), timeout=300)
+def test_readers_writers_signals_and_forks(integers, forks):
+    run_python(STRESS.format(integers=integers, forks=forks), timeout=300)
 
 
 def test_a_reader_that_stays_delays_no_writer(rng):

@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import reference
 
 import pyembed as pe
@@ -19,6 +20,10 @@ SMALL_STACK = max(
     32 << 10 if sys.version_info < (3, 14) else 64 << 10, os.sysconf("SC_THREAD_STACK_MIN")
 )
 W = np.repeat(np.float32([[1], [10], [100], [1000]]), 8, axis=1)
+IS_SANITIZED = "ASAN_OPTIONS" in os.environ
+forks_beside_threads = pytest.mark.skipif(
+    IS_SANITIZED, reason="a child can inherit a locked allocator from AddressSanitizer"
+)
 
 
 def make_table(rng, fmt, dim, layout="torch", rows=50):
