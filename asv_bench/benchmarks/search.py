@@ -50,6 +50,20 @@ def score_all(rng: Any, format: str, dim: int, rows: int, queries: int) -> Job:
     )
 
 
+def score_pairs(rng: Any, dim: int, pairs: int) -> Job:
+    """Each query against one row, as in predicting ratings."""
+    table = rng.standard_normal((100_000, dim), np.float32)
+    queries = rng.standard_normal((pairs, dim), np.float32)
+    return Job(
+        lambda rows: pe.score(queries, table, rows[:, None])[:, 0],
+        list(rng.integers(0, len(table), (8, pairs))),
+        items=pairs,
+        bytes_moved=8 * dim * pairs,
+        peer=lambda: lambda rows: np.einsum("ij,ij->i", queries, table.take(rows, 0)),
+        peer_input=unchanged,
+    )
+
+
 def _distinct_rows(rng: Any, format: str, rows: int, dim: int) -> pe.Table:
     """Repeated rows would tie. Windows on one run of numbers are quick to make, and all differ."""
     run = rng.standard_normal(rows + dim - 1, np.float32)
@@ -202,6 +216,7 @@ CASES = [
         rows=50_000,
         queries=[1, 256],
     ),
+    *grid(score_pairs, "long", "Scoring pairs of a query and a row", dim=64, pairs=20_000),
     *grid(recommend, "short", "A request, from raw ids to the best 20 of 500"),
     *grid(
         score_all,

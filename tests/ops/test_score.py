@@ -31,9 +31,28 @@ def test_every_path_gives_the_same_bits_within_the_bound(isa, rng, kind):
             assert_scored(scores, queries, table, metric, bias)
             assert np.array_equal([pe.score(q, table, **options) for q in queries], scores)
             assert np.array_equal(pe.score(queries, table, rows, **options), scores[:, rows])
-            own = rng.integers(0, count, (len(queries), 7))
-            expected = np.take_along_axis(scores, own, 1)
-            assert np.array_equal(pe.score(queries, table, own, **options), expected)
+            for size in 1, 3, 7:
+                own = rng.integers(0, count, (len(queries), size))
+                expected = np.take_along_axis(scores, own, 1)
+                assert np.array_equal(pe.score(queries, table, own, **options), expected)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=KIND_NAMES)
+@pytest.mark.parametrize(("dim", "threads"), [(5, 1), (200, 3)])
+def test_many_short_bags(isa, rng, kind, dim, threads):
+    """With empty bags, gaps, a long bag, and a product that overflows on its way."""
+    table, queries = random_table(rng, kind, 30, dim), rng.standard_normal((2500, dim), np.float32)
+    queries[7] = np.resize([3e38, -3e38], dim)
+    lengths = rng.integers(0, 4, len(queries))
+    lengths[7] = 150
+    rows = rng.integers(0, 30, lengths.sum())
+    owners, is_gap = np.repeat(np.arange(len(queries)), lengths), rng.random(len(rows)) < 0.01
+    bags = np.split(np.where(is_gap, pe.NO_ROW, rows), lengths.cumsum()[:-1])
+    pe.set_num_threads(threads)
+    for metric in METRICS:
+        expected = pe.score(queries, table, metric=metric)[owners, rows]
+        expected[is_gap] = np.inf if metric == "l2" else -np.inf
+        np.testing.assert_array_equal(pe.score(queries, table, bags, metric=metric), expected)
 
 
 @pytest.mark.parametrize("dim", [4096, 4097, 9001])

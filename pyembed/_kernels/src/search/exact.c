@@ -250,31 +250,45 @@ PE_INLINE vec cosines_of(vec products, vec lengths) {
     return vec_max(vec_splat(-1), vec_min(vec_splat(1), cosines));
 }
 
-PE_NOINLINE void mend_dots(const pe_rows *table, const row_block *block, const pe_query *query,
+/* One query for all the rows of a block, or one for each. */
+typedef struct {
+    const pe_query *for_all;
+    pe_query *const *for_each;
+} askers;
+
+PE_INLINE const pe_query *asker_of(askers queries, int i) {
+    return queries.for_each ? queries.for_each[i] : queries.for_all;
+}
+
+PE_NOINLINE void mend_dots(const pe_rows *table, const row_block *block, askers queries,
                            row_floats *dots) {
-    for (int i = 0; i < block->count; i++)
+    for (int i = 0; i < block->count; i++) {
+        const vec *query = (const vec *)asker_of(queries, i)->values;
         if (!(__builtin_fabsf(dots->of[i]) < __builtin_inff()))
-            dots->of[i] =
-                loops[table->format].wide_dot(table, block, i, (const vec *)query->values) + 0.0f;
+            dots->of[i] = loops[table->format].wide_dot(table, block, i, query) + 0.0f;
+    }
 }
 
 /* `scores` holds the totals of the sums so far. Adding 0 turns -0 into 0. */
 PE_INLINE void finish_scores(const pe_search *job, const row_block *block, const row_facts *facts,
-                             const pe_query *query, row_floats *scores) {
+                             askers queries, row_floats *scores) {
     const int count = vectors_in(block);
     vec *score = scores->vectors;
     if (sums_codes(job)) {
-        const vec query_sum = vec_splat(query->sum);
-        for (int v = 0; v < count; v++)
+        vec query_sums = vec_splat(asker_of(queries, 0)->sum);
+        for (int v = 0; v < count; v++) {
+            for (int lane = 0; queries.for_each && lane < LANES; lane++)
+                query_sums[lane] = queries.for_each[v * LANES + lane]->sum;
             score[v] = vec_fma(score[v], facts->params.scales.vectors[v],
-                               facts->params.biases.vectors[v] * query_sum);
+                               facts->params.biases.vectors[v] * query_sums);
+        }
     }
     if (job->metric == PE_DOT) {
         ivec largest = {0}; /* as an integer, NaN is above all */
         for (int v = 0; v < count; v++)
             largest = ivec_max(largest, (ivec)vec_abs(score[v] += 0.0f));
         if (unlikely(lane_bits(~((vec)largest < __builtin_inff()))))
-            mend_dots(&job->table, block, query, scores);
+            mend_dots(&job->table, block, queries, scores);
     }
     if (job->metric == PE_COSINE)
         for (int v = 0; v < count; v++)
@@ -297,7 +311,7 @@ void PE_VARIANT(score_block)(const pe_search *job, const row_block *block, const
         find_lengths(block, squares, &facts.lengths, &again);
     }
     total_groups(block, sums, scores);
-    finish_scores(job, block, &facts, query, scores);
+    finish_scores(job, block, &facts, (askers){query, NULL}, scores);
 }
 
 /* Staged rows */
@@ -322,7 +336,7 @@ static bool measure_staged(const row_block *block, staged_rows *staged, rescalin
     return find_lengths(block, squares, &staged->facts.lengths, again);
 }
 
-void PE_VARIANT(stage_block)(const pe_search *job, const row_block *block, staged_rows *staged) {
+PE_NOINLINE void stage_rows(const pe_search *job, const row_block *block, staged_rows *staged) {
     const int64_t width = staged->width = decoded_vectors(&job->table);
     vec *values = staged->values;
     rescaling again;
@@ -336,8 +350,12 @@ void PE_VARIANT(stage_block)(const pe_search *job, const row_block *block, stage
         }
         measure_staged(block, staged, &again);
     }
+}
+
+void PE_VARIANT(stage_block)(const pe_search *job, const row_block *block, staged_rows *staged) {
+    stage_rows(job, block, staged);
     if (is_narrow(&job->table))
-        for (int v = 0; v < vectors_in(block); v++) transpose(values + v * LANES);
+        for (int v = 0; v < vectors_in(block); v++) transpose(staged->values + v * LANES);
 }
 
 /* With a row in each lane, what would be the lanes of its accumulator are whole vectors. Columns
@@ -412,7 +430,7 @@ void PE_VARIANT(score_staged)(const pe_search *job, const row_block *block,
             else
                 sum_narrow(PE_DOT, job->table.dim, block, staged->values, queries[q]->values,
                            &scores[q]);
-            finish_scores(job, block, &staged->facts, queries[q], &scores[q]);
+            finish_scores(job, block, &staged->facts, (askers){queries[q], NULL}, &scores[q]);
         }
         return;
     }
@@ -422,6 +440,31 @@ void PE_VARIANT(score_staged)(const pe_search *job, const row_block *block,
         sum_staged(PE_DOT, staged->values, width, num_groups, queries, count, sums);
     for (int q = 0; q < count; q++) {
         total_groups(block, sums[q], &scores[q]);
-        finish_scores(job, block, &staged->facts, queries[q], &scores[q]);
+        finish_scores(job, block, &staged->facts, (askers){queries[q], NULL}, &scores[q]);
     }
+}
+
+PE_INLINE void sum_pairs(pe_metric metric, const vec *rows, int64_t width, int num_groups,
+                         pe_query *const *queries, vec *sums) {
+    for (int g = 0; g < num_groups; g++, rows += GROUP_ROWS * width, queries += GROUP_ROWS) {
+        vec group[GROUP_ROWS] = {{0}};
+        for (int64_t v = 0; v < width; v++) {
+            PE_UNROLL for (int r = 0; r < GROUP_ROWS; r++) group[r] = accumulate(
+                metric, rows[r * width + v], ((const vec *)queries[r]->values)[v], group[r]);
+        }
+        sums[g] = fold_four(AS_FLOATS, group);
+    }
+}
+
+void PE_VARIANT(score_pairs)(const pe_search *job, const row_block *block, staged_rows *staged,
+                             pe_query *const *queries, row_floats *scores) {
+    const int num_groups = ceil_div(block->count, GROUP_ROWS);
+    vec sums[SCAN_GROUPS];
+    stage_rows(job, block, staged);
+    if (job->metric == PE_L2)
+        sum_pairs(PE_L2, staged->values, staged->width, num_groups, queries, sums);
+    else
+        sum_pairs(PE_DOT, staged->values, staged->width, num_groups, queries, sums);
+    total_groups(block, sums, scores);
+    finish_scores(job, block, &staged->facts, (askers){NULL, queries}, scores);
 }

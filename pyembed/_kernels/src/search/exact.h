@@ -52,3 +52,8 @@ void PE_VARIANT(stage_block)(const pe_search *job, const row_block *block, stage
 void PE_VARIANT(score_staged)(const pe_search *job, const row_block *block,
                               const staged_rows *staged, pe_query *const *queries, int count,
                               row_floats *scores);
+
+/* Each row against its own one of `queries`, which are valid up to a whole vector. The block has
+   at most most_staged_rows. */
+void PE_VARIANT(score_pairs)(const pe_search *job, const row_block *block, staged_rows *staged,
+                             pe_query *const *queries, row_floats *scores);

@@ -96,7 +96,7 @@ typedef struct {
 
 typedef struct {
     _Alignas(64) float *values; /* in the order in which rows decode, then zeros */
-    float sum;
+    float sum;                  /* for integer rows */
     float bar; /* no lower key can be among the best; it only rises, and is read without the lock */
     pe_rounded rounded;
     pe_best best;

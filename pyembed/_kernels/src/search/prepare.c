@@ -124,12 +124,14 @@ static bool prepare_query(const pe_search *job, int64_t number, query_slab *slab
     const int64_t width = decoded_vectors(&job->table);
     const vec *values = (const vec *)query->values;
     read_query(job, number, slabs, query->values);
-    vec sum = {0};
     ivec is_finite = ~(ivec){0};
-    for (int64_t v = 0; v < width; v++)
-        sum += values[v], is_finite &= vec_abs(values[v]) < __builtin_inff();
+    for (int64_t v = 0; v < width; v++) is_finite &= vec_abs(values[v]) < __builtin_inff();
     if (lane_bits(~is_finite)) return false;
-    query->sum = vec_total(sum);
+    if (is_scaled(job->table.format)) {
+        vec sum = {0};
+        for (int64_t v = 0; v < width; v++) sum += values[v];
+        query->sum = vec_total(sum);
+    }
     const double length = job->metric == PE_COSINE ? length_of(query->values, width * LANES) : 0;
     if (length) multiply(query->values, width * LANES, 1 / length);
     if (length && job->sieve) multiply(slabs->of, job->table.dim, 1 / length);

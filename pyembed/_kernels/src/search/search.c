@@ -15,6 +15,8 @@ enum {
     MOST_STRETCHES = 512,
     LONGEST_REST = 32,         /* in blocks */
     MOST_STREAMED_QUERIES = 3, /* more wait for arithmetic, not for memory */
+    SHORT_BAG_ROWS = 6,        /* on average; with fewer, a block for each bag does not pay */
+    MOST_PAIRED_COLUMNS = 512,
     WINDOW = BLOCK_ROWS + PE_MAX_DISTANCE + LANES,
 };
 
@@ -276,11 +278,33 @@ static void score_gap(const pe_search *job, span queries, const row_block *block
         deliver(job, job->prepared + q, block, position, &worst);
 }
 
+/* Whether the queries' own bags are so short that one block had better serve many of them. */
+PE_INLINE bool pairs_rows(const pe_search *job) {
+    return !job->k && job->candidates.kind == PE_OWN_BAGS &&
+           job->table.dim <= MOST_PAIRED_COLUMNS &&
+           job->candidates.ids.count < SHORT_BAG_ROWS * job->num_queries;
+}
+
+/* Returns the query of the block's last row. That of its first is `owner` or a later one. */
+static int64_t score_paired(scanner *s, int64_t owner, const row_block *block, int64_t position) {
+    const pe_search *job = s->job;
+    row_floats scores;
+    for (int i = 0; i < vectors_in(block) * LANES; i++) {
+        if (i < block->count) owner = owner_of(job, position + i, owner);
+        s->unsieved[i] = job->prepared + owner;
+    }
+    PE_VARIANT(score_pairs)(job, block, &s->staged, s->unsieved, &scores);
+    deliver(job, job->prepared, block, position, &scores);
+    return owner;
+}
+
 /* With PE_OWN_BAGS, each candidate meets only the query whose bag it is in. */
 static pe_outcome search_stretch(scanner *s, span queries, stretch along) {
     const pe_search *job = s->job;
     const span positions = along.positions;
     row_block block = {.is_streamed = along.is_streamed, .has_room = along.has_room};
+    const bool is_paired = pairs_rows(job);
+    const int most = is_paired ? most_staged_rows(&job->table) : SCAN_ROWS;
     if (!along.is_streamed) block.prefetch = s->prefetch;
     for (int64_t start = positions.begin; start < positions.end; start += BLOCK_ROWS) {
         const int count = min64(BLOCK_ROWS, positions.end - start);
@@ -294,19 +318,22 @@ static pe_outcome search_stretch(scanner *s, span queries, stretch along) {
         for (int i = 0; i < count; i += block.count) {
             block.rows = s->rows + i, block.numbers = numbers + i;
             block.lowest = job->candidates.kind == PE_NO_BAG ? numbers[i] : 0;
-            block.count = min64(SCAN_ROWS, count - i);
+            block.count = min64(most, count - i);
             if (job->candidates.kind == PE_OWN_BAGS) {
                 queries.begin = owner_of(job, start + i, queries.begin);
                 queries.end = queries.begin + 1;
                 const int64_t end = bag_begin(&job->candidates, job->batch.begin + queries.end);
-                block.count = min64(block.count, end - start - i);
+                if (!is_paired) block.count = min64(block.count, end - start - i);
             }
             if (unlikely(s->has_gaps) && cut_at_gap(&block)) {
                 if (!job->k) score_gap(job, queries, &block, start + i);
                 continue;
             }
             if (job->bias.data) read_bias(job, &block, &s->bias), block.bias = s->bias.of;
-            search_block(s, queries, &block, start + i);
+            if (is_paired)
+                queries.begin = score_paired(s, queries.begin, &block, start + i);
+            else
+                search_block(s, queries, &block, start + i);
         }
     }
     return PE_DONE;
