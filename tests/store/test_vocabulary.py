@@ -235,6 +235,26 @@ def test_many_lookups_among_few_strings(rng, size):
         assert np.array_equal(rows, np.where(drawn < size, drawn, -7))
 
 
+@pytest.mark.parametrize("size", [1, 20, 3000, 8192, 8193])
+@pytest.mark.parametrize("dtype", ["i2", "i8", "u8"])
+def test_many_lookups_among_few_integers(rng, size, dtype):
+    pool = (rng.permutation(2 * size + 5) * (1 if dtype == "i2" else 2**48)).astype(dtype)
+    words, drawn = pe.Vocabulary(pool[:size]), rng.integers(0, len(pool), 20 * size + 600)
+    pe.set_num_threads(1)
+    rows = words.rows(spread(pool[drawn]), default=-7)
+    assert np.array_equal(rows, np.where(drawn < size, drawn, -7))
+
+
+@pytest.mark.parametrize("spell", [int, str])
+def test_new_keys_after_long_runs_of_known_ones(rng, spell):
+    drawn = rng.integers(0, 50, 150_000)
+    drawn[[9000, 9001, 40_000, 100_000, -1]] = [70, 71, 70, 72, 73]
+    keys, rows = [spell(each) for each in drawn], {}
+    expected = [rows.setdefault(key, len(rows)) for key in keys]
+    words = pe.Vocabulary()
+    assert words.extend(pa.array(keys)).tolist() == expected and list(words) == list(rows)
+
+
 @pytest.mark.parametrize("shift", [0, 8, 20, 32, 47])
 def test_strided_ids_spread_like_random_ones(shift):
     keys = np.arange(60_000) << shift

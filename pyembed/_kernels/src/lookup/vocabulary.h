@@ -89,44 +89,72 @@ static inline void find_block(const pe_vocabulary *shared, const pe_keys *keys, 
         if (!strings_equal(strings[matches[k]], stored[k])) rows[matches[k]] = -1;
 }
 
-/* For many lookups among few strings, as in a column of categories. A sparse table of rows, made
-   for the call, is quicker than the buckets, which only serve the keys that share a slot.
-   False if it would not pay, or there is no memory for it. */
-static inline bool find_among_few(const pe_vocabulary *shared, const pe_strings *sought,
-                                  int64_t first, int64_t count, int64_t absent, int64_t *rows) {
-    enum { SLOTS_FOR_EACH = 16, SHARED = UINT16_MAX };
+enum { SLOTS_FOR_EACH = 16, SHARED_SLOT = UINT16_MAX };
+
+/* A sparse table with a row plus 1 in each slot that only one key has. */
+typedef struct {
+    uint16_t *entries;
+    int shift;
+} few_keys;
+
+static inline uint16_t *slot_among(few_keys few, uint64_t id) {
+    return few.entries + (id * 0x9e3779b97f4a7c15u >> few.shift);
+}
+
+/* It may be another key's. */
+static inline int64_t entry_among(few_keys few, const pe_vocabulary *vocabulary, uint64_t id) {
+    const uint16_t entry = *slot_among(few, id);
+    if (!unlikely(entry == SHARED_SLOT)) return entry;
+    const int64_t found = find_entry(&vocabulary->hash, id);
+    return found <= vocabulary->count ? found : 0;
+}
+
+static inline uint64_t id_of_row(const pe_vocabulary *vocabulary, int64_t row) {
+    if (!vocabulary->has_strings) return vocabulary->words[row];
+    const pe_string key = stored_string(vocabulary, row);
+    return key.length < 0 ? 0 : hash_string(secrets_of(vocabulary->hash.seed), key);
+}
+
+/* For many lookups among few keys, as in a column of categories. A sparse table, made for the
+   call, is quicker than the buckets. False if it would not pay, or there is no memory for it. */
+static inline bool find_among_few(const pe_vocabulary *shared, const pe_keys *keys, int64_t first,
+                                  int64_t count, int64_t absent, int64_t *rows) {
     const pe_vocabulary vocabulary = *shared;
-    if (!vocabulary.has_strings || !vocabulary.count || vocabulary.count > KEYS_IN_CACHE ||
+    if (!vocabulary.count || vocabulary.count > KEYS_IN_CACHE ||
         count < max64(vocabulary.count * LOOKUPS_FOR_EACH, PE_HASH_BLOCK))
         return false;
-    const uint64_t mask = UINT64_MAX >> __builtin_clzll(vocabulary.count * SLOTS_FOR_EACH - 1);
-    uint16_t *entries = calloc(mask + 1, sizeof *entries);
-    if (!entries) return false;
-    const pe_strings source = *sought;
-    const word_pair secrets = secrets_of(vocabulary.hash.seed);
+    const int shift = __builtin_clzll(vocabulary.count * SLOTS_FOR_EACH - 1);
+    const few_keys few = {calloc((UINT64_MAX >> shift) + 1, sizeof *few.entries), shift};
+    if (!few.entries) return false;
     for (int64_t row = 0; row < vocabulary.count; row++) {
-        const pe_string key = stored_string(&vocabulary, row);
-        if (key.length < 0) continue;
-        uint16_t *entry = &entries[hash_string(secrets, key) & mask];
-        *entry = *entry ? SHARED : row + 1;
+        uint16_t *entry = slot_among(few, id_of_row(&vocabulary, row));
+        *entry = *entry ? SHARED_SLOT : row + 1;
     }
-    for (int64_t i = 0; i < count; i++) {
-        const pe_string string = string_at(&source, first + i);
-        const uint64_t id = hash_string(secrets, string);
-        int64_t entry = entries[id & mask];
-        if (unlikely(entry == SHARED)) entry = find_entry(&vocabulary.hash, id);
-        const bool found = entry && entry <= vocabulary.count &&
-                           strings_equal(string, stored_string(&vocabulary, entry - 1));
-        rows[i] = found ? entry - 1 : absent;
+    if (vocabulary.has_strings) {
+        const pe_strings source = *keys->strings;
+        const word_pair secrets = secrets_of(vocabulary.hash.seed);
+        for (int64_t i = 0; i < count; i++) {
+            const pe_string string = string_at(&source, first + i);
+            const int64_t row = entry_among(few, &vocabulary, hash_string(secrets, string)) - 1;
+            const bool found = row >= 0 && strings_equal(string, stored_string(&vocabulary, row));
+            rows[i] = found ? row : absent;
+        }
     }
-    free(entries);
+    for (int64_t i = 0; !vocabulary.has_strings && i < count; i++) {
+        if (i % PE_HASH_BLOCK == 0)
+            read_ints(&keys->integers, first + i, min64(PE_HASH_BLOCK, count - i), rows + i);
+        const int64_t row = max64(entry_among(few, &vocabulary, rows[i]), 1) - 1;
+        const int64_t is_other = -(int64_t)(vocabulary.words[row] != rows[i]);
+        rows[i] = (row & ~is_other) | (absent & is_other); /* a branch would be mispredicted */
+    }
+    free(few.entries);
     return true;
 }
 
 /* Writes the rows of `count` keys from `first` on, with `absent` for those that have none. */
 static inline void find_keys(const pe_vocabulary *vocabulary, const pe_keys *keys, int64_t first,
                              int64_t count, int64_t absent, int64_t *rows) {
-    if (find_among_few(vocabulary, keys->strings, first, count, absent, rows)) return;
+    if (find_among_few(vocabulary, keys, first, count, absent, rows)) return;
     uint64_t ids[PE_HASH_BLOCK];
     for (int64_t at = 0, size; at < count; at += size) {
         size = block_of(vocabulary, count - at);
@@ -170,17 +198,31 @@ static inline pe_keys_status add_key(pe_vocabulary *vocabulary, uint64_t id, pe_
     return PE_KEYS_DONE;
 }
 
+static inline bool has_absent(const int64_t *rows, int64_t count) {
+    int64_t signs = 0;
+    for (int64_t i = 0; i < count; i++) signs |= rows[i];
+    return signs < 0;
+}
+
 /* Adds the unseen keys from `*position` on and writes the rows of all, or stops at a key that
    cannot go in. The vocabulary must be one that this process built. */
 static inline pe_keys_status add_keys(pe_vocabulary *vocabulary, const pe_keys *keys,
                                       int64_t *position, int64_t *rows) {
     uint64_t ids[PE_HASH_BLOCK];
     /* A stop wastes the rest of a block, so blocks start small. */
-    for (int64_t at = *position, count = 4; at < keys->count; at += count) {
+    for (int64_t at = *position, count = 4, known = 0; at < keys->count; at += count) {
+        /* After a run of known keys, as long a run is likely to follow. */
+        count = known < LOOKUPS_FOR_EACH * PE_HASH_BLOCK ? count : min64(known, keys->count - at);
+        if (count > PE_HASH_BLOCK && find_among_few(vocabulary, keys, at, count, -1, rows + at)) {
+            known = has_absent(rows + at, count) ? 0 : known + count;
+            if (known) continue;
+        }
         count = min64(2 * count, block_of(vocabulary, keys->count - at));
         find_block(vocabulary, keys, at, count, ids, rows + at);
+        known += count;
         for (int i = 0; i < count; i++) {
             if (rows[at + i] >= 0) continue;
+            known = 0;
             const pe_string string =
                 vocabulary->has_strings ? string_at(keys->strings, at + i) : (pe_string){NULL, 0};
             const pe_keys_status status = add_key(vocabulary, ids[i], string, rows + at + i);
@@ -202,14 +244,11 @@ static inline pe_keys_status move_entries(const pe_id_hash *from, const pe_id_ha
    rows of a repeated key. */
 static inline pe_keys_status hash_stored_keys(const pe_vocabulary *vocabulary, int64_t twins[2]) {
     const pe_id_hash table = vocabulary->hash;
-    const word_pair secrets = secrets_of(table.seed);
     uint64_t ids[PE_HASH_BLOCK];
     for (int64_t at = 0, count; at < vocabulary->count; at += count) {
         count = block_of(vocabulary, vocabulary->count - at);
         for (int i = 0; i < count; i++) {
-            ids[i] = vocabulary->has_strings
-                         ? hash_string(secrets, stored_string(vocabulary, at + i))
-                         : (uint64_t)vocabulary->words[at + i];
+            ids[i] = id_of_row(vocabulary, at + i);
             prefetch_id(&table, ids[i]);
         }
         for (int64_t row = at; row < at + count; row++) {
