@@ -80,6 +80,18 @@ def load(rng: Any, path: Path, tables: int, mmap: bool = False, unchecked: bool 
 
 
 @_in_a_folder
+def read_metadata(rng: Any, path: Path, tables: int) -> Job:
+    pe.save(path, _matrices(rng, tables, 1_000_000), metadata={"day": "1"})
+
+    def peer() -> Call:
+        from safetensors import safe_open
+
+        return lambda given: len(safe_open(given, "np").metadata()["day"])
+
+    return Job(lambda given: len(pe.read_metadata(given)["day"]), [path], tables, 0, peer=peer)
+
+
+@_in_a_folder
 def load_vocabulary(rng: Any, path: Path, size: int) -> Job:
     pe.save(path, {"ids": pe.Vocabulary(np.arange(size) << 20)})
     return Job(pe.load, [path], items=size, bytes_moved=path.stat().st_size)
@@ -161,6 +173,7 @@ CASES = [
     *grid(load, "long", "Loading 128 MB, as 1 or 1,000 tables", tables=[1, 1000]),
     *grid(load, "long", f"{_MAP}, checked", tables=1, mmap=True),
     *grid(load, "long", f"{_MAP}, with `verify=False`", tables=1, mmap=True, unchecked=True),
+    *grid(read_metadata, "long", "Reading the metadata of 1,000 tables", tables=1000),
     *grid(load_vocabulary, "long", "Loading a vocabulary of 5 million ids", size=5_000_000),
     *grid(bags_from_a_file, "long", f"{_BAGS}, read"),
     *grid(bags_from_a_file, "long", f"{_BAGS}, mapped", mmap=True),

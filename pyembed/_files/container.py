@@ -105,7 +105,7 @@ def _read_span(name: str, fields: Any, data: int) -> Span:
     return Span(dtype, shape, data + start, data + stop)
 
 
-def _read_header(file: BinaryIO) -> Header:
+def _read_header(file: BinaryIO, with_spans: bool) -> Header:
     size, length = (
         os.fstat(file.fileno()).st_size,
         int.from_bytes(file.read(_LENGTH_BYTES), "little"),
@@ -115,7 +115,9 @@ def _read_header(file: BinaryIO) -> Header:
     tensors, end = json.loads(file.read(length).decode()), _LENGTH_BYTES + length
     metadata = tensors.pop("__metadata__", None) or {}
     "".join([*tensors, *metadata, *metadata.values()]).encode()  # all must be proper text
-    spans = {name: _read_span(name, fields, end) for name, fields in tensors.items()}
+    spans = {name: _read_span(name, tensors[name], end) for name in tensors if with_spans}
+    if not with_spans:
+        end += max([fields["data_offsets"][-1] for fields in tensors.values()], default=0)
     for start, stop, name in sorted((*span[2:], name) for name, span in spans.items()):
         if start != end or stop < start:
             raise ValueError(f"{name!r} does not start where the tensor before it ends")
@@ -126,11 +128,12 @@ def _read_header(file: BinaryIO) -> Header:
 
 
 @contextmanager
-def open_container(path: str) -> Iterator[tuple[BinaryIO, Header]]:
+def open_container(path: str, with_spans: bool = True) -> Iterator[tuple[BinaryIO, Header]]:
+    """Without the spans, only the file's length is checked."""
     with open_regular(path) as file:
         try:
-            header = _read_header(file)
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            header = _read_header(file, with_spans)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise _refusal(path, file, error) from None
         yield file, header
 

@@ -197,5 +197,5 @@ def read_metadata(path: AnyPath) -> dict[str, str]:
         >>> pe.read_metadata("model.safetensors")
         {'run': '7'}
     """
-    with open_container(where := as_path(path)) as (_, header):
+    with open_container(where := as_path(path), with_spans=False) as (_, header):
         return metadata_in(where, header)

@@ -263,6 +263,12 @@ def test_damaged_metadata(path, version, old, new):
             read(path)
 
 
+def test_a_file_that_is_cut_short_gives_no_metadata(path):
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="truncated"):
+        pe.read_metadata(path)
+
+
 def test_inspect_lists_everything():
     listing = " ".join(run(["inspect", str(FIXTURE), "--verify"]).split())
     for row in [
