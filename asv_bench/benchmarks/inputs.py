@@ -139,6 +139,72 @@ def categories(rng: Any, size: int, count: int = 500_000) -> Job:
     )
 
 
+def factorize(rng: Any, distinct: int, count: int = 500_000) -> Job:
+    def peer() -> Call:
+        import pandas
+
+        return lambda given: pandas.factorize(given)[0]
+
+    return Job(
+        lambda given: pe.Vocabulary().extend(given),
+        [rng.choice(rng.integers(0, 2**62, distinct), count)],
+        items=count,
+        bytes_moved=16 * count,
+        peer=peer,
+        agree=np.array_equal,
+        peer_input=unchanged,
+    )
+
+
+def pieces(rng: Any, kind: str, bags: int = 4096, length: int = 10) -> Job:
+    """Arrow lists in chunks of 16, or a COO matrix. The peer's user joins or converts them."""
+    import pyarrow as pa
+
+    weight = rng.standard_normal((50_000, 64), np.float32)
+    ids, offsets = rng.integers(0, len(weight), bags * length), np.arange(bags + 1) * length
+    if kind == "coo":
+        parts = np.ones(len(ids), np.float32), ids, offsets
+        given = importlib.import_module("scipy.sparse").csr_matrix(parts, (bags, 50_000)).tocoo()
+    else:
+        whole = pa.LargeListArray.from_arrays(offsets, ids)
+        given = pa.chunked_array([whole[at : at + 16] for at in range(0, bags, 16)])
+
+    def by_torch(column: Any) -> Any:
+        from torch.nn.functional import embedding_bag
+
+        joined = column.combine_chunks()
+        values, starts = np.array(joined.values), np.array(joined.offsets)[:-1]
+        return embedding_bag(tensor(values), tensor(weight), tensor(starts), mode="sum")
+
+    return Job(
+        lambda bags: pe.embedding_bag(bags, weight, mode="sum"),
+        [given],
+        items=len(ids),
+        bytes_moved=(len(ids) + bags) * 256,
+        peer=lambda: (lambda matrix: matrix @ weight) if kind == "coo" else by_torch,
+        peer_input=unchanged,
+    )
+
+
+def small_requests(rng: Any, requests: int, candidates: int, features: int = 26) -> Job:
+    """The peer takes from each table with NumPy."""
+    tables = list(rng.standard_normal((features, 1000, 16), np.float32))
+    lookup, counts = pe.TableBatch(tables), np.full(requests, candidates)
+    lengths = np.ones(requests * features * candidates, np.int32)
+
+    def by_feature(ids: Any) -> Any:
+        return np.hstack([rows.take(ids[:, at].ravel(), 0) for at, rows in enumerate(tables)])
+
+    return Job(
+        lambda ids: lookup.for_requests(lengths, ids.ravel(), counts),
+        list(rng.integers(0, 1000, (4, requests, features, candidates))),
+        items=len(lengths),
+        bytes_moved=128 * len(lengths),
+        peer=lambda: by_feature,
+        peer_input=unchanged,
+    )
+
+
 def columns(rng: Any, kind: str, features: int = 26) -> Job:
     """One sample. The peer takes from each table with NumPy."""
     tables = {f"f{at}": rng.standard_normal((1000, 16), np.float32) for at in range(features)}
@@ -212,6 +278,9 @@ CASES = [
     *grid(request, "short", _REQUEST, candidates=500),
     *grid(request, "long", _REQUEST, candidates=20),
     *grid(categories, "long", "A column of categories to rows", size=1000),
+    *grid(factorize, "long", "Numbering a column's ids", distinct=100),
+    *grid(pieces, "long", "Bags in Arrow chunks or a COO matrix", kind=["chunks", "coo"]),
+    *grid(small_requests, "long", "Many small requests", requests=200, candidates=5),
     *grid(columns, "long", "One sample by column", kind=["pandas", "polars", "torch"]),
 ]
 Short, Long = suite("Short", CASES, "short"), suite("Long", CASES, "long")

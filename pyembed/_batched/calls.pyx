@@ -296,9 +296,9 @@ cdef cnp.ndarray count_candidates(candidates, bytes broadcast, int64_t num_lengt
 cdef bint gains_by_reordering(Call call) except -1:
     """Each feature of each request costs about as much to set up as twenty ids do to pool."""
     cdef int64_t requests = call.candidates.shape[0], bags = call.offsets.shape[0] - 1
-    if requests < 32 or bags + int64s(call.offsets)[bags] > 6 * requests * len(call.broadcast):
+    if requests < 32 or bags + int64s(call.offsets)[bags] > 16 * requests * len(call.broadcast):
         return False
-    return call.candidates.max() <= 4
+    return 1 not in call.broadcast or call.candidates.max() <= 4
 
 
 cdef bint has_idle_bags(Call call) except -1:

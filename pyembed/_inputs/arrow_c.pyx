@@ -11,6 +11,8 @@ from libc.stdint cimport int64_t, uint8_t
 from .strings cimport between_offsets, from_views
 from .column cimport NULL_FAULT, Column, concatenate, gather_lists, new_column
 
+from contextlib import suppress
+
 import numpy as np
 
 from .nulls import type_has
@@ -49,6 +51,7 @@ cdef dict NUMBERS = {
     for code, dtype in zip("cCsSiIlLefg", "i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8".split())
 }
 cdef cnp.dtype INT32 = NUMBERS[b"i"], INT64 = NUMBERS[b"l"], UINT8 = NUMBERS[b"C"]
+cdef int64_t SMALL_CHUNK = 256  # entries; pyarrow joins such chunks sooner than it exports them
 cdef dict STRING_OFFSETS = {b"u": INT32, b"U": INT64}
 cdef dict LIST_OFFSETS = {b"+l": INT32, b"+L": INT64, b"+vl": INT32, b"+vL": INT64}
 # By the start of a format, for errors.
@@ -301,6 +304,10 @@ def exports_arrow(value):
 
 def read_arrow(value, str name):
     """One column. Only the values of several chunks, or of lists with gaps, are copied."""
+    if type_has(type(value), "num_chunks") and 1 < value.num_chunks > len(value) // SMALL_CHUNK:
+        with suppress(ValueError, NotImplementedError):  # not all can be one array
+            value.validate(full=True)  # the reader below names any damage
+            value = value.combine_chunks()
     cdef Export export = Export(value, name)
     cdef Reader reader
     if <bytes>export.schema.format == b"+s":

@@ -19,7 +19,7 @@ cdef class Bags:
 cpdef Bags read_bags(
     input, offsets=*, lengths=*, mask=*, weights=*, bint include_last_offset=*, str name=*,
     str weights_name=*, bint of_keys=*, bint may_be_flat=*, bint is_by_sample=*,
-    bint any_order=*,
+    bint any_order=*, bint is_summed=*,
 )
 cdef cnp.ndarray checked(cnp.ndarray offsets, bint has_last, int64_t num_indices, str name)
 cdef cnp.ndarray add_up(cnp.ndarray lengths, const int64_t *rows, str name)

@@ -28,4 +28,5 @@ def read_bags(
     may_be_flat: bool = False,
     is_by_sample: bool = False,
     any_order: bool = False,
+    is_summed: bool = False,
 ) -> Bags: ...

@@ -387,13 +387,14 @@ cpdef Bags read_bags(
     input, offsets=None, lengths=None, mask=None, weights=None, bint include_last_offset=False,
     str name="input", str weights_name="per_sample_weights", bint of_keys=False,
     bint may_be_flat=False, bint is_by_sample=False, bint any_order=False,
+    bint is_summed=False,
 ):
     """Takes the forms that `embedding_bag` documents.
 
     `of_keys` lets the indices be strings. `may_be_flat` lets 1-D indices come without bags, and
     `is_by_sample` says that each then has a place of its own in the result. `any_order` says that
     the result has no place for each entry of a bag: a bag may be a set, and a sample's null is an
-    empty bag.
+    empty bag. `is_summed` says that an entry may as well come in parts.
     """
     cdef Bags bags = Bags.__new__(Bags)
     bags.name, bags.has_last_offset = name, True
@@ -413,7 +414,7 @@ cpdef Bags read_bags(
         column = flatten(input, name, content)
         bags.is_python_list = column.offsets is not None
     else:
-        column, own_weights = read_weighted(input, name, content)
+        column, own_weights = read_weighted(input, name, content, is_summed)
         if own_weights is not None:
             if weights is not None:
                 raise ValueError(f"{weights_name} must be None: {name} has weights of its own")

@@ -135,7 +135,7 @@ def _read_any_order(value: Any, name: str, content: Content) -> Column:
     return _from_array(array, name, content)
 
 
-def _sparse_rows(value: Any, name: str) -> tuple[Any, Any, Any] | None:
+def _sparse_rows(value: Any, name: str, is_summed: bool) -> tuple[Any, Any, Any] | None:
     """The columns, the offsets and the data of a sparse matrix's rows."""
     if is_tensor(value):
         if value.layout is sys.modules["torch"].strided or value.is_nested:
@@ -145,16 +145,23 @@ def _sparse_rows(value: Any, name: str) -> tuple[Any, Any, Any] | None:
         matrix = value.to_sparse_csr()
         return matrix.col_indices(), matrix.crow_indices(), matrix.values()
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value):
+        if is_summed and value.format == "coo" and value.ndim == 2 and value.nnz:
+            rows, count = value.row, value.shape[0]  # a sum needs no sorted, merged columns
+            if rows[0] >= 0 and rows[-1] < count and (rows[1:] >= rows[:-1]).all():
+                offsets = rows.searchsorted(np.arange(count + 1, dtype=rows.dtype))
+                return value.col, offsets, value.data
         matrix = value.tocsr()
         return matrix.indices, matrix.indptr, matrix.data
     return None
 
 
-def read_weighted(value: Any, name: str, content: Content) -> tuple[Column, Array | None]:
+def read_weighted(
+    value: Any, name: str, content: Content, is_summed: bool
+) -> tuple[Column, Array | None]:
     """Takes sets too, and gives the flat weights of a form that has its own."""
     if (column := read_typed(value, name)) is not None:
         return _with_floats_read(column, value, content), None
-    if (sparse := _sparse_rows(value, name)) is not None:
+    if (sparse := _sparse_rows(value, name, is_summed)) is not None:
         values, offsets, weights = (as_array(part, name) for part in sparse)
     elif library_of(value) == "torchrec" and type(value).__name__ == "JaggedTensor":
         if value.weights_or_none() is None:

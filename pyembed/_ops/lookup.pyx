@@ -51,7 +51,7 @@ cdef tuple read_lookup(
         pooling = POOLINGS[as_choice(mode, "mode", POOLINGS)]
     cdef Bags bags = read_bags(
         input, offsets, lengths, mask, per_sample_weights, closed, "input", "per_sample_weights",
-        is_keyed(rows), False, False, True,
+        is_keyed(rows), False, False, True, pooling == PE_SUM,
     )
     if bags.weights is not None:
         own = "an input that has its own weights"

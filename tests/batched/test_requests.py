@@ -143,11 +143,14 @@ def draw_requests(rng, candidates, broadcast, longest, high=50):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(
     ("candidates", "longest"),
-    [([3, 0, 1, 40], 5), ([2, 3], 2500), ([1500], 9), ([1, 0, 2] * 20, 2)],
+    [([3, 0, 1, 40], 5), ([2, 3], 2500), ([1500], 9), ([1, 0, 2] * 20, 2), ([5, 6] * 20, 2)],
 )
-def test_for_requests_has_the_bits_of_reordering_first(isa, rng, dtype, candidates, longest):
+@pytest.mark.parametrize("shares", [False, True])
+def test_for_requests_has_the_bits_of_reordering_first(
+    isa, rng, dtype, candidates, longest, shares
+):
     kinds = [("int4", 64), ("fp16", 5), ("int8", 300), ("fp32", 32)]
-    tables, broadcast = [make_table(rng, *kind) for kind in kinds], [True, False, True, False]
+    tables, broadcast = [make_table(rng, *kind) for kind in kinds], [shares, False] * 2
     lookup = pe.TableBatch(tables, pooling=["mean", "sum", "sum", "mean"], dtype=dtype)
     lengths, values = draw_requests(rng, candidates, broadcast, longest)
     for threads, weights in (1, None), (3, rng.random(len(values))):

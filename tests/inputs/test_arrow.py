@@ -160,12 +160,21 @@ def damaged(column, offsets):
 
 
 @pytest.mark.parametrize("offsets", [[0, 9, 3], [0, -1, 3], [-5, 1, 3], [2, 1, 0]])
-def test_damaged_offsets_are_refused(offsets):
-    for options in {}, {"lengths": [0, 0]}:
+@pytest.mark.parametrize("wrap", [lambda array: array, lambda array: pa.chunked_array([array] * 2)])
+def test_damaged_offsets_are_refused(offsets, wrap):
+    bags = wrap(damaged(pa.array([[0, 1], [2]]), offsets))
+    for options in {}, {"lengths": [0] * len(bags)}:
         with pytest.raises(ValueError, match="offsets"):
-            sums(damaged(pa.array([[0, 1], [2]]), offsets), **options)
+            sums(bags, **options)
     with pytest.raises(ValueError, match="damaged"):
-        pe.Vocabulary(["a"]).rows(damaged(pa.array(["ab", "c"]), offsets))
+        pe.Vocabulary(["a"]).rows(wrap(damaged(pa.array(["ab", "c"]), offsets)))
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_chunks_with_dictionaries_of_their_own(size):
+    chunks = [pa.array([key] * size).dictionary_encode() for key in ("b", "a", "b")]
+    rows = pe.Vocabulary(["a", "b"]).rows(pa.chunked_array(chunks))
+    assert rows.tolist() == [1] * size + [0] * size + [1] * size
 
 
 def test_a_stream_that_fails_says_why():

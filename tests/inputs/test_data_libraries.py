@@ -107,6 +107,14 @@ def test_the_data_of_a_sparse_matrix_are_its_weights(kind):
         pe.embedding_bag(matrix, W, mode="max")
 
 
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 0, 2, 1]])
+def test_an_entry_of_a_coo_matrix_may_come_in_parts(order):
+    data, rows, columns = np.int64([[1, 5, 2, 4], [1, 1, 1, 3], [2, 0, 2, 1]])[:, order]
+    matrix = scipy.sparse.coo_matrix((data, (rows, columns)), (5, 4))
+    assert sums(matrix) == [0, 305, 0, 40, 0]
+    assert pe.embedding_bag(matrix, W, mode="mean")[:, 0].tolist() == [0, 152.5, 0, 40, 0]
+
+
 def test_torchrec_containers():
     from torchrec import KeyedJaggedTensor
 

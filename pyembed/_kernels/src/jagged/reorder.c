@@ -130,9 +130,9 @@ PE_NOINLINE int64_t move_short_runs(const pe_reorder *job, const pe_request *req
                         runs->j + (readable - 1) * batch + FEW_SEGMENTS >= job->target.count))
         readable--;
     const uint64_t size = job->item_bytes, first_item = request->first_item;
-    const int64_t longest = size && size <= SHORT_RUN ? SHORT_RUN / (uint32_t)size : 0;
-    const uint64_t from_limit = max64(request->num_items - longest, 0);
-    const uint64_t to_limit = max64(job->out_items - longest, 0);
+    const int64_t fitting = size && size <= SHORT_RUN ? SHORT_RUN / (uint32_t)size : 0;
+    const uint64_t num_items = request->num_items, longest = min64(fitting, num_items);
+    const uint64_t to_limit = max64(job->out_items - (int64_t)longest, 0);
     const uint8_t *source = job->source.data + 4 * runs->i, *items = request->items;
     const uint8_t *target = job->target.data + 4 * runs->j;
     uint8_t *out = job->out;
@@ -142,7 +142,7 @@ PE_NOINLINE int64_t move_short_runs(const pe_reorder *job, const pe_request *req
         const uint64_t begin = pin(LOAD_AS(int32_t, source)), to = pin(LOAD_AS(int32_t, target));
         const uint64_t length = pin(LOAD_AS(int32_t, source + 4 * count)) - begin;
         const uint64_t from = begin - first_item;
-        if (unlikely(length > (uint64_t)longest || from >= from_limit || to >= to_limit)) break;
+        if (unlikely(length > longest || from > num_items - length || to >= to_limit)) break;
         const trace ends = LOAD_AS(trace, source + 4);
         signs |= ends | (ends - LOAD_AS(trace, source));
         differences |= LOAD_AS(trace, target + 4) ^ (ends + (uint32_t)(to - begin));
