@@ -70,6 +70,7 @@ CASES = [
     *grid(quantize, "long", _MINMAX, format="int8", rows=50_000, dim=384),
     *grid(quantize, "long", _MINMAX, format="int4", rows=200_000, dim=128, method="auto"),
     *grid(quantize, "long", "`quantize`, int8 rows of 32", format="int8", rows=50_000, dim=32),
+    *grid(quantize, "long", "`quantize`, four rows", format="int8", rows=4, dim=64),
     *grid(quantize, "short", _MSE, format="int4", rows=2000, dim=128, method="mse"),
     *grid(quantize, "long", _MSE, format="int2", rows=2000, dim=384, method="mse", threads=[1, 2]),
     *grid(to_halves, "long", "`quantize`, fp16", rows=20_000, dim=[8, 128]),

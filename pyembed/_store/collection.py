@@ -132,6 +132,8 @@ class Collection(AnyTable):
         inherit(self, [rows, *arrays.values()])
 
     def _fields_of(self, columns: Any, count: int) -> list[Array | None]:
+        if columns is None:
+            return [None] * len(self._schema)
         given = _columns.as_mapping(columns, "columns")
         for name in given:
             _columns.field_named(self._schema, name, "columns")

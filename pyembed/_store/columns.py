@@ -14,6 +14,7 @@ from .._kernels.store import MAX_COLUMNS, Snapshot
 
 Schema = Mapping[str, DType]
 _FEW_SLOTS = 256  # testing one out of order costs about as much as this many in order
+_FEW_VALUES = 64
 _COMPARED_ONE_BY_ONE = 16  # values; more are looked up
 
 
@@ -76,6 +77,14 @@ def _holds(dtype: DType, given: Array, held: Array) -> Any:
     return (held.astype(given.dtype) == given) & ((held < 0) == (given < 0))
 
 
+def _plainly_holds(dtype: DType, given: Array) -> bool:
+    """For a few values, which Python compares sooner than NumPy does."""
+    if not 0 < given.size <= _FEW_VALUES or (given.dtype.kind == "f" and dtype.kind != "f"):
+        return False
+    (low, high), values = _limits(dtype), given.ravel().tolist()
+    return bool(low <= min(values) and max(values) <= high)
+
+
 def stored_bytes(values: Any, dtype: DType, name: str, count: int) -> Array:
     """A byte matrix with a row for each of `count` keys. One value stands for all."""
     argument = f"columns[{name!r}]"
@@ -94,8 +103,8 @@ def stored_bytes(values: Any, dtype: DType, name: str, count: int) -> Array:
     if given.dtype != dtype:
         with np.errstate(all="ignore"):
             held = given.astype(dtype)
-            fits = _holds(dtype, given, held)
-        if not fits.all():
+            fits = _plainly_holds(dtype, given) or _holds(dtype, given, held)
+        if fits is not True and not fits.all():
             item = describe_item(given, argument, int(np.argmin(fits)))
             raise ValueError(f"{item}, which a column of {dtype} cannot hold")
     stored = held.reshape(-1, 1).view(UINT8)
@@ -103,6 +112,8 @@ def stored_bytes(values: Any, dtype: DType, name: str, count: int) -> Array:
 
 
 def _as_number(value: Any, argument: str) -> Any:
+    if isinstance(value, int):
+        return value
     if hasattr(value, "item") and np.ndim(value) == 0:
         value = value.item()
     if not isinstance(value, numbers.Real) or value != value:
@@ -112,6 +123,8 @@ def _as_number(value: Any, argument: str) -> Any:
 
 @functools.cache
 def _limits(dtype: DType) -> tuple[int, int]:
+    if dtype.kind == "f":
+        return -int(np.finfo(dtype).max), int(np.finfo(dtype).max)
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
@@ -145,7 +158,7 @@ def _among(column: Array, given: Any, argument: str) -> Any:
         raise TypeError(
             f"{argument} is a pair, which could mean a range or two values; give a slice or a list"
         )
-    is_one = isinstance(given, str | bytes) or not np.iterable(given)
+    is_one = isinstance(given, (int, float, str, bytes)) or not np.iterable(given)
     if not is_one and not isinstance(given, list | tuple | set | frozenset):
         given = as_array(given, argument).tolist()
     values = [_as_number(each, argument) for each in ([given] if is_one else given)]
@@ -157,7 +170,7 @@ def _among(column: Array, given: Any, argument: str) -> Any:
     if column.dtype.kind == "b" and held == [True]:
         return column
     if 0 < len(held) <= _COMPARED_ONE_BY_ONE:
-        return functools.reduce(np.logical_or, (column == each for each in held))
+        return functools.reduce(np.logical_or, [column == each for each in held])
     return np.isin(column.copy(), np.array(held, column.dtype))  # free slots may be changing
 
 

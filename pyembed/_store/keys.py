@@ -39,7 +39,7 @@ def keys_in_order(keys: Any) -> KeyList:
     if isinstance(keys, Vocabulary):
         words, text = keys._index.contents()
         return listed(words if text is None else between_offsets(text, words, "keys"))
-    if isinstance(keys, Mapping):
+    if type(keys) is not list and isinstance(keys, Mapping):
         raise TypeError("keys must be a sequence or an array, not a mapping")
     read = read_keys(keys)
     if len(read.shape) > 1 or read.offsets is not None:
@@ -50,7 +50,7 @@ def keys_in_order(keys: Any) -> KeyList:
 
 def keys_in_any_form(keys: Any) -> KeyList:
     """Their order and arrangement do not matter."""
-    is_unordered = isinstance(keys, set | frozenset | Vocabulary)
+    is_unordered = isinstance(keys, (set, frozenset, Vocabulary))
     return listed(read_keys(list(keys) if is_unordered else without_fillers(keys)).values)
 
 
@@ -75,7 +75,7 @@ def as_scalar(key: Any) -> Any:
 
 def without_fillers(keys: Any) -> Any:
     """The None that fills a short result can be given back, as NO_ROW can. So can a lone key."""
-    if isinstance(keys, str | int | np.generic):
+    if isinstance(keys, (str, int, np.generic)):
         return [keys]
     if type(keys) is np.ndarray and keys.dtype == object:
         keys = keys.tolist()

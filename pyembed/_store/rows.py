@@ -8,6 +8,7 @@ import numpy as np
 from .._inputs.arrays import FLOAT32, Array, as_array, is_float
 from .._kernels.buffers import contiguous
 from .._kernels.key_list import KeyList
+from .._kernels.quantize import encode_if_plain
 from .._kernels.store import Snapshot, Store
 from .._runtime.memory import memory_limit
 from .._table.encoding import encode_like
@@ -40,16 +41,24 @@ def open_store(
 
 def encoded_for(table: AnyTable, store: Store, values: Any, name: str) -> Array:
     """The stored bytes of floats, or of a Table's rows, with any padding that the store's have."""
+    packed = encode_if_plain(values, table._format.no_rows(table._dim), table._method)
+    if packed is None:
+        packed = _as_table_like(table, values, name).packed[
+            :, : table._format.row_bytes(table._dim)
+        ]
+    padding = store.widths[0] - packed.shape[1]
+    return np.pad(packed, [(0, 0), (0, padding)]) if padding else packed
+
+
+def _as_table_like(table: AnyTable, values: Any, name: str) -> Table:
     if not isinstance(values, Table):
-        values = encode_like(table, values, name)
-    elif (values._format, values._dim) != (table._format, table._dim):
+        return encode_like(table, values, name)
+    if (values._format, values._dim) != (table._format, table._dim):
         raise ValueError(
             f"{name} is {values!r}, but a Table's rows are copied, so it needs the width, "
             f"format and layout of {table!r}; pyembed.quantize converts it"
         )
-    packed = values.packed[:, : table._format.row_bytes(table._dim)]
-    padding = store.widths[0] - packed.shape[1]
-    return np.pad(packed, [(0, 0), (0, padding)]) if padding else packed
+    return values
 
 
 class StoredRows:

@@ -53,7 +53,11 @@ def read_keys(keys: Any) -> Keys:
             array = as_array(keys, "keys")
             if array.dtype.kind in "OUT":
                 return Keys(read_keys(array.ravel()).values, array.shape)
-    column = read_column(keys, "keys", _KEYS)
+    column = flatten(keys, "keys", _KEYS) if type(keys) is list else None
+    if column is not None and column.offsets is None and column.faults is None:
+        return Keys(column.values, (len(column.values),))
+    if column is None or column.has_sets:
+        column = read_column(keys, "keys", _KEYS)
     column.check("keys", _KEYS)
     values, offsets = column.values, column.offsets
     if offsets is not None and (offsets[1:] < offsets[:-1]).any():

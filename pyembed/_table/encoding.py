@@ -8,7 +8,7 @@ import numpy as np
 
 from .._inputs.arrays import FLOAT32, UINT8, Array, as_array, is_float
 from .._kernels.buffers import allocate, contiguous
-from .._kernels.quantize import encode
+from .._kernels.quantize import encode, encode_if_plain
 from .._kernels.runtime import KernelFault
 from .formats import FORMAT_OF_DTYPE, RowFormat
 from .table import AnyTable, Table
@@ -69,6 +69,9 @@ def quantize_rows(
     matrix: Array | Table, format: RowFormat, method: str, first_row: int = 0, name: str = "matrix"
 ) -> Table:
     """`first_row` numbers the rows in errors, when `matrix` is a part of a larger one."""
+    dim = matrix.shape[1]
+    if (packed := encode_if_plain(matrix, format.no_rows(dim), method)) is not None:
+        return Table._wrap(packed, format, dim, None, method)
     return _encode(matrix, format, method, first_row, name, False)[0]
 
 

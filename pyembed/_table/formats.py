@@ -3,7 +3,9 @@
 import functools
 from typing import Any, NamedTuple
 
-from .._inputs.arrays import Array, as_choice, as_int
+import numpy as np
+
+from .._inputs.arrays import UINT8, Array, as_choice, as_int
 from .._kernels.buffers import Rows, format_sizes
 
 FORMATS = ("fp32", "fp16", "bf16", "fp8", "int8", "int4", "int2")
@@ -58,6 +60,11 @@ class RowFormat(NamedTuple):
     def describe(self, packed: Array, dim: int, kind: type[Any] = Rows) -> Any:
         """`kind` is Rows, or a class derived from it."""
         return kind(packed, self._kernel_format, dim, self.layout == "tbe", *self[2:])
+
+    @functools.lru_cache(256)  # noqa: B019 (a format is a small value)
+    def no_rows(self, dim: int) -> Any:
+        """Rows that only tell a kernel the format."""
+        return self.describe(np.empty((0, self.row_bytes(dim)), UINT8), dim)
 
 
 def row_format(format: Any, layout: Any, exponent_bits: Any, exponent_bias: Any) -> RowFormat:
