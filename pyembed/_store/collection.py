@@ -28,6 +28,7 @@ from .unverified import inherit
 from .vocabulary import read_keys
 
 _MAX_DIM = 1 << 30
+_QUICKLY_DRAWN = 1 << 18  # values; drawing a repeated key's again costs less than finding it
 _ALWAYS_STORABLE = 0.1  # as a std, in the usual formats
 
 
@@ -297,8 +298,10 @@ class Collection(AnyTable):
         except KernelFault:
             raise _keys.other_kind(listed, self._live_rows()) from None
         if len(due):
-            fresh = _keys.distinct(_keys.values_of(listed)[due])
-            if len(fresh) > (room := (self._capacity or MAX_ROWS) - known):
+            values, room = _keys.values_of(listed)[due], (self._capacity or MAX_ROWS) - known
+            may_repeat = len(due) <= min(room, _QUICKLY_DRAWN // self._dim)
+            fresh = _keys.listed(values) if may_repeat else _keys.distinct(values)
+            if len(fresh) > room:
                 fresh = _keys.listed(_keys.values_of(fresh)[np.arange(room)])
             drawn = fresh.draw_rows(seed, quantiles, self._dim)
             rows = encoded_for(self, self._store, drawn, "the rows that std gives")
