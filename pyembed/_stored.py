@@ -73,6 +73,16 @@ def take_optimizer_state(tensors: State, prefix: str = "") -> State:
     return {RESUMED: state | {"step": int(tensors.pop(prefix + "optimizer_step"))}}
 
 
+def unpack_position_table(module: Any, state: State, prefix: str) -> None:
+    """Version 1 quantised the position tables of transformers models, which now stay float."""
+    packed, row_format = prefix + "packed", prefix + "row_format"
+    if vars(module).get("_loads_packed") and packed in state and row_format in state:
+        from .torch._views import view_rows
+
+        table = view_rows(state.pop(packed).cpu(), state.pop(row_format).tolist())
+        state[prefix + "weight"] = module.weight.new_tensor(table.dequantize())
+
+
 class _FusedOptimizer:
     """Version 2 stepped inside backward, for `convert(optimizer=)` and for FBGEMM's module."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gzip
+import importlib
 import io
 import tempfile
 from collections.abc import Callable
@@ -84,8 +85,7 @@ def read_metadata(rng: Any, path: Path, tables: int) -> Job:
     pe.save(path, _matrices(rng, tables, 1_000_000), metadata={"day": "1"})
 
     def peer() -> Call:
-        from safetensors import safe_open
-
+        safe_open = importlib.import_module("safetensors").safe_open
         return lambda given: len(safe_open(given, "np").metadata()["day"])
 
     return Job(lambda given: len(pe.read_metadata(given)["day"]), [path], tables, 0, peer=peer)

@@ -79,10 +79,9 @@ class Fused(ManyTables):
                 continue
             tables = [holder._rows() for holder in holders]
             states = [{"sum": vars(holder).get("optimizer_sum")} for holder in holders]
-            if number not in kernels or not kernels[number].is_over(
-                tables, states, group["method"]
-            ):
-                kernels[number] = Kernel(tables, states, group["method"])
+            given = tables, states, group["method"]
+            if number not in kernels or not kernels[number].is_over(*given):
+                kernels[number] = Kernel(*given)
             count = holders[0].optimizer_step
             kernels[number].step(group, int(count), [call])
             count += 1
@@ -127,11 +126,10 @@ class SplitTableBatchedEmbeddingBags(Fused):
         for name in "weights_precision", "output_dtype", "table_names", "total_D", "max_D":
             setattr(self, name, getattr(module, name))
         self._groups = [group]
+        sums = getattr(module, "momentum1_physical_offsets", ())
         self._starts = {  # of each table in FBGEMM's flat tensors
             ("weights_host", "weight"): list(module.weights_physical_offsets),
-            ("momentum1_host", "optimizer_sum"): list(
-                getattr(module, "momentum1_physical_offsets", ())
-            ),
+            ("momentum1_host", "optimizer_sum"): list(sums),
         }
 
     def forward(
@@ -148,9 +146,7 @@ class SplitTableBatchedEmbeddingBags(Fused):
             more = feature_requires_grad, batch_size_per_feature_per_rank
             return uncompiled(self.forward)(indices, offsets, weights, *more)
         if batch_size_per_feature_per_rank is not None and not isinstance(indices, torch.fx.Proxy):
-            raise ValueError(
-                "batch_size_per_feature_per_rank is not supported: give one batch size"
-            )
+            raise ValueError("batch_size_per_feature_per_rank is not supported: give one size")
         if not is_eager(indices):
             result: Tensor = torch.ops.pyembed.table_batch(
                 *self._operands(), self._plan, indices, offsets, weights

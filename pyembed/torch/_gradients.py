@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.library import register_autograd
 
 from .._inputs.arrays import Array, as_array
 from .._kernels.update import Pass
 from .._training.backward import batch_weights_gradient, embedding_bag_backward, weights_gradient
 from .._training.batch_call import BatchCall
-from . import _ops
 from ._lookups import BatchedLookup, Plan, even_lengths
+from ._ops import BAGS, FEATURES, ROWS, TABLES, batched, fake_one_table, one_table, register
 from ._tensors import is_eager, needs_gradient, sparse_rows, to_tensor
 from ._views import rows_of
 
@@ -53,14 +54,6 @@ def _as_gradient(rows: Array, sums: Array, table: Tensor, sparse: bool) -> Tenso
     with np.errstate(over="ignore"):  # loss scaling looks for infinities
         as_array(dense, "gradient")[rows] = sums
     return dense
-
-
-def _lookup_with(look_up: Any, pool: Any) -> Any:
-    def forward(*arguments: Any) -> Tensor:
-        result: Tensor = look_up(*arguments[:4]) if arguments[6] == "none" else pool(*arguments[:9])
-        return result
-
-    return forward
 
 
 def _table_gradient(
@@ -115,17 +108,13 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(_final(found, gradient, weights, values))
 
 
-_lookup = _lookup_with(_ops.embedding, _ops.embedding_bag)
-
-
 class Lookup(torch.autograd.Function):
     """The operator `differentiable_lookup`, without the cost of the dispatcher."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         _remember(ctx, arguments, None)
-        result: Tensor = _lookup(*arguments)
-        return result
+        return one_table(*arguments)
 
     backward = staticmethod(_backward)
 
@@ -177,7 +166,7 @@ def _batch_gradients(
     """Those that are `wanted`, of `tensors` and then of the weights. The other arguments are those
     of `pool_features` or, with no keys and with offsets for the lengths, those of `table_batch`."""
     row_formats, plan, keys, ids, lengths, weights, strides, inverse_indices = rest
-    lookup, places = _ops.batched(tensors, row_formats, plan), np.arange(len(ids))
+    lookup, places = batched(tensors, row_formats, plan), np.arange(len(ids))
     bags = ids, lengths, weights, None
     if keys:
         lengths, ids, places = lookup.select(keys, ids, even_lengths(lengths, strides), places)
@@ -217,37 +206,18 @@ def _batch_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return tuple(found)
 
 
-_STYLE = "bool scale_grad_by_freq, bool sparse"
-_GIVEN = "Tensor gradient, Tensor input, Tensor weight"
+def _like(position: int) -> Any:
+    return lambda *given: given[position].new_empty(given[position].shape)
 
-_ops.register(
-    "differentiable_lookup",
-    f"{_ops.ROWS}, {_ops.BAGS}, {_STYLE}",
-    _lookup,
-    _lookup_with(_ops.fake_embedding, _ops.fake_embedding_bag),
-    is_differentiable=True,
-)
-_ops.register(
-    "table_gradient",
-    f"{_GIVEN}, {_ops.BAGS}, {_STYLE}",
-    _table_gradient,
-    lambda *given: given[2].new_empty(given[2].shape),
-)
-_ops.register(
-    "weights_gradient",
-    f"{_GIVEN}, int[] row_format, {_ops.BAGS}",
-    _weights_gradient,
-    lambda *given: given[5].new_empty(given[5].shape),
-)
-_ops.register(
-    "batch_gradients",
-    f"Tensor gradient, bool[] wanted, int[] sparse, {_ops.TABLES}, {_ops.FEATURES}",
-    _batch_gradients,
-    _fake_batch_gradients,
-    result="Tensor[]",
-)
-torch.library.register_autograd(
-    "pyembed::differentiable_lookup", _backward, setup_context=_remember
-)
+
+_STYLED = f"{BAGS}, bool scale_grad_by_freq, bool sparse"
+_GIVEN = "Tensor gradient, Tensor input, Tensor weight"
+_BATCH = f"(Tensor gradient, bool[] wanted, int[] sparse, {TABLES}, {FEATURES}) -> Tensor[]"
+
+register("differentiable_lookup", f"{ROWS}, {_STYLED}", one_table, fake_one_table, True)
+register("table_gradient", f"{_GIVEN}, {_STYLED}", _table_gradient, _like(2))
+register("weights_gradient", f"{_GIVEN}, int[] row_format, {BAGS}", _weights_gradient, _like(5))
+register("batch_gradients", _BATCH, _batch_gradients, _fake_batch_gradients)
+register_autograd("pyembed::differentiable_lookup", _backward, setup_context=_remember)
 for _name in "pyembed::table_batch", "pyembed::pool_features":
-    torch.library.register_autograd(_name, _batch_backward, setup_context=_remember_batch)
+    register_autograd(_name, _batch_backward, setup_context=_remember_batch)

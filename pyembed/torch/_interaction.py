@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from .._inputs.arrays import Array, as_array, as_dtype
 from .._kernels import interaction as native
+from ._ops import register
 from ._tensors import is_eager, to_tensor
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
@@ -76,23 +77,10 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 # Exported programs name these operators: never change a schema, add an operator.
-for _name, _schema, _real, _fake in (
-    (
-        "pyembed::interact",
-        "(Tensor dense, Tensor sparse, ScalarType dtype) -> Tensor",
-        _forward,
-        _fake_forward,
-    ),
-    (
-        "pyembed::interact_backward",
-        "(Tensor gradient, Tensor dense, Tensor sparse) -> (Tensor, Tensor)",
-        _backward,
-        _fake_backward,
-    ),
-):
-    torch.library.define(_name, _schema)
-    torch.library.impl(_name, "cpu", _real)
-    torch.library.register_fake(_name, _fake)
+_FEATURES = "Tensor dense, Tensor sparse"
+register("interact", f"{_FEATURES}, ScalarType dtype", _forward, _fake_forward, True)
+_BACKWARD = f"(Tensor gradient, {_FEATURES}) -> (Tensor, Tensor)"
+register("interact_backward", _BACKWARD, _backward, _fake_backward, True)
 torch.library.register_autograd("pyembed::interact", _differentiate, setup_context=_save_features)
 
 

@@ -17,6 +17,7 @@ from ._tensors import needs_gradient, to_tensor
 from ._views import rows_of
 
 _FORMAT_LENGTH = 5
+UNPOOLED: tuple[Any, ...] = None, None, "none", False, None  # the `BAGS` of an Embedding
 
 
 def computed_as(dtype: torch.dtype | None, rows: AnyTable | Array) -> torch.dtype | None:
@@ -27,39 +28,27 @@ def computed_as(dtype: torch.dtype | None, rows: AnyTable | Array) -> torch.dtyp
     return torch.float32 if dtype is torch.float64 and rows.itemsize < 8 else dtype
 
 
-def look_up(input: Any, rows: Any, dtype: torch.dtype | None) -> torch.Tensor:
+def look_up(input: Any, rows: Any, dtype: torch.dtype | None, *bags: Any) -> torch.Tensor:
+    """`bags` are as `BAGS` in `_ops`."""
+    offsets, weights, mode, closed, padding = bags or UNPOOLED
     if callable(rows):  # it looks up raw ids
-        return pool(input, rows, dtype, None, None, "none", False, None)
-    result = to_tensor(embedding(input, rows, dtype=computed_as(dtype, rows)))
-    return result.double() if dtype is torch.float64 else result
-
-
-def pool(
-    input: Any,
-    rows: Any,
-    dtype: torch.dtype | None,
-    offsets: Any,
-    weights: Any,
-    mode: str,
-    include_last_offset: bool,
-    padding_idx: int | None,
-) -> torch.Tensor:
-    if callable(rows):
-        return rows(input, offsets, weights, mode, include_last_offset).to(dtype)  # type: ignore[no-any-return]
-    if type(input) is torch.Tensor and input.layout is torch.strided and not input.is_nested:
-        input = as_array(input, "input")  # which spares it the search through all forms of bags
-    pooled = embedding_bag(
-        input,
-        rows,
-        offsets,
-        mode=mode,
-        per_sample_weights=weights,
-        include_last_offset=include_last_offset,
-        padding_idx=padding_idx,
-        dtype=computed_as(dtype, rows),
-    )
-    result = to_tensor(pooled)
-    return result.double() if dtype is torch.float64 else result
+        return rows(input, offsets, weights, mode, closed).to(dtype)  # type: ignore[no-any-return]
+    if mode == "none":
+        found = embedding(input, rows, dtype=computed_as(dtype, rows))
+    else:
+        if type(input) is torch.Tensor and input.layout is torch.strided and not input.is_nested:
+            input = as_array(input, "input")  # which spares it the search through all forms of bags
+        found = embedding_bag(
+            input,
+            rows,
+            offsets,
+            mode=mode,
+            per_sample_weights=weights,
+            include_last_offset=closed,
+            padding_idx=padding,
+            dtype=computed_as(dtype, rows),
+        )
+    return to_tensor(found).double() if dtype is torch.float64 else to_tensor(found)
 
 
 class Plan(NamedTuple):
@@ -143,17 +132,10 @@ class BatchedLookup:
         lengths, ids, places = permute_features(order, by_key, ids, np.arange(len(weights)))
         return lengths, ids, weights[places]
 
-    def pool_uneven_features(
-        self,
-        keys: list[str],
-        ids: Any,
-        lengths: torch.Tensor,
-        weights: Any,
-        strides: list[int],
-        inverse_indices: torch.Tensor,
-    ) -> torch.Tensor:
-        """Each key has its own number of bags, and `inverse_indices`, unless it is empty, picks
-        one of them for each feature and sample."""
+    def pool_uneven_features(self, keys: list[str], *features: Any) -> torch.Tensor:
+        """It takes `FEATURES` in `_ops`. Each key has its own number of bags, and
+        `inverse_indices`, unless it is empty, picks one of them for each feature and sample."""
+        ids, lengths, weights, strides, inverse_indices = features
         lengths, ids, weights = self.select(keys, ids, even_lengths(lengths, strides), weights)
         pooled = self(ids, None, weights, lengths)
         counts = [strides[keys.index(key)] for key in self._keys]

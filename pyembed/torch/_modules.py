@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, embedding
 from torch._jit_internal import is_scripting
 from torch.fx import _symbolic_trace as fx
 from torch.nn import functional
@@ -13,7 +13,7 @@ from .._inputs.arrays import as_choice, as_flag
 from .._ops.lookup import MODES
 from . import _peers
 from ._gradients import Lookup
-from ._lookups import look_up, pool
+from ._lookups import look_up
 from ._rows import StoredRows
 from ._tensors import (
     is_compiling,
@@ -45,7 +45,7 @@ class _OneTable(StoredRows):
         (rows, format, dtype), padding = self._operands(), self.padding_idx
         style = self.scale_grad_by_freq, self.sparse
         if mode == "none" and len(format) == 0:  # which a compiler can fuse with its neighbours
-            found = torch.embedding(rows, input, -1 if padding is None else padding, *style)
+            found = embedding(rows, input, -1 if padding is None else padding, *style)
             return found if self._result_like is None else found.to(dtype)
         if mode == "none":
             result: Tensor = torch.ops.pyembed.embedding(input, rows, format, dtype)
@@ -85,9 +85,7 @@ class _OneTable(StoredRows):
         elif torch.is_grad_enabled() and (rows.requires_grad or needs_gradient(weights)):
             style = self.scale_grad_by_freq, self.sparse
             return Lookup.apply(input, rows, format, dtype, *bags, *style)  # type: ignore[no-any-return,no-untyped-call]
-        if mode == "none":
-            return look_up(input, rows_of(rows, format), dtype)
-        return pool(input, rows_of(rows, format), dtype, *bags)
+        return look_up(input, rows_of(rows, format), dtype, *bags)
 
     def _run_in_torch(
         self, input: Any, offsets: Any, weights: Any, mode: str, closed: bool
@@ -98,28 +96,33 @@ class _OneTable(StoredRows):
         return pooled.to(self._asked_dtype())
 
     def _run_nested(self, input: Any, offsets: Any, weights: Any, mode: str, _: bool) -> Tensor:
-        if mode != "none":
-            return self._run(*_flat_bags(input, weights), mode, True)
-        values = self._run(input.values(), None, None, mode, False)
-        return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths())
+        if mode == "none":
+            values = self._run(input.values(), None, None, mode, False)
+            return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths())
+        if input.dim() != 2 or input.lengths() is not None:
+            raise ValueError("a nested input must have 2 dimensions and be contiguous")
+        if weights is not None and not (weights.is_nested and weights.shape == input.shape):
+            raise ValueError("per_sample_weights must be nested as input is")
+        weights = None if weights is None else weights.values()
+        return self._run(input.values(), input.offsets(), weights, mode, True)
 
 
 def _left_to_torch(module: Any, input: Any) -> Tensor | None:
     """torch's own lookup, where a compiler fuses it or it costs less than a call to ours."""
     weight, padding = module._parameters.get("weight"), module.padding_idx
-    if weight is None or type(input) is not Tensor or module._buffers["_result_like"] is not None:
+    if weight is None or module._buffers["_result_like"] is not None:
         return None
     style = -1 if padding is None else padding, module.scale_grad_by_freq, module.sparse
-    if is_compiling():
-        return None if module.sparse else torch.embedding(weight, input, *style)
-    if fx._is_fx_tracing_flag:  # constant ids must not make the rows a constant
+    if is_compiling():  # naming torch or Tensor here would add a slow guard to every call
+        return None if module.sparse or input.is_nested else embedding(weight, input, *style)
+    if type(input) is not Tensor or fx._is_fx_tracing_flag:  # fx would make the rows a constant
         return None
     if (size := input.nbytes) >= _FEW_IDS and (
         size >= _SOME_IDS or (weight.nbytes > _CACHED_TABLE and not torch.is_grad_enabled())
     ):
         return None
     try:
-        return torch.embedding(weight, input, *style)
+        return embedding(weight, input, *style)
     except (IndexError, RuntimeError):  # ours takes more types of id, and names a bad one
         return None
 
@@ -195,14 +198,6 @@ class EmbeddingBag(_OneTable, torch.nn.EmbeddingBag):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
-
-
-def _flat_bags(input: Any, weights: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    if input.dim() != 2 or input.lengths() is not None:
-        raise ValueError("a nested input must have 2 dimensions and be contiguous")
-    if weights is not None and not (weights.is_nested and weights.shape == input.shape):
-        raise ValueError("per_sample_weights must be nested as input is")
-    return input.values(), input.offsets(), None if weights is None else weights.values()
 
 
 class _FromTorchAo(StoredRows):

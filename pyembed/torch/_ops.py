@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._lookups import BatchedLookup, Plan, look_up, pool, split_formats
+from ._lookups import UNPOOLED, BatchedLookup, Plan, look_up, split_formats
 from ._tensors import needs_gradient
 from ._views import notes_on, rows_of
 
@@ -25,37 +25,22 @@ def _width(weight: Tensor, row_format: Sequence[int]) -> int:
     return row_format[0] if row_format else weight.shape[1]
 
 
-def embedding(input: Tensor, weight: Tensor, row_format: list[int], dtype: Any) -> Tensor:
-    return look_up(input, rows_of(weight, row_format), dtype)
+def one_table(input: Tensor, weight: Tensor, row_format: list[int], *rest: Any) -> Tensor:
+    """It takes `ROWS`, and `BAGS` if the operator has them."""
+    return look_up(input, rows_of(weight, row_format), *rest[:6])
 
 
-def fake_embedding(input: Tensor, weight: Tensor, row_format: list[int], dtype: Any) -> Tensor:
-    return weight.new_empty((*input.shape, _width(weight, row_format)), dtype=dtype)
-
-
-def embedding_bag(input: Tensor, weight: Tensor, row_format: list[int], *rest: Any) -> Tensor:
-    return pool(input, rows_of(weight, row_format), *rest)
+def fake_one_table(input: Tensor, weight: Tensor, row_format: list[int], *rest: Any) -> Tensor:
+    offsets, _, mode, closed, _ = rest[1:6] or UNPOOLED
+    bags = input.shape if mode == "none" else input.shape[:1]
+    starts = bags if offsets is None else (offsets.shape[0] - int(closed),)
+    return weight.new_empty((*starts, _width(weight, row_format)), dtype=rest[0])
 
 
 def _frozen_embedding_bag(*arguments: Any) -> Tensor:
     if needs_gradient(arguments[5]) and torch.is_grad_enabled():
         raise ValueError("per_sample_weights needs a gradient, which this graph cannot give")
-    return embedding_bag(*arguments)
-
-
-def fake_embedding_bag(
-    input: Tensor,
-    weight: Tensor,
-    row_format: list[int],
-    dtype: torch.dtype,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-    mode: str,
-    include_last_offset: bool,
-    padding_idx: int | None,
-) -> Tensor:
-    bags = input.shape[0] if offsets is None else offsets.shape[0] - int(include_last_offset)
-    return weight.new_empty((bags, _width(weight, row_format)), dtype=dtype)
+    return one_table(*arguments)
 
 
 def _fake_result(tensors: list[Tensor], row_formats: list[int], plan: Plan, rows: int) -> Tensor:
@@ -69,54 +54,29 @@ def _table_batch(tensors: list[Tensor], row_formats: list[int], plan: str, *bags
     return batched(tensors, row_formats, plan)(*bags)
 
 
-def _fake_table_batch(
-    tensors: list[Tensor],
-    row_formats: list[int],
-    plan: str,
-    indices: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-) -> Tensor:
-    read = Plan.from_json(plan)
-    bags = (offsets.shape[0] - 1) // len(read.feature_tables)
-    return _fake_result(
-        tensors, row_formats, read, indices.shape[0] if "none" in read.pooling else bags
-    )
+def _fake_table_batch(tensors: list[Tensor], formats: list[int], plan: str, *bags: Any) -> Tensor:
+    read, (indices, offsets, _) = Plan.from_json(plan), bags
+    batch = (offsets.shape[0] - 1) // len(read.feature_tables)
+    rows = indices.shape[0] if "none" in read.pooling else batch
+    return _fake_result(tensors, formats, read, rows)
 
 
 def _pool_features(tensors: list[Tensor], row_formats: list[int], plan: str, *rest: Any) -> Tensor:
     return batched(tensors, row_formats, plan).pool_uneven_features(*rest)
 
 
-def _fake_pool_features(
-    tensors: list[Tensor],
-    row_formats: list[int],
-    plan: str,
-    keys: list[str],
-    ids: Tensor,
-    lengths: Tensor,
-    weights: Tensor | None,
-    strides: list[int],
-    inverse_indices: Tensor,
-) -> Tensor:
-    read = Plan.from_json(plan)
+def _fake_pool_features(tensors: list[Tensor], formats: list[int], plan: str, *rest: Any) -> Tensor:
+    read, (keys, *_, strides, inverse_indices) = Plan.from_json(plan), rest
     for missing in set(read.keys) - set(keys):
         raise ValueError(f"features has no key {missing!r}")
     is_picked = inverse_indices.dim() == 2
     batch = inverse_indices.shape[1] if is_picked else strides[keys.index(read.keys[0])]
-    return _fake_result(tensors, row_formats, read, batch)
+    return _fake_result(tensors, formats, read, batch)
 
 
-def register(
-    name: str,
-    arguments: str,
-    real: Any,
-    fake: Any,
-    is_differentiable: bool = False,
-    result: str = "Tensor",
-) -> None:
+def register(name: str, schema: str, real: Any, fake: Any, is_differentiable: bool = False) -> None:
     name = f"pyembed::{name}"
-    torch.library.define(name, f"({arguments}) -> {result}")
+    torch.library.define(name, schema if "->" in schema else f"({schema}) -> Tensor")
     torch.library.impl(name, "cpu", real)
     if not is_differentiable:  # even if the table is a Parameter that asks for a gradient
         torch.library.impl(name, "Autograd", torch.library.fallthrough_kernel)
@@ -132,7 +92,7 @@ FEATURES = (
 )
 _BATCH = "Tensor indices, Tensor offsets, Tensor? weights"
 
-register("embedding", ROWS, embedding, fake_embedding)
-register("embedding_bag", f"{ROWS}, {BAGS}", _frozen_embedding_bag, fake_embedding_bag)
+register("embedding", ROWS, one_table, fake_one_table)
+register("embedding_bag", f"{ROWS}, {BAGS}", _frozen_embedding_bag, fake_one_table)
 register("table_batch", f"{TABLES}, {_BATCH}", _table_batch, _fake_table_batch, True)
 register("pool_features", f"{TABLES}, {FEATURES}", _pool_features, _fake_pool_features, True)

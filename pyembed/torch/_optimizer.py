@@ -91,11 +91,9 @@ def _touched(gradient: Tensor, group: Mapping[str, Any]) -> tuple[Array, Array]:
     return matrix.take(rows, 0), rows
 
 
-def _is_plain_sum(parameter: Tensor, gradient: Tensor, group: Mapping[str, Any]) -> bool:
-    """Whether the step only adds a gradient that torch adds faster, and cannot overflow."""
-    if group["method"] != "sgd" or group["weight_decay"] or group["max_gradient"] is not None:
-        return False
-    if type(parameter) is StoreParameter or parameter.dtype != torch.float32:
+def _adds_quickly(parameter: Tensor, gradient: Tensor) -> bool:
+    """Whether torch adds this gradient faster than our kernel does, and it cannot overflow."""
+    if type(parameter) is StoreParameter or parameter.dtype is not torch.float32:
         return False
     values = (gradient._values() if gradient.is_sparse else gradient).numpy(force=True)
     is_quick = not gradient.is_sparse or values.size <= _FEW_VALUES
@@ -165,8 +163,9 @@ class Optimizer(torch.optim.Optimizer):
         state.setdefault("step", 0)
         return state
 
-    def _kernel(self, number: int, store: Any) -> Kernel:
-        """Over those of a group's Parameters that have learnt, and are over `store` or none."""
+    def _kernel(self, number: int, like: Tensor) -> Kernel:
+        """Over those of a group's Parameters that have learnt, and have the store of `like`."""
+        store = vars(like).get("store")
         group, kernel = self.param_groups[number], self._kernels.get((number, id(store)))
         tables = [
             each
@@ -184,26 +183,23 @@ class Optimizer(torch.optim.Optimizer):
         loss = None if closure is None else torch.enable_grad()(closure)()
         sums, together = [], defaultdict(list)  # as in torch, each Parameter counts its own steps
         for number, group in enumerate(self.param_groups):
+            rate = as_amount(group["lr"], "lr")
+            is_plain = not group["weight_decay"] and group["max_gradient"] is None
             for each in group["params"]:
                 if (gradient := each.grad) is None or not each.numel():
                     continue
-                if _is_plain_sum(each, gradient, group):
-                    sums.append((each, gradient, -as_amount(group["lr"], "lr")))
+                if is_plain and group["method"] == "sgd" and _adds_quickly(each, gradient):
+                    sums.append((each, gradient, -rate))
                 else:
                     key = number, id(vars(each).get("store")), self._state_of(each)["step"]
                     together[key].append((each, *_touched(gradient, group)))
-        steps = []
-        for (number, _, count), parts in together.items():
-            kernel = self._kernel(number, vars(parts[0][0]).get("store"))
-            if len(together) > 1 and not all(np.isfinite(part[1]).all() for part in parts):
-                raise ValueError("a gradient is not finite; nothing was changed")
-            steps.append((kernel, self.param_groups[number], count, parts))
-        for kernel, group, count, parts in steps:
-            calls = [
-                (kernel.lookups[each], values, rows, np.array([0, len(rows)]))
-                for each, values, rows in parts
-            ]
-            kernel.step(group, count, calls)
+        touched = [part[1] for parts in together.values() for part in parts]
+        if len(together) > 1 and not all(np.isfinite(values).all() for values in touched):
+            raise ValueError("a gradient is not finite; nothing was changed")
+        kernels = [self._kernel(key[0], parts[0][0]) for key, parts in together.items()]
+        for kernel, ((number, _, count), parts) in zip(kernels, together.items(), strict=True):
+            calls = [(kernel.lookups[p], g, rows, np.array([0, len(rows)])) for p, g, rows in parts]
+            kernel.step(self.param_groups[number], count, calls)
             for each, _, _ in parts:
                 self.state[each]["step"] = count + 1
         for each, gradient, rate in sums:

@@ -28,16 +28,9 @@ def tables_of_tbe(module: Any) -> list[Table]:
     tables = []
     stored = module.split_embedding_weights(split_scale_shifts=False)
     for (_, _, dim, kind, _), (rows, _) in zip(module.embedding_specs, stored, strict=True):
-        is_fp8 = kind.value == "fp8"
-        table = Table.from_packed(
-            rows,
-            kind.value,
-            dim=dim,
-            layout="tbe",
-            exponent_bits=module.fp8_exponent_bits if is_fp8 else 4,
-            exponent_bias=module.fp8_exponent_bias if is_fp8 else 7,
-        )
-        tables.append(table)
+        names = ("exponent_bits", "exponent_bias") if kind.value == "fp8" else ()
+        fp8 = {name: getattr(module, "fp8_" + name) for name in names}
+        tables.append(Table.from_packed(rows, kind.value, dim=dim, layout="tbe", **fp8))
     return tables
 
 

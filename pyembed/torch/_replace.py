@@ -16,29 +16,16 @@ from ._rows import StoredRows
 
 # By name, since a model can only hold classes whose packages are imported already. Subclasses
 # come before their bases.
+_TBE = "fbgemm_gpu.split_table_batched_embeddings_ops_"
+_TABLES, _COLLECTIONS = "EmbeddingBag Embedding", "EmbeddingBagCollection EmbeddingCollection"
 _KINDS = [
-    (__package__, "QuantizedEmbeddingBag", "table"),
-    (__package__, "QuantizedEmbedding", "table"),
-    (__package__, "EmbeddingBag", "table"),
-    (__package__, "Embedding", "table"),
-    ("torch.nn", "EmbeddingBag", "table"),
-    ("torch.nn", "Embedding", "table"),
-    ("torch.ao.nn.quantized", "EmbeddingBag", "torch.ao"),
-    ("torch.ao.nn.quantized", "Embedding", "torch.ao"),
-    (
-        "fbgemm_gpu.split_table_batched_embeddings_ops_inference",
-        "IntNBitTableBatchedEmbeddingBagsCodegen",
-        "fbgemm",
-    ),
-    (
-        "fbgemm_gpu.split_table_batched_embeddings_ops_training",
-        "SplitTableBatchedEmbeddingBagsCodegen",
-        "fbgemm training",
-    ),
-    ("torchrec.modules.embedding_modules", "EmbeddingBagCollection", "collection"),
-    ("torchrec.modules.embedding_modules", "EmbeddingCollection", "collection"),
-    ("torchrec.quant.embedding_modules", "EmbeddingBagCollection", "quantized collection"),
-    ("torchrec.quant.embedding_modules", "EmbeddingCollection", "quantized collection"),
+    (__package__, f"QuantizedEmbeddingBag QuantizedEmbedding {_TABLES}", "table"),
+    ("torch.nn", _TABLES, "table"),
+    ("torch.ao.nn.quantized", _TABLES, "torch.ao"),
+    (_TBE + "inference", "IntNBitTableBatchedEmbeddingBagsCodegen", "fbgemm"),
+    (_TBE + "training", "SplitTableBatchedEmbeddingBagsCodegen", "fbgemm training"),
+    ("torchrec.modules.embedding_modules", _COLLECTIONS, "collection"),
+    ("torchrec.quant.embedding_modules", _COLLECTIONS, "quantized collection"),
     ("torchrec.modules.fused_embedding_modules", "FusedEmbeddingBagCollection", "fused collection"),
     ("torchrec.distributed.types", "ShardedModule", "sharded"),
     ("torchrec.models.dlrm", "InteractionArch", "interaction"),
@@ -54,9 +41,10 @@ def kind_of(module: torch.nn.Module) -> tuple[str | None, Any]:
     """Which kind of embedding module this is, if any, and the class that makes it so."""
     if isinstance(module, ManyTables):
         return "converted collection", type(module)
-    for package, name, kind in _KINDS:
-        if isinstance(module, base := getattr(sys.modules.get(package), name, ())):
-            return kind, base
+    for package, names, kind in _KINDS:
+        for name in names.split():
+            if isinstance(module, base := getattr(sys.modules.get(package), name, ())):
+                return kind, base
     return None, None
 
 
@@ -116,9 +104,8 @@ def from_float(module: Any, rows: Any) -> StoredRows:
 def from_interaction(module: Any, base: Any) -> torch.nn.Module | None:
     """None if anything would be lost: it holds no table, so it may as well stay."""
     hooks = "_forward_hooks", "_forward_pre_hooks", *_OTHER_HOOKS
-    if type(module) is not base or "forward" in vars(module):
-        return None
-    if any(getattr(module, name) for name in hooks):
+    has_hooks = any(getattr(module, name) for name in hooks)
+    if has_hooks or type(module) is not base or "forward" in vars(module):
         return None
     return take_over(InteractionArch(module), module)  # type: ignore[no-any-return]
 
@@ -169,7 +156,7 @@ def _collection(
         configs, weighted = module.embedding_bag_configs(), module.is_weighted()
         is_fused = kind_of(module)[0] == "fused collection"
         kind = FusedEmbeddingBagCollection if is_fused else EmbeddingBagCollection
-        return kind(tables, plan, configs, names, weighted)
+        return kind(tables, plan, configs, names, weighted=weighted)
     return EmbeddingCollection(
         tables, plan, module.embedding_configs(), names, module.need_indices()
     )
@@ -201,17 +188,15 @@ def from_quantized_collection(module: Any) -> torch.nn.Module:
     if any(getattr(config, "use_virtual_table", False) for config in configs):
         raise ValueError("use_virtual_table keeps its rows in a store that pyembed cannot read")
     stored = [table for tbe in module._emb_modules for table in _peers.tables_of_tbe(tbe)]
-    tables: dict[str, Any] = {}
-    for config, table in zip(configs, stored, strict=True):
-        if _pools(module):
-            mode = config.pooling.name.lower()
-            tables[config.name] = EmbeddingBag(table, mode=mode, include_last_offset=True)
-        else:
-            tables[config.name] = Embedding(table)
+    pairs, tables = zip(configs, stored, strict=True), dict[str, Any]()
     if _pools(module):
         names = module._embedding_names
+        for config, table in pairs:
+            mode = config.pooling.name.lower()
+            tables[config.name] = EmbeddingBag(table, mode=mode, include_last_offset=True)
     else:
         names = [n for group in module._embedding_names_by_batched_tables.values() for n in group]
+        tables = {config.name: Embedding(table) for config, table in pairs}
     settings = _peers.settings_of_tbe(module._emb_modules[0])
     return _collection(module, tables, configs, names, **settings)
 

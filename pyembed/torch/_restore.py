@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from .._table.table import Table
-from . import _transformers
 from ._batched import ManyTables, TableBatchedEmbeddingBags
 from ._convert import check_model
 from ._fused import DECAY_MODES, Fused, SplitTableBatchedEmbeddingBags
@@ -18,12 +17,13 @@ from ._modules import QuantizedEmbedding, QuantizedEmbeddingBag
 from ._patterns import Tree
 from ._replace import check_replaceable, kind_of, members_of, take_over
 from ._rows import StoredRows
+from ._transformers import expand_ties, models_in
 from ._views import identity_of
 
 _OURS = (
     *("_verbatim", "_row_format", "_result_like", "_saves_placeholder", "_loads_packed", "store"),
     *("_plan", "_cached", "_inputs", "_keys", "_widths", "_weighted", "_feature_tables"),
-    *("_feature_plans", "_method"),
+    *("_feature_plans", "_method", "packed"),
 )
 
 
@@ -162,6 +162,13 @@ def _original(module: Any, made: dict[Any, Any]) -> Any:
     return made.setdefault(module, new.train(module.training))
 
 
+def _restore_ties(models: list[Any]) -> None:
+    for model in models:
+        if packed := vars(model).pop("_packed_ties", None):
+            model._tied_weights_keys = model._tied_weights_keys | packed
+    expand_ties(models)
+
+
 def restore(model: nn.Module) -> nn.Module:
     """Undo `convert`, in place, so that the model can be saved and loaded without pyembed.
 
@@ -188,5 +195,5 @@ def restore(model: nn.Module) -> nn.Module:
     for parent in list(model.modules()):
         for name, child in parent._modules.items() if parent not in made else ():
             parent._modules[name] = made.get(child, child)
-    _transformers.restore_ties(Tree(model))
+    _restore_ties(models_in(Tree(model)))
     return made.get(model, model)  # type: ignore[no-any-return]

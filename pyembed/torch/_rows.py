@@ -21,8 +21,6 @@ _PLACEHOLDER_SHAPE = (1,)
 def _tensor_of(weight: Any, rows: Table | Array) -> torch.Tensor:
     """The caller's own storage if it has one: a second one over the same memory would be left
     dangling when torch moves the first."""
-    if is_store(weight):
-        return torch.empty(0, 0, dtype=torch.uint8)
     if isinstance(weight, Table) and weight._anchor:
         weight = weight._anchor.tensors[0]
     if isinstance(weight, torch.Tensor):
@@ -57,7 +55,6 @@ class StoredRows(torch.nn.Module):
         _verbatim: tuple[str, ...]  # the tensors that are in the state dict, but no buffers
     _saves_placeholder = False  # a `weight` that fits no float table, so that loading one fails
     _method = "auto"  # by which packed rows were quantised
-    _loads_packed = False  # whether a float table takes packed rows from a state dict
 
     def __init__(self, weight: Any, padding_idx: Any, dtype: Any, admission: Any) -> None:
         torch.nn.Module.__init__(self)  # not nn.Embedding's, which would make a table
@@ -66,8 +63,17 @@ class StoredRows(torch.nn.Module):
         like = embedding([], rows, dtype=computed_as(dtype, rows))  # also checks both arguments
         self.num_embeddings, self.embedding_dim = rows.shape
         self._row_format, self._verbatim = describe(rows) if is_packed else (), ()
+        self.padding_idx = None if padding_idx is None else as_int(padding_idx, "padding_idx")
+        if not takes_raw_ids(weight, admission) and self.padding_idx is not None:
+            if not -len(rows) <= self.padding_idx < len(rows):
+                raise ValueError(f"padding_idx={padding_idx} is out of range for {len(rows)} rows")
+            self.padding_idx %= len(rows)
         if isinstance(weight, torch.nn.Parameter):
             self.weight = weight
+        elif is_store(weight):
+            self.store = Store(weight, self.padding_idx, admission)
+            self.packed = self.store.stand_in
+            del self.num_embeddings  # it changes, so __getattr__ gives it
         elif is_packed:
             self._keep(packed=_tensor_of(weight, rows), row_format=torch.tensor(self._row_format))
             self._method = weight.method
@@ -77,15 +83,7 @@ class StoredRows(torch.nn.Module):
         follows_weight = dtype is None and not is_packed
         result_like = None if follows_weight else to_tensor(like).new_empty(1, dtype=dtype).zero_()
         self.register_buffer("_result_like", result_like, persistent=False)
-        self.padding_idx = None if padding_idx is None else as_int(padding_idx, "padding_idx")
-        if not takes_raw_ids(weight, admission) and self.padding_idx is not None:
-            if not -len(rows) <= self.padding_idx < len(rows):
-                raise ValueError(f"padding_idx={padding_idx} is out of range for {len(rows)} rows")
-            self.padding_idx %= len(rows)
         vars(self).update(max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False)
-        if is_store(weight):
-            self.store = Store(weight, self.padding_idx, admission).behind(self.packed)
-            del self.num_embeddings  # it changes, so __getattr__ gives it
 
     def _keep(self, **tensors: torch.Tensor) -> None:
         vars(self).update(tensors, _verbatim=(*self._verbatim, *tensors))
@@ -138,7 +136,7 @@ class StoredRows(torch.nn.Module):
         return super().requires_grad_(requires_grad)
 
     def _apply(self, fn: Any, *arguments: Any, **named: Any) -> Any:
-        for name in () if "store" in self._modules else self._verbatim:
+        for name in self._verbatim:
             old = vars(self)[name]
             like = fn(old.new_empty(0))
             vars(self)[name] = fn(old) if like.dtype == old.dtype else old.to(like.device)
@@ -147,11 +145,6 @@ class StoredRows(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return self.store.for_a_copy(state) if "store" in self._modules else state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "store" in self._modules:
-            self.store.behind(self.packed)
 
     def _saved_names(self) -> list[str]:
         if "store" in self._modules:
@@ -167,13 +160,10 @@ class StoredRows(torch.nn.Module):
 
     def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
         """Rewrites this table's entries in `state` to the form that it saves them in."""
-        weight, packed, row_format = (prefix + key for key in ("weight", "packed", "row_format"))
-        is_placeholder = getattr(state.get(weight), "shape", None) == _PLACEHOLDER_SHAPE
-        if is_placeholder and (self._row_format or self._loads_packed) and row_format in state:
-            del state[weight]
-        if self._loads_packed and packed in state and row_format in state:
-            table: Any = view_rows(state.pop(packed).cpu(), state.pop(row_format).tolist())
-            state[weight] = to_tensor(table.dequantize()).to(self.weight.dtype)
+        is_placeholder = getattr(state.get(prefix + "weight"), "shape", None) == _PLACEHOLDER_SHAPE
+        if is_placeholder and self._row_format and prefix + "row_format" in state:
+            del state[prefix + "weight"]
+        _stored.unpack_position_table(self, state, prefix)
 
     def _check_state(self, state: dict[str, Any], prefix: str, assigns: bool) -> None:
         rows, row_format = self._home()[1], state.get(prefix + "row_format")

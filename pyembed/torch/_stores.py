@@ -204,11 +204,17 @@ class Store(torch.nn.Module):
             raise ValueError(f"padding_idx={padding} is a key of the collection; remove it first")
         self.can_learn = _is_whole(table) and table.format in FORMAT_OF_DTYPE.values()
         self.register_parameter("rows", StoreParameter(table) if self.can_learn else None)
+        with torch.inference_mode(False):
+            self.stand_in = torch.empty(0, 0, dtype=torch.uint8)
+        self._stand_behind()
 
-    def behind(self, tensor: Tensor) -> "Store":
-        """Makes lookups in `tensor` go to the table."""
-        notes_on(tensor)["store"] = _RawIds(self.table) if self.by_key else self.table
-        return self
+    def _stand_behind(self) -> None:
+        """Makes lookups in the stand-in go to the table."""
+        notes_on(self.stand_in)["store"] = _RawIds(self.table) if self.by_key else self.table
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._stand_behind()
 
     def _learns(self) -> bool:
         return bool(self.can_learn and next(self.parameters()).requires_grad)
@@ -311,7 +317,7 @@ class Store(torch.nn.Module):
         if self.by_key or self.can_learn:
             return state
         others = {name: each for name, each in state["_modules"].items() if each is not self}
-        return state | self.contents() | {"_modules": others}
+        return state | self.contents() | {"_modules": others, "_verbatim": tuple(self.names())}
 
     def _apply(self, *arguments: Any, **named: Any) -> Any:
         return self  # torch cannot cast or move the rows

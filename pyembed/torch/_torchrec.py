@@ -1,7 +1,6 @@
 """Stand-ins for TorchRec's collections. Only a model that has one imports this, and TorchRec."""
 
 import dataclasses
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +19,6 @@ from . import _peers
 from ._batched import ManyTables
 from ._fused import Fused
 from ._lookups import Plan
-from ._rows import StoredRows
 from ._tensors import is_eager, uncompiled
 
 try:
@@ -52,8 +50,10 @@ def _picklable(config: Any) -> Any:
 class _Collection(ManyTables):
     _CONFIGS: str  # the attribute that TorchRec keeps them in
 
-    def __init__(self, tables: dict[str, StoredRows], plan: Plan, configs: list[Any]) -> None:
+    def __init__(self, tables: dict[str, Any], plan: Plan, configs: Any, names: list[str]) -> None:
+        """`names` are the keys of the result."""
         super().__init__(tables, plan)
+        self._keys = list(names)
         self._inputs, self._feature_tables = list(plan.keys), plan.feature_tables
         setattr(self, self._CONFIGS, configs)
         self._feature_names = [config.feature_names for config in configs]
@@ -87,17 +87,9 @@ class EmbeddingBagCollection(_Collection, torchrec.EmbeddingBagCollection):  # t
 
     _CONFIGS = "_embedding_bag_configs"
 
-    def __init__(
-        self,
-        tables: dict[str, StoredRows],
-        plan: Plan,
-        configs: list[Any],
-        names: Sequence[str],
-        weighted: bool,
-    ) -> None:
-        """`names` are the keys of the result."""
-        super().__init__(tables, plan, configs)
-        self._keys, self._weighted = list(names), weighted
+    def __init__(self, tables: dict[str, Any], plan: Plan, *rest: Any, weighted: bool) -> None:
+        super().__init__(tables, plan, *rest)
+        self._weighted = weighted
         self._widths = [tables[plan.tables[table]].embedding_dim for table in plan.feature_tables]
 
     def is_weighted(self) -> bool:
@@ -134,17 +126,9 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
 
     _TABLES, _CONFIGS = "embeddings", "_embedding_configs"
 
-    def __init__(
-        self,
-        tables: dict[str, StoredRows],
-        plan: Plan,
-        configs: list[Any],
-        names: Sequence[str],
-        need_indices: bool,
-    ) -> None:
-        """`names` are the keys of the result."""
-        super().__init__(tables, plan, configs)
-        self._keys, self._need_indices = list(names), need_indices
+    def __init__(self, tables: Any, plan: Plan, configs: Any, names: Any, indices: bool) -> None:
+        super().__init__(tables, plan, configs, names)
+        self._need_indices = indices
         self._embedding_dim = configs[0].embedding_dim
         self._embedding_names_by_table = get_embedding_names_by_table(configs)
         self._use_gather_select, self._use_gather_select_per_sharding = False, None
@@ -165,10 +149,8 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
         rows = lookup(ids, None, None, lengths)
         lengths = torch.as_tensor(lengths).view(len(self._keys), -1)
         sizes = lengths.sum(1).tolist()
-        all_ids = (
-            torch.split(torch.as_tensor(ids), sizes) if self._need_indices else [ids] * len(sizes)
-        )
-        parts = map(self._jagged, torch.split(rows, sizes), lengths.unbind(), all_ids)
+        own = torch.split(torch.as_tensor(ids), sizes) if self._need_indices else [ids] * len(sizes)
+        parts = map(self._jagged, torch.split(rows, sizes), lengths.unbind(), own)
         return dict(zip(self._keys, parts, strict=True))
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:

@@ -28,13 +28,13 @@ def is_position_table(module: Module, tree: Tree) -> bool:
     return any(map(_POSITIONS.search, names)) and _is_theirs(module, tree)
 
 
-def _models_in(tree: Tree) -> list[Any]:
+def models_in(tree: Tree) -> list[Any]:
     return [each for each in tree.paths if hasattr(each, "get_expanded_tied_weights_keys")]
 
 
 def ties_of(tree: Tree) -> dict[Any, dict[str, str]]:
     """For each transformers model, the names of its tied tensors and their sources."""
-    return {model: model.get_expanded_tied_weights_keys() for model in _models_in(tree)}
+    return {model: model.get_expanded_tied_weights_keys() for model in models_in(tree)}
 
 
 def _retie(model: Any, former: dict[str, str]) -> None:
@@ -54,7 +54,7 @@ def _retie(model: Any, former: dict[str, str]) -> None:
         model._packed_ties = vars(model).get("_packed_ties", {}) | packed
 
 
-def _expand_ties(models: list[Any]) -> None:
+def expand_ties(models: list[Any]) -> None:
     for model in models:
         if any("_tied_weights_keys" in vars(part) for part in model.modules()):
             model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
@@ -67,7 +67,9 @@ def adapt(tree: Tree, ties: dict[Any, dict[str, str]]) -> None:
             # from_pretrained fills a table that it does not find with random numbers.
             module._saves_placeholder = bool(module._row_format)
             # Version 1 packed these, and its state dicts must load.
-            module._loads_packed = not module._row_format and is_position_table(module, tree)
+            vars(module)["_loads_packed"] = not module._row_format and is_position_table(
+                module, tree
+            )
     for model, former in ties.items():
         _retie(model, former)
         first: dict[int, str] = {}  # packed rows that modules share are saved once
@@ -75,11 +77,4 @@ def adapt(tree: Tree, ties: dict[Any, dict[str, str]]) -> None:
             if "packed" in vars(part) and first.setdefault(id(part.packed), path) != path:
                 ignored = model._keys_to_ignore_on_save or ()
                 model._keys_to_ignore_on_save = {*ignored, f"{path}.packed"}
-    _expand_ties(list(ties))
-
-
-def restore_ties(tree: Tree) -> None:
-    for model in (models := _models_in(tree)):
-        if packed := vars(model).pop("_packed_ties", None):
-            model._tied_weights_keys = model._tied_weights_keys | packed
-    _expand_ties(models)
+    expand_ties(list(ties))
