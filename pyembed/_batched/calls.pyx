@@ -192,11 +192,15 @@ cdef class CallReader:
         )
         if bags.weights is not None and self.features[feature].pooling not in ("sum", "mean"):
             raise ValueError(f"{bags.name} has weights, which need 'sum' or 'mean' pooling")
-        return bags.flat()
+        if bags.count >= 0:
+            return bags.flat()
+        bags.count = len(bags.indices)  # one for each sample, so it needs no offsets
+        return bags
 
     cdef int join(self, Call call) except -1:
         cdef Bags part
         cdef int64_t *starts
+        cdef int64_t *own
         cdef int64_t feature, sample, total = 0, batch = (<Bags>call.parts[0]).count
         cdef cnp.ndarray memory = room_for_runs(self.count)
         cdef pe_key_run *runs = <pe_key_run *>memory.data
@@ -213,8 +217,9 @@ cdef class CallReader:
             ))
             runs[feature].position = total
             starts = int64s(call.offsets) + feature * batch
+            own = NULL if part.offsets is None else int64s(part.offsets)
             for sample in range(batch):
-                starts[sample] = total + int64s(part.offsets)[sample]
+                starts[sample] = total + (own[sample] if own else sample)
             if part.weights is not None:
                 weighted.append((total, part.weights))
             total += runs[feature].keys.count

@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from .._kernels.buffers cimport allocate
-from .strings cimport between_offsets
+from .strings cimport in_text
 from .column cimport INTEGERS, KEYS, NULL_FAULT, REALS, Column, Content, new_column, place_of
 
 import numbers
@@ -314,7 +314,7 @@ cdef class Flattener:
                     "and another value is negative, which no 64-bit type can hold"
                 )
         if self.text is not None:
-            values = between_offsets(self.text, self.storage[:size + 1], self.name)
+            values = in_text(self.text, self.storage, size)
         else:
             values = cnp.PyArray_SimpleNewFromData(1, &size, kind, self.words)
             cnp.set_array_base(values, self.storage)

@@ -31,3 +31,4 @@ cdef Strings from_views(
     const int64_t *sizes, int64_t num_buffers, owner, str name,
 )
 cdef str decode(pe_string string)
+cdef Strings in_text(cnp.ndarray text, cnp.ndarray offsets, int64_t count)

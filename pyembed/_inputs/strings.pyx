@@ -117,11 +117,17 @@ cpdef Strings between_offsets(cnp.ndarray text, cnp.ndarray offsets, str name):
             sound = count_sound(<int64_t *>offsets.data, count, size)
     if sound < count:
         raise ValueError(f"{name} is damaged: string {sound} lies outside its text")
+    return in_text(text, offsets, count)
+
+
+cdef Strings in_text(cnp.ndarray text, cnp.ndarray offsets, int64_t count):
+    """The first `count` strings, between contiguous offsets that are known to be sound."""
     cdef Strings strings = Strings.__new__(Strings)
     strings.owner = text, offsets
     strings.native = pe_strings(
-        count=count, text_bytes=size, items=NULL, offsets=offsets.data,
-        offsets_are_wide=not narrow, text=<uint8_t *>text.data, codes=NULL, num_entries=0,
+        count=count, text_bytes=cnp.PyArray_SIZE(text), items=NULL, offsets=offsets.data,
+        offsets_are_wide=cnp.PyArray_ITEMSIZE(offsets) == 8, text=<uint8_t *>text.data,
+        codes=NULL, num_entries=0,
     )
     return strings
 
