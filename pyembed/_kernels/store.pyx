@@ -381,15 +381,21 @@ cdef class Snapshot(Rows):
     def ids(self, cnp.ndarray passing=None):
         """Those that have rows, in order. `passing` is like `filled_slots`, and keeps only some."""
         cdef n.pe_view *view = view_of(self)
-        cdef const uint8_t *bits = NULL
-        if passing is not None:
-            if not cnp.PyArray_ISCARRAY_RO(passing) or 8 * passing.nbytes < view.num_slots:
-                raise ValueError("passing must have a bit for each slot")
-            bits = <uint8_t *>passing.data
         cdef cnp.ndarray ids = allocate((view.count + 1,), INT64)
         cdef int64_t count
+        if passing is None:
+            with nogil:
+                count = n.pe_list_ids(view, <int64_t *>ids.data)
+            return ids[:count]
+        cdef cnp.ndarray words = cnp.PyArray_FROM_OTF(
+            passing.view(np.uint64), cnp.NPY_UINT64, cnp.NPY_ARRAY_IN_ARRAY
+        )
+        if 64 * cnp.PyArray_SIZE(words) < view.num_slots:
+            raise ValueError("passing must have a bit for each slot")
+        held = []
+        marks = <uint64_t *>scratch(held, view.keys.num_ids // 64 + 1, sizeof(uint64_t))
         with nogil:
-            count = n.pe_list_ids(view, bits, <int64_t *>ids.data)
+            count = n.pe_list_passing(view, <uint64_t *>words.data, marks, <int64_t *>ids.data)
         return ids[:count]
 
     cpdef cnp.ndarray slots_of(self, ids, int64_t absent):

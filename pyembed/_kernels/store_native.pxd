@@ -106,7 +106,10 @@ cdef extern from "store/reads.h" nogil:
     void pe_slice(pe_view *view, int64_t first, int64_t step, int64_t count)
     void pe_filled_slots(const pe_view *view, uint64_t *bits)
     bint pe_has_row(const pe_view *view, int64_t id)
-    int64_t pe_list_ids(const pe_view *view, const uint8_t *passing, int64_t *ids)
+    int64_t pe_list_ids(const pe_view *view, int64_t *ids)
+    int64_t pe_list_passing(
+        const pe_view *view, const uint64_t *passing, uint64_t *marks, int64_t *ids
+    )
     void pe_find_slots(const pe_view *view, int64_t *ids, int64_t count, int64_t absent)
     int64_t pe_written_since(const pe_view *view, int64_t version, int64_t *ids, int64_t room)
     int64_t pe_vacated_since(const pe_view *view, int64_t writes, int64_t *ids, int64_t room)

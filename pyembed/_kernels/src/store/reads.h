@@ -41,16 +41,37 @@ PE_INLINE bool pe_has_row(const pe_view *view, int64_t id) {
     return id < view->keys.num_ids && slot_of(&view->keys.slots, id) != PE_NO_SLOT;
 }
 
-/* Lists and counts the ids that have rows, or those whose slots have their bit in `passing`.
-   `ids` has room for one more than all the rows. */
-static inline int64_t pe_list_ids(const pe_view *view, const uint8_t *passing, int64_t *ids) {
+/* Lists and counts the ids that have rows. `ids` has room for one more than all the rows. */
+static inline int64_t pe_list_ids(const pe_view *view, int64_t *ids) {
     const pe_slots slots = view->keys.slots;
     int64_t count = 0;
     for (int64_t id = 0, end = view->keys.num_ids; id < end; id++) {
-        const uint32_t slot = slot_of(&slots, id);
         ids[count] = id;
-        count += slot != PE_NO_SLOT && (!passing || passing[slot / 8] >> slot % 8 & 1);
+        count += slot_of(&slots, id) != PE_NO_SLOT;
     }
+    return count;
+}
+
+/* The id whose row a slot holds in this view, or -1. */
+PE_INLINE int64_t id_in_slot(const pe_view *view, int64_t slot) {
+    const int64_t id = owner_of_slot(&view->keys.slots, slot);
+    return id >= 0 && id < view->keys.num_ids && slot_of(&view->keys.slots, id) == slot ? id : -1;
+}
+
+/* The same list, of the slots that have their bit in `passing`. `marks` has a 0 bit for each id. */
+static inline int64_t pe_list_passing(const pe_view *view, const uint64_t *passing, uint64_t *marks,
+                                      int64_t *ids) {
+    int64_t count = 0;
+    for (int64_t first = 0; first < view->num_slots; first += 64) {
+        for (uint64_t bits = passing[first / 64]; bits; bits &= bits - 1) {
+            const int64_t slot = first + __builtin_ctzll(bits);
+            const int64_t id = slot < view->num_slots ? id_in_slot(view, slot) : -1;
+            if (id >= 0) set_bit(marks, id, true);
+        }
+    }
+    for (int64_t first = 0; first < view->keys.num_ids; first += 64)
+        for (uint64_t bits = marks[first / 64]; bits; bits &= bits - 1)
+            ids[count++] = first + __builtin_ctzll(bits);
     return count;
 }
 
@@ -68,7 +89,6 @@ static inline void pe_find_slots(const pe_view *view, int64_t *ids, int64_t coun
 /* Counts the rows that were written after a version, and lists as many as `ids` has room for. */
 static inline int64_t pe_written_since(const pe_view *view, int64_t version, int64_t *ids,
                                        int64_t room) {
-    const pe_slots *slots = &view->keys.slots;
     int64_t count = 0;
     for (int64_t first = 0; first < view->num_slots; first += 64) {
         if (__atomic_load_n(view->generation->last_born + first / 64, __ATOMIC_RELAXED) <= version)
@@ -77,8 +97,8 @@ static inline int64_t pe_written_since(const pe_view *view, int64_t version, int
             /* The version may be read while it is written, but not if the slot proves to be ours.
              */
             if (born_in(view->generation, slot) <= version) continue;
-            const int64_t id = owner_of_slot(slots, slot);
-            if (id < 0 || id >= view->keys.num_ids || slot_of(slots, id) != slot) continue;
+            const int64_t id = id_in_slot(view, slot);
+            if (id < 0) continue;
             if (count < room) ids[count] = id;
             count++;
         }
