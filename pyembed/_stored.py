@@ -9,6 +9,7 @@ To move or rename something that pickles name, add a row to `NAMES`. To change w
 import functools
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -83,6 +84,12 @@ def unpack_position_table(module: Any, state: State, prefix: str) -> None:
         state[prefix + "weight"] = module.weight.new_tensor(table.dequantize())
 
 
+def ties_by_weight(ties: dict[str, str]) -> dict[str, str]:
+    """Of a transformers model. Versions 1 and 2 named the packed rows among them."""
+    rename = functools.partial(re.sub, r"\.packed$", ".weight")
+    return {rename(target): rename(source) for target, source in ties.items()}
+
+
 class _FusedOptimizer:
     """Version 2 stepped inside backward, for `convert(optimizer=)` and for FBGEMM's module."""
 
@@ -106,6 +113,9 @@ def _torch_table(state: State) -> State:
         return state
     buffers, names = state["_buffers"], ("packed", "row_format", "index_remapping")
     kept = {name: buffers.pop(name) for name in names if name in buffers}
+    if state.get("_saves_placeholder"):  # its transformers model ties `packed`, as a buffer
+        buffers["packed"] = kept["packed"]
+        state["_non_persistent_buffers_set"].add("packed")
     if resumed := take_optimizer_state(buffers):
         vars(state["_parameters"]["weight"]).update(resumed)
     for name in "_view", "_rows_name", "_is_trainable", "fused_optimizer":

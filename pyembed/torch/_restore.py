@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from .. import _stored
 from .._table.table import Table
 from ._batched import ManyTables, TableBatchedEmbeddingBags
 from ._convert import check_model
@@ -164,8 +165,9 @@ def _original(module: Any, made: dict[Any, Any]) -> Any:
 
 def _restore_ties(models: list[Any]) -> None:
     for model in models:
-        if packed := vars(model).pop("_packed_ties", None):
-            model._tied_weights_keys = model._tied_weights_keys | packed
+        if isinstance(ties := vars(model).get("_tied_weights_keys"), dict):
+            packed = vars(model).pop("_packed_ties", {})
+            model._tied_weights_keys = _stored.ties_by_weight(ties) | packed
     expand_ties(models)
 
 

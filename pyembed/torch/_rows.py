@@ -149,7 +149,8 @@ class StoredRows(torch.nn.Module):
     def _saved_names(self) -> list[str]:
         if "store" in self._modules:
             return self.store.names()
-        return [name for name in self._verbatim if name not in self._non_persistent_buffers_set]
+        unsaved = self._non_persistent_buffers_set - self._buffers.keys()
+        return [name for name in self._verbatim if name not in unsaved]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

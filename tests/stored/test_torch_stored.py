@@ -25,7 +25,7 @@ from torch_models import (
 )
 
 import pyembed as pe
-from pyembed.torch import Embedding, EmbeddingBag, convert
+from pyembed.torch import Embedding, EmbeddingBag, convert, restore
 
 FIXTURE = ROOT / "tests/data/version-1-modules.pt.gz"
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*grow")]
@@ -112,6 +112,19 @@ def test_an_old_collection_has_the_whole_interface(stored):
     torch.testing.assert_close(
         on_features(quantized), stored["torchrec"]["output"], atol=0.01, rtol=0
     )
+
+
+def test_an_old_model_with_tied_rows_can_be_tied_loaded_and_restored():
+    """Version 2 wrote this T5Model, which it had converted to int8, with its output."""
+    model, output = opened(gzip.decompress(FIXTURE.with_name("version-2-t5.pt.gz").read_bytes()))
+    ids, state = torch.tensor([[1, 2]]), opened(saved(model.state_dict()))
+    model.tie_weights()
+    model.load_state_dict(state)
+    assert "shared.packed" in state and model.shared.packed is model.encoder.embed_tokens.packed
+    for each in opened(saved(model)), restore(model):
+        each.tie_weights()
+        torch.testing.assert_close(each(ids, decoder_input_ids=ids)[0], output)
+    assert model.shared.weight is model.encoder.embed_tokens.weight
 
 
 if __name__ == "__main__":
