@@ -164,6 +164,10 @@ cpdef cnp.ndarray as_integers(value, str name, too_large=ValueError):
         column = Column(array).as_whole()
         column.check(name, INTEGERS)
         return column.values
+    if array.dtype.kind in "UT":
+        raise TypeError(
+            f"{name} must hold integers, not strings; a Collection or a Vocabulary takes those"
+        )
     raise TypeError(f"{name} must hold integers, not {array.dtype}")
 
 

@@ -68,7 +68,8 @@ def ids_of(Snapshot snapshot, keys, str name="keys"):
     ids = find_ids(snapshot, keys.values, name)
     if (position := first_absent(ids)) >= 0:
         key = name + keys.describe(position).removeprefix("keys")
-        raise KeyError(f"{key} is not in the collection")
+        cause = ": NO_ROW only fills a short result" if keys.values[position] == NO_ROW else ""
+        raise KeyError(f"{key} is not in the collection{cause}")
     return ids
 
 

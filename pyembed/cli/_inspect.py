@@ -71,7 +71,7 @@ def inspect(path: str, verify: bool) -> None:
     """List what a table file holds."""
     with open_tables(path) as file:
         verdicts = {
-            name: "not checked" if not verify else "ok" if file.is_intact(name) else "WRONG"
+            name: "needs --verify" if not verify else "ok" if file.is_intact(name) else "WRONG"
             for name in file.contents.tensors
         }
         try:

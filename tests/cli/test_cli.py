@@ -73,7 +73,7 @@ def test_inspect():
     with open("t", "r+b") as file:
         file.seek(-100, os.SEEK_END)
         file.write(b"junk")
-    assert "not checked" in run("inspect t")
+    assert "needs --verify" in run("inspect t")
     assert "wrong for ['item']" in run("inspect t --verify", fails=True)
 
 

@@ -31,3 +31,11 @@ def test_a_filter_on_few_candidates():
     for given, due in ([4, 7, 9, pe.NO_ROW], [[9, 7]] * 2), ([[1, 2], [8]], [[1], []]):
         found = pe.top_k([[1], [1]], items, 3, rows=given, where={"shelf": 1})[1]
         assert [each[each != pe.NO_ROW].tolist() for each in found] == due
+
+
+def test_messages_for_a_filler_and_for_keys_in_a_plain_table():
+    items = pe.Collection.from_table(np.eye(2, dtype="f4"), [7, 8], columns={"n": [1, 2]})
+    with pytest.raises(KeyError, match=r"keys\[2\] .* fills a short result"):
+        items.column("n", pe.top_k([1, 0], items, 3)[1])
+    with pytest.raises(TypeError, match="not strings; a Collection"):
+        pe.embedding(["tea"], np.eye(2, dtype="f4"))
