@@ -41,10 +41,10 @@ class Changes:
         return changes
 
 
-def new_history() -> History:
-    """For a collection that starts with rows, at version 1."""
-    name = int.from_bytes(os.urandom(8), "little")
-    return name, [(name, 1, now := time.time_ns())], now, False
+def new_history(has_rows: bool) -> History:
+    """A collection that starts with rows is at version 1. Copies of an empty one are kin too."""
+    name, now = int.from_bytes(os.urandom(8), "little"), time.time_ns()
+    return (name, [(name, 1, now)], now, False) if has_rows else (name, [], 0, False)
 
 
 def _branch_at(history: History, version: int) -> int | None:

@@ -91,7 +91,9 @@ class Collection(AnyTable):
             raise ValueError(f"dim must be from 1 to {_MAX_DIM:,}, not {dim}")
         like = Table._empty(int(dim), format, layout, method, exponent_bits, exponent_bias)
         empty = {name: np.empty(0, dtype) for name, dtype in _columns.read_schema(columns).items()}
-        self._open(like, _keys.listed(np.empty(0, INT64)), empty, capacity)
+        self._open(
+            like, _keys.listed(np.empty(0, INT64)), empty, capacity, history=new_history(False)
+        )
 
     @staticmethod
     def from_table(
@@ -111,7 +113,7 @@ class Collection(AnyTable):
         """
         collection, listed = object.__new__(Collection), _keys.keys_in_order(keys)
         _keys.refuse_no_row(listed)
-        past = {"version": 1, "history": new_history()} if len(listed) else {}
+        past = {"version": min(len(listed), 1), "history": new_history(len(listed) > 0)}
         collection._open(as_source(table), listed, columns, capacity, **past)
         return collection
 
@@ -320,8 +322,9 @@ class Collection(AnyTable):
         Returns the version reached, which is the next call's `since`. `since=0` writes everything.
 
         Raises:
-            ValueError: `since` is before the collection was loaded, or before its latest 32,768
-                removals or a thirty-second of its size in removals, whichever is more.
+            ValueError: `since` is before the collection was loaded or took a file of everything,
+                or before its latest 32,768 removals or a thirty-second of its size in removals,
+                whichever is more.
         """
         version, now = as_count(since, "since"), time.time_ns()
         snapshot, removed, horizon = self._store.removed_since(min(version or 2**62, 2**62))

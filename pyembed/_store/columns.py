@@ -89,6 +89,11 @@ def stored_bytes(values: Any, dtype: DType, name: str, count: int) -> Array:
     """A byte matrix with a row for each of `count` keys. One value stands for all."""
     argument = f"columns[{name!r}]"
     given = as_array(values, argument)
+    if type(values) in (list, tuple) and given.dtype.kind == "f" and dtype.kind in "iu":
+        whole = [
+            int(each) if isinstance(each, float) and each.is_integer() else each for each in values
+        ]
+        given = as_array(whole, argument)  # beside a float, NumPy would round a large integer
     if given.dtype.type.__name__ == "bfloat16":
         given = given.astype(np.float32)
     if given.dtype == object:

@@ -211,3 +211,14 @@ def test_how_far_back_changes_reach(send):
         send(copy.copy(items), 2)
     with pytest.raises(ValueError, match="is at version 3"):
         send(items, 4)
+
+
+def test_a_source_may_start_again_from_before_its_first_row(send, tmp_path):
+    source = pe.Collection(8)
+    pe.save(tmp_path / "empty", {"items": source})
+    source.upsert([1, 2], W[:2])
+    follower = follower_of(send, source)
+    again = pe.load(tmp_path / "empty")["items"]
+    again.upsert([3], W[2:3])
+    follower.apply_changes(send(again))
+    assert contents(follower) == contents(again)

@@ -190,6 +190,12 @@ def test_any_scalar_can_be_looked_for():
     assert pa.scalar("tea") in shop()
 
 
+def test_a_large_integer_stays_exact_beside_a_float():
+    items = pe.Collection(8, columns={"stamp": "i8"})
+    items.upsert([1, 2], W[:2], {"stamp": [2**53 + 1, 1.0]})
+    assert items.column("stamp", [1, 2]).tolist() == [2**53 + 1, 1]
+
+
 def test_a_column_may_come_as_objects():
     items = shop()
     items.upsert(["tea", "rye"], columns={"in_stock": np.array([False, True], object)})

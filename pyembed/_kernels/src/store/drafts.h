@@ -28,7 +28,7 @@ static pe_store_status reserve(pe_store *store, pe_needs needs) {
 static void add_branch(pe_history *history, uint64_t seed, int64_t first_version) {
     const int64_t began = history->changed_at;
     const uint64_t name = hash_id(hash_id(seed, began), getpid());
-    if (!history->count) history->family = name;
+    if (!history->family) history->family = name;
     if (history->count == PE_MAX_BRANCHES)
         memmove(history->branches, history->branches + 1, --history->count * sizeof(pe_branch));
     history->branches[history->count++] = (pe_branch){name, first_version, began};

@@ -50,7 +50,7 @@ typedef struct {
 } pe_branch;
 
 typedef struct {
-    uint64_t family; /* the name of the first branch, which may have left the list */
+    uint64_t family; /* all copies of a table share it */
     int64_t count;
     pe_branch branches[PE_MAX_BRANCHES];
     int64_t changed_at; /* when its last write was made or, if it follows, that file was written */
