@@ -6,7 +6,16 @@ import numpy as np
 
 from .._inputs.arrays import UINT8, Array
 from .._kernels.buffers import allocate
-from .._kernels.graph import DEGREE, LEVEL_BITS, LEVELS, MAX_ENTRIES, NO_NODE, Graph, rows_on
+from .._kernels.graph import (
+    DEGREE,
+    LEVEL_BITS,
+    LEVELS,
+    MAX_ENTRIES,
+    MAX_SEEDS,
+    NO_NODE,
+    Graph,
+    rows_on,
+)
 from .frame import Frame, scrambled
 
 Reader = Callable[[Array], tuple[Array, Array | None]]  # from ids to their rows and biases
@@ -67,7 +76,7 @@ class Builder:
     """
 
     def __init__(self, graph: Graph, drift: Array | None = None) -> None:
-        self.graph = graph
+        self.graph, self.seeds = graph, np.empty(0, np.int64)
         self.drift = np.zeros(len(graph.records), np.float32) if drift is None else drift
         self._choose_entries()
 
@@ -102,7 +111,7 @@ class Builder:
         self._replace(graph, self.drift)
 
     def _replace(self, graph: Graph, drift: Array) -> None:
-        graph.enter_at(*self._entries)
+        graph.enter_at(*self._entries, self.seeds)
         self.graph, self.drift = graph, drift
 
     def recode(self, written: Array, read: Reader) -> tuple[Array, float]:
@@ -127,6 +136,11 @@ class Builder:
             self.drift[some] = 0
             advance(len(some))
 
+    def seed(self, nodes: Array) -> None:
+        """Makes every walk score these nodes, until they leave or move far."""
+        self.seeds = np.concatenate([nodes[~np.isin(nodes, self.seeds)], self.seeds])[:MAX_SEEDS]
+        self.graph.enter_at(*self._entries, self.seeds)
+
     def renumbered(self, ids: Array) -> Graph:
         """A copy with only these nodes, which are in rising order, and are numbered from 0."""
         old, count = self.graph, len(ids)
@@ -150,6 +164,7 @@ class Builder:
         if not len(nodes):
             return
         self._lengths[nodes] = -np.abs(self._lengths[nodes])
+        self.seeds = self.seeds[self.holds(self.seeds)]
         self._choose_entries()
         for level, some in by_level(nodes):
             for at in range(0, len(some), _LARGEST_ROUND):
@@ -183,7 +198,7 @@ class Builder:
             if len(nodes := nodes[self.holds(nodes)]):
                 break
         self._entries = level, nodes[:MAX_ENTRIES]
-        self.graph.enter_at(*self._entries)
+        self.graph.enter_at(*self._entries, self.seeds)
 
 
 def _encode(graph: Graph, ids: Array, read: Reader, drift: Array) -> None:

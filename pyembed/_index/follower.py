@@ -14,13 +14,13 @@ from .._inputs.arrays import FLOAT32, Array
 from .._kernels.buffers import Rows
 from .._kernels.graph import MAX_NODES, Graph
 from .._kernels.store import Snapshot
-from .._ops.search import Search
 from .._store.columns import by_slot
 from .._table.table import AnyTable, as_rows, read_rows
 from . import searching
 from .builder import Advance, Builder, unheard
 from .calibration import MAX_QUERIES, Calibration, calibrate
 from .frame import MAX_WIDTH, Frame, fit_frame, scrambled
+from .probes import Bench, Probes, Watch, audit, efforts_of
 
 Stored = Rows | Array
 _NO_IDS = np.empty(0, np.int64)
@@ -76,6 +76,8 @@ class Follower:
         self._writes = self._version = self._resets = -1
         # The number of rows now and at the last fitting, and the changes since.
         self.size, self.fitted_size, self.unfitted, self.uncalibrated = 0, 0, 0.0, 0.0
+        self._watch: Watch | None = None
+        self._is_audit_due = False
         self.make_locks()
         _followers.add(self)
 
@@ -133,6 +135,7 @@ class Follower:
                 builder.relink(_NO_IDS, arriving, advance)
         self.builder, self.fitted_size, self.unfitted = builder, len(ids), 0
         self.uncalibrated += len(ids)
+        self._watch, self._is_audit_due = None, False
         self.has_followed(rows)
 
     def follow(self, rows: Stored, written: Array, removed: Array) -> None:
@@ -140,11 +143,15 @@ class Follower:
         if builder is None or len(rows) > 2 * self.size or _room_for(rows) > MAX_NODES:
             return self.build(rows)
         builder.reserve(_room_for(rows))
+        watch = self._watch = self._watch or self._new_watch(self._bench(rows, builder.graph))
         arriving, moves = builder.recode(np.sort(written), read)
         removed = builder.linked(removed[removed < len(builder.drift)])
         leaving = np.concatenate([removed, builder.linked(arriving)])
         if 2 * len(leaving) > self.size:  # too little would be left to mend
             return self.build(rows)
+        if watch and (len(leaving) or len(arriving)):
+            bench = self._bench(rows, builder.graph)
+            self._is_audit_due |= watch.calls_for_audit(bench, leaving, arriving)
         builder.relink(leaving, arriving)
         changes = moves + max(len(arriving), len(removed))
         self.unfitted += changes
@@ -153,6 +160,8 @@ class Follower:
             ids = ids_in(rows)
             builder.reframe(self._fit(rows, ids), ids, read)
             self.fitted_size, self.unfitted = len(ids), 0
+        if self._is_audit_due:
+            self._audit(self._bench(rows, builder.graph), builder)
         return self.has_followed(rows)
 
     def has_followed(self, rows: Stored) -> None:
@@ -172,23 +181,40 @@ class Follower:
             searching.under(self._calibrating, 0, lambda: self.calibrate(rows, graph))
         return self.calibration.beam_for(k, recall)
 
+    def _bench(self, rows: Stored, graph: Graph) -> Bench:
+        return Bench(self.table, rows, self.metric, self.bias, graph)
+
+    def _probes(self, rows: Stored) -> Probes:
+        """Without the user's queries, some rows stand in."""
+        if self.queries is not None:
+            return Probes(self.queries, None)
+        hidden = _sample(ids_in(rows), MAX_QUERIES).astype(np.uint32)
+        queries = self.read(rows, hidden)[0]
+        is_telling: Any = np.isfinite(queries).all(axis=1) & queries.any(axis=1)
+        return Probes(queries, hidden).some(is_telling)
+
     def calibrate(self, rows: Stored, graph: Graph) -> None:
-        """Without the user's queries, some rows stand in, each as if it were not in the table."""
-        queries, hidden, changes = self.queries, None, self.uncalibrated
-        if queries is None:
-            hidden = _sample(ids_in(rows), MAX_QUERIES).astype(np.uint32)
-            queries = self.read(rows, hidden)[0]
-            is_telling = np.isfinite(queries).all(axis=1) & queries.any(axis=1)
-            queries, hidden = queries[is_telling], hidden[is_telling]
-
-        def scores(numbers: Array, k: int, beam: int) -> Array:
-            search = Search(queries[numbers], self.table, rows, self.metric, self.bias)
-            own = None if hidden is None else hidden[numbers]
-            found = searching.trial_scores(search, graph, k, beam, own)
-            return -found if self.metric == "l2" else found
-
-        self.calibration = calibrate(scores, len(queries), searching.widest_beam(graph, rows))
+        bench, probes, changes = self._bench(rows, graph), self._probes(rows), self.uncalibrated
+        self.calibration = calibrate(
+            lambda numbers, k, beam: bench.best(probes.some(numbers), k, beam)[0],
+            len(probes.queries),
+            searching.widest_beam(graph, rows),
+        )
         self.uncalibrated -= changes
+
+    def _new_watch(self, before: Bench) -> Watch | None:
+        if not (beams := [beam for _, beam in efforts_of(self.calibration).values()]):
+            return None
+        probes = self._probes(before.rows)
+        return Watch(probes, before, max(beams)) if len(probes.queries) else None
+
+    def _audit(self, bench: Bench, builder: Builder) -> None:
+        probes = self._probes(bench.rows)
+        if len(probes.queries) and not audit(
+            bench, builder, self.calibration, probes, self._writes
+        ):
+            self.uncalibrated += len(bench.rows)
+        self._watch, self._is_audit_due = None, False
 
 
 def _room_for(rows: Stored) -> int:

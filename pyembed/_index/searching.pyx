@@ -123,13 +123,17 @@ def top_k(Search search not None, Graph graph, k, beam, bint is_by_hand, exclude
     return scores, search.names_of(found)
 
 
-def trial_scores(Search search not None, Graph graph not None, k, beam, cnp.ndarray hidden):
-    """For calibration: the best scores as if each query's hidden node were not in the table."""
+def trial(Search search not None, Graph graph not None, k, beam, cnp.ndarray hidden):
+    """The best scores and ids, as if each query's hidden node were not in the table."""
     if beam:
-        proposed = graph.propose(search.queries, k, beam, INT64_MAX, hidden)
-        return best_proposed(search, k, proposed)[0]
+        return best_proposed(search, k, graph.propose(search.queries, k, beam, INT64_MAX, hidden))
     search.skipped = None if hidden is None else hidden[:, None]
-    return search.best(k)[0]
+    return search.best(k)
+
+
+def best_among(Search search not None, cnp.ndarray ids not None):
+    """The best score that each query gives to any of these rows."""
+    return best_proposed(search, 1, (ids, None))[0][:, 0]
 
 
 cdef dict holders = {}  # of each lock

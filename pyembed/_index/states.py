@@ -20,14 +20,19 @@ def _graph_state(follower: Follower, saved: Snapshot | None) -> dict[str, Any]:
     rows, builder = follower.catch_up(), follower.builder
     if builder is None:
         return {}
-    graph, drift, is_current = builder.graph, None, True
+    graph, drift, seeds, is_current = builder.graph, None, builder.seeds, True
     if isinstance(rows, Snapshot):
         ids = rows.ids()
-        graph, drift = builder.renumbered(ids), builder.drift[ids]
+        graph, drift, seeds = builder.renumbered(ids), builder.drift[ids], ids.searchsorted(seeds)
         is_current = saved is not None and saved.writes == rows.writes
     frame = {key: value for key, value in graph.frame._asdict().items() if key not in _SETTINGS}
     counts = follower.fitted_size, follower.unfitted, follower.uncalibrated
-    arrays = {"records": graph.records, "edges": list(graph.edges), "drift": drift}
+    arrays = {
+        "records": graph.records,
+        "edges": list(graph.edges),
+        "drift": drift,
+        "seeds": seeds.tolist(),
+    }
     return {**frame, **arrays, "counts": [int(each) for each in counts], "is_current": is_current}
 
 
@@ -69,6 +74,9 @@ def restore(follower: Follower, state: dict[str, Any]) -> None:
     follower.builder = Builder(graph, None if drift is None else np.array(drift, np.float32))
     if follower.builder.drift.shape != (count,) or (stored["is_current"] and count != len(rows)):
         raise ValueError(f"the index has {count} nodes, but its table has {len(rows)} rows")
+    if not all(type(node) is int and 0 <= node < count for node in stored["seeds"]):
+        raise ValueError("the index has a seed that is no node")
+    follower.builder.seed(np.array(stored["seeds"], np.int64))
     follower.fitted_size, follower.unfitted, follower.uncalibrated = map(int, stored["counts"])
     if stored["is_current"]:
         return follower.has_followed(rows)

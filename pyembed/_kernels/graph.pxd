@@ -7,7 +7,7 @@ from .contract cimport pe_rows, pe_vector
 cdef extern from "graph/job.h" nogil:
     enum:
         PE_DEGREE, PE_LEVELS, PE_LEVEL_BITS, PE_MAX_RECORD_BYTES, PE_MAX_NODES, PE_MAX_BEAM
-        PE_MAX_ENTRIES, PE_OFFERS
+        PE_MAX_ENTRIES, PE_MAX_SEEDS, PE_OFFERS
 
     const uint32_t PE_NO_NODE
     const uint64_t PE_NO_OFFER
@@ -32,7 +32,8 @@ cdef extern from "graph/job.h" nogil:
         int64_t count, record_bytes
         uint32_t **edges
         const uint32_t *entries
-        int num_entries, top
+        const uint32_t *seeds
+        int num_entries, num_seeds, top
 
     ctypedef enum pe_graph_stage:
         PE_ENCODE, PE_LINK, PE_UNLINK, PE_ACCEPT, PE_PROPOSE
@@ -53,6 +54,7 @@ cdef extern from "graph/job.h" nogil:
         int64_t *proposals
         int64_t *num_proposals
 
+    int64_t most_proposals(const pe_graph_job *job)
     double graph_cost(const pe_graph_job *job)
 
 

@@ -15,6 +15,7 @@ MAX_RECORD_BYTES: int
 MAX_NODES: int
 MAX_BEAM: int
 MAX_ENTRIES: int
+MAX_SEEDS: int
 TERMS_BYTES: int
 
 class Graph:
@@ -22,7 +23,7 @@ class Graph:
     records: _Array
     edges: tuple[_Array, ...]
     def __init__(self, frame: Any, records: _Array, edges: tuple[_Array, ...]) -> None: ...
-    def enter_at(self, top: int, entries: _Array) -> None: ...
+    def enter_at(self, top: int, entries: _Array, seeds: ArrayLike = ()) -> None: ...
     @property
     def is_writable(self) -> bool: ...
     def encode(

@@ -14,7 +14,7 @@ cnp.import_array()
 
 DEGREE, LEVELS, LEVEL_BITS, NO_NODE = PE_DEGREE, PE_LEVELS, PE_LEVEL_BITS, PE_NO_NODE
 MAX_RECORD_BYTES, MAX_NODES, MAX_BEAM = PE_MAX_RECORD_BYTES, PE_MAX_NODES, PE_MAX_BEAM
-MAX_ENTRIES, TERMS_BYTES = PE_MAX_ENTRIES, sizeof(pe_terms)
+MAX_ENTRIES, MAX_SEEDS, TERMS_BYTES = PE_MAX_ENTRIES, PE_MAX_SEEDS, sizeof(pe_terms)
 
 cdef dict METRICS = {"dot": PE_BY_DOT, "cosine": PE_BY_COSINE, "l2": PE_BY_L2}
 cdef cnp.dtype INT64 = np.dtype(np.int64), UINT64 = np.dtype(np.uint64)
@@ -64,20 +64,22 @@ cdef class Graph:
         )
         self.enter_at(0, np.empty(0, np.uint32))
 
-    def enter_at(self, int top, cnp.ndarray entries not None):
-        """Makes walks start from some nodes of one level."""
-        if not 0 <= top < LEVELS or len(entries) > MAX_ENTRIES:
+    def enter_at(self, int top, cnp.ndarray entries not None, seeds=()):
+        """Makes walks start from some nodes of one level, and also from `seeds` on the lowest."""
+        nodes = np.array(entries, np.uint32).ravel(), np.array(seeds, np.uint32).ravel()
+        if not 0 <= top < LEVELS or len(nodes[0]) > MAX_ENTRIES or len(nodes[1]) > MAX_SEEDS:
             raise ValueError("a walk cannot start there")
-        self.start = top, entries.astype(np.uint32).reshape(len(entries))
+        self.start = top, *nodes
 
     cdef tuple start_job(self, pe_graph_job *job, pe_graph_stage stage):
         """Returns what must outlive the job."""
         cdef tuple start = self.start
-        cdef cnp.ndarray entries = start[1]
+        cdef cnp.ndarray entries = start[1], seeds = start[2]
         memset(job, 0, sizeof(pe_graph_job))
         job.graph, job.stage, job.budget = self.graph, stage, INT64_MAX
         job.graph.top, job.graph.num_entries = start[0], entries.shape[0]
         job.graph.entries = <uint32_t *>entries.data
+        job.graph.seeds, job.graph.num_seeds = <uint32_t *>seeds.data, seeds.shape[0]
         return start
 
     cdef tuple start_change(self, pe_graph_job *job, pe_graph_stage stage, int level, nodes):
@@ -164,7 +166,7 @@ cdef class Graph:
             job.nodes = <uint32_t *>data_of(hidden, "nodes", cnp.NPY_UINT32, (count,), False)
         cdef cnp.ndarray offsets = allocate((count + 1,), INT64)
         cdef int64_t *offset = <int64_t *>offsets.data
-        cdef int64_t most = PROPOSALS_AT_ONCE // beam
+        cdef int64_t most = PROPOSALS_AT_ONCE // most_proposals(&job)
         offset[0] = 0
         parts = [propose_some(&job, min(most, count), offset)]
         while job.first + job.count < count:
@@ -193,12 +195,13 @@ cdef make_offers(pe_graph_job *job):
 
 cdef cnp.ndarray propose_some(pe_graph_job *job, int64_t count, int64_t *offset):
     """Takes `count` queries from `job.first` on, and continues the offsets from `offset[0]`."""
-    cdef cnp.ndarray proposals = allocate((count * job.beam,), INT64)
+    cdef int64_t room = most_proposals(job)
+    cdef cnp.ndarray proposals = allocate((count * room,), INT64)
     cdef int64_t *nodes = <int64_t *>proposals.data
     cdef int64_t query
     job.count, job.proposals, job.num_proposals = count, nodes, offset + 1
     run_job(job)
     for query in range(count):
-        memmove(nodes + offset[query] - offset[0], nodes + query * job.beam, 8 * offset[query + 1])
+        memmove(nodes + offset[query] - offset[0], nodes + query * room, 8 * offset[query + 1])
         offset[query + 1] += offset[query]
     return proposals[: offset[count] - offset[0]]

@@ -32,12 +32,14 @@ static void check_proposals(trial *t, pe_graph_job job) {
         job.allowed = random_ints(t, PE_U8, ceil_div(nodes, 8), 0, 255).data;
         job.num_allowed = job.table.count = nodes;
     }
+    job.graph.num_seeds = setting(t, "seeds", 0, PE_MAX_SEEDS, 0);
+    job.graph.seeds = (const uint32_t *)random_ints(t, PE_U32, job.graph.num_seeds, 0, nodes).data;
     job.deepest = setting(t, "deepest", 1, 100, 200);
-    job.proposals = allocate(t, job.count * job.beam * sizeof(int64_t));
+    job.proposals = allocate(t, job.count * most_proposals(&job) * sizeof(int64_t));
     job.num_proposals = allocate(t, job.count * sizeof(int64_t));
     run_kernel(t, t->kernels->graph, &job, job.count);
     expect_same_bytes(t, job.num_proposals, job.count * sizeof(int64_t));
-    expect_same_bytes(t, job.proposals, job.count * job.beam * sizeof(int64_t));
+    expect_same_bytes(t, job.proposals, job.count * most_proposals(&job) * sizeof(int64_t));
 }
 
 void check_graph(trial *t) {

@@ -23,15 +23,18 @@ static bool read_exclusions(walker *w, int64_t number) {
     return true;
 }
 
-/* The best k wanted nodes, and those that rounding may have put behind them. */
+/* The best k wanted nodes, and those that rounding may have put behind them. Each unwanted node
+   before the k-th makes room for one more. If there is none, exact search must answer. */
 static int64_t pick_proposals(const walker *w, float error, int64_t *proposals) {
     const pe_graph_job *job = w->job;
     const float doubt = DOUBT * DOUBT * error * error;
     float kth_key = 0, kth_scale = 0;
-    int64_t count = 0;
-    for (int at = 0; at < w->count && count < job->beam; at++) {
+    int64_t count = 0, wanted = job->beam;
+    for (int at = 0; at < w->count && count < wanted; at++) {
         const entry e = w->beam[at];
+        wanted += (e.tag & UNWANTED) && count < job->k;
         if (e.tag & UNWANTED) continue;
+        if (count == most_proposals(job)) return 0;
         const float scale = terms_of(&job->graph, node_of(e)).scale;
         if (count < job->k) kth_key = e.key, kth_scale = scale;
         const float behind = kth_key - e.key;
@@ -53,7 +56,7 @@ static void propose(const pe_graph_job *job, pe_task task) {
         const float error = PE_VARIANT(probe_from_query)(job, number, &w->buffers, &w->query);
         const bool has_walked = can_exclude && error == error && PE_VARIANT(walk)(w);
         job->num_proposals[i] =
-            has_walked ? pick_proposals(w, error, job->proposals + i * job->beam) : 0;
+            has_walked ? pick_proposals(w, error, job->proposals + i * most_proposals(job)) : 0;
     }
 }
 

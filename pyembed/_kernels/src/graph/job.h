@@ -16,6 +16,7 @@ enum {
     PE_MAX_NODES = 1 << 30,
     PE_MAX_BEAM = 8192,
     PE_MAX_ENTRIES = 64,
+    PE_MAX_SEEDS = 256,
     PE_OFFERS = 4 * PE_DEGREE, /* the most that a job makes for one node */
 };
 
@@ -51,7 +52,8 @@ typedef struct {
     /* Node n has row n >> (level * PE_LEVEL_BITS) of each level that it is on. */
     uint32_t *edges[PE_LEVELS];
     const uint32_t *entries; /* where walks start, on level `top` */
-    int num_entries, top;
+    const uint32_t *seeds;   /* answers to queries far from them, which every walk also scores */
+    int num_entries, num_seeds, top;
 } pe_graph;
 
 typedef enum {
@@ -86,12 +88,18 @@ typedef struct {
     pe_rows table;                   /* only to find a node's bit */
     pe_vector excluded;              /* nodes that are not wanted */
     const int64_t *excluded_offsets; /* private and checked; without them, all queries share */
-    int64_t *proposals;              /* room for `beam` a query */
+    int64_t *proposals;              /* with most_proposals for each query */
     int64_t *num_proposals;
 } pe_graph_job;
 
 PE_INLINE int64_t bytes_of_codes(const pe_graph *graph) {
     return graph->record_bytes - (int64_t)sizeof(pe_terms);
+}
+
+/* Below the rows that a filter leaves out, scores lie closer, and rounding reorders more of them.
+ */
+PE_INLINE int64_t most_proposals(const pe_graph_job *job) {
+    return job->allowed || job->excluded.count ? 8 * job->beam + 64 : job->beam;
 }
 
 /* Rough nanoseconds, which only decide how many threads will pay. */

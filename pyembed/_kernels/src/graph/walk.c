@@ -158,6 +158,8 @@ bool PE_VARIANT(walk)(walker *w) {
     int64_t scored = 0;
     for (int level = graph->top; level >= job->level; level--) {
         const int reach = level == job->level ? PE_MAX_BEAM : 1;
+        if (!level && graph->num_seeds)
+            score_fresh(w, add_unseen(w, graph->seeds, graph->num_seeds, 0));
         for (int at = 0; at < w->count; at++) w->beam[at].tag &= ~EXPANDED;
         w->first_unexpanded = 0;
         /* At first the best node is soon outdone, and expanding the others would be wasted. */

@@ -13,6 +13,8 @@ enum {
     MOST_EXCLUDED_BITS = 14,
 };
 
+_Static_assert((int)PE_MAX_SEEDS <= (int)MOST_FRESH, "the seeds are scored at once");
+
 enum { EXPANDED = 1, UNWANTED = 2, FLAG_BITS = 2 };
 
 typedef struct {
