@@ -129,7 +129,9 @@ class _Choice(NamedTuple):
 
     def _vocabulary_for(self, model: Model, table: Table) -> Vocabulary | None:
         has_strings = "string" in self.id_types
-        if has_strings and (self.vocabulary is False or not model.has_vocabulary):
+        if has_strings and (
+            self.vocabulary is False or not (self.vocabulary or model.has_vocabulary(table))
+        ):
             raise TypeError(f"without a vocabulary in {model.path}, ids must be lists of integers")
         if self.vocabulary is False or (self.vocabulary is None and not has_strings):
             if self.vocabulary is None and self.id_types:

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+from .._batched.batch import TableBatch
 from .._index.index import Index
 from .._store.collection import Collection
 from .._store.vocabulary import Vocabulary
@@ -71,14 +72,35 @@ class Model:
         found = [each for each in self._stored.values() if isinstance(each, Index)]
         return {each.metric: each for each in reversed(found) if each.items is table}
 
-    @property
-    def has_vocabulary(self) -> bool:
-        return bool(self._all(Vocabulary))
+    def _remappings(self) -> list[tuple[Any, Any]]:
+        """Each table of a TableBatch, and how the batch finds its rows."""
+        batches = [each for each in self._stored.values() if isinstance(each, TableBatch)]
+        return [(b.tables[name], each) for b in batches for name, each in b._maps.items()]
+
+    def is_remapped(self, table: Table | Collection) -> bool:
+        """Whether a TableBatch finds its rows by ids that are not in a vocabulary."""
+        own = (each for used, each in self._remappings() if used is table)
+        return any(each is not None and not isinstance(each, Vocabulary) for each in own)
+
+    def _fitting(self, table: Table) -> dict[int, Vocabulary] | None:
+        """The vocabularies that may be the table's. None if the file shows that it has none."""
+        remappings = self._remappings()
+        own = [each for used, each in remappings if used is table]
+        if tied := {id(each): each for each in own if isinstance(each, Vocabulary)}:
+            return tied
+        choices, taken = self._all(Vocabulary).values(), {id(each) for _, each in remappings}
+        free = {id(each): each for each in choices if id(each) not in taken}
+        if not choices or (own and not free):
+            return None
+        return {at: each for at, each in free.items() if len(each) == len(table)}
+
+    def has_vocabulary(self, table: Table) -> bool:
+        return self._fitting(table) is not None
 
     def vocabulary(self, name: str | None, argument: str, table: Table) -> Vocabulary:
-        """Without a name, the only one with a key for each row, or else that of the only table."""
-        choices = self._all(Vocabulary)
-        fitting = {id(each): each for each in choices.values() if len(each) == len(table)}
+        """Without a name, the one that a TableBatch uses for the table, or else the only one with
+        a key for each row, or else that of the only table."""
+        choices, fitting = self._all(Vocabulary), self._fitting(table) or {}
         if name is None and len(fitting) == 1:
             return fitting.popitem()[1]
         if name is None and choices and len(self._all(Table)) > 1:

@@ -114,7 +114,11 @@ class Roles:
     def _value_columns(self) -> list[str]:
         """Those that may each hold one value of a vector."""
         labels = {*self._frame.indexes, *self._frame.row_labels}
-        names = [name for name in self._free if name not in labels and not is_named_like_key(name)]
+        names = [
+            name
+            for name, kind in self._free.items()
+            if name not in labels and (pa.types.is_floating(kind) or not is_named_like_key(name))
+        ]
         numeric = [name for name in names if is_number(self._free[name])]
         if not self._frame.is_delimited or not numeric:
             return numeric
@@ -180,7 +184,10 @@ class Roles:
 
     def _report(self, left: list[str]) -> None:
         left = [name for name in left if not pa.types.is_null(self._types[name])]
-        if self.key is None and (usable := [n for n in left if _may_be_keys(self._types[n])]):
+        usable = [name for name in left if _may_be_keys(self._types[name])]
+        if self.key is None and usable:
             self._request.warn(f"no keys are stored; to store some, give --key one of {usable}")
+        elif self._request.key is None and self.key in self._frame.row_labels and usable:
+            self._request.warn(f"the keys are row labels; for others, give --key one of {usable}")
         elif left:
             self._request.tell(f"Passing over {listed(left)}; --column keeps numbers and bools.")

@@ -15,6 +15,7 @@ import pyarrow.csv
 
 from .base import VOCABULARY_NAME, Request, first_line
 from .csv_layout import INDEX, Cell, Layout, kind_of_cell, layout_of, rows_of
+from .csv_quotes import refuse_swallowed_rows
 from .csv_rows import end_of_rows, read_plain_rows
 from .frames import Frame, Wanted, add_column, columns_of
 from .text import Chunk, chunks_of, end_of_lines, labels_beside, parse_ahead, refuse_cut_number
@@ -128,18 +129,12 @@ class _File:
         for name in columns.keys() - numbers if layout.is_spaced else ():
             is_first = name == next(iter(layout.columns))
             columns[name] = columns[name] if is_first else pc.ascii_ltrim(columns[name], " ")
-        for name in wanted.others:
-            self._refuse_swallowed_rows(columns[name])
+        for name in set(wanted.others) if layout.decimal_point == "," else ():
+            if layout.columns[name] is Cell.FRACTION:  # a point then fails to be a number
+                undotted = pc.replace_substring(columns[name], ".", " . ")
+                columns[name] = pc.replace_substring(undotted, ",", ".")
+        refuse_swallowed_rows(self._path, layout, chunk, len(columns[wanted.floats[0]]))
         return columns
-
-    def _refuse_swallowed_rows(self, texts: Any) -> None:
-        """After a quote that is a word, as in GloVe, all up to the next one is a single field."""
-        pattern = f"[{self._layout.separator}][-+0-9.eE]+[\r\n]"
-        for text in texts.filter(pc.match_substring_regex(texts, pattern))[:1]:
-            raise ValueError(
-                f"{self._path} has a quote that takes in whole rows, before {text.as_py()!r:.60}; "
-                "if quotes are ordinary characters in it, give --source-format 'words'"
-            )
 
     def batches(self, wanted: Wanted) -> Iterator[tuple[dict[str, Any], int]]:
         if list(self._layout.columns)[-1] in wanted.floats:

@@ -22,6 +22,7 @@ _IN_BRACKETS = re.compile(
 )
 _BARE_VECTOR = re.compile(rf"(?=.*\.){NUMBER}[\s,]+{NUMBER}([\s,][-+.,0-9eE\s]*)?", re.DOTALL)
 _MISSPELT = re.compile(r"\W{0,2}\d[\d\s,.']{0,30}[.,]\d+\W?")  # as (1.5) and 1,234.5 are
+_KEY_AND_VALUE = re.compile(r"(?!-?[0-9]*\.)[^][(){},]+, ?-?[0-9]*\.[0-9]+([eE][-+]?[0-9]+)?")
 INDEX = "index"  # the name for a first column that has none, as pandas and R write their row labels
 
 
@@ -146,7 +147,7 @@ class _Sample:
         if {Cell.FRACTION, Cell.VECTOR} & set(self._kinds[row.line]):
             return True
         cells = [row.cells[at] for at in self._valued if at < len(row.cells)]
-        count = sum(bool(re.fullmatch(r"[\W\d]+", c) and re.search(r"\d", c)) for c in cells)
+        count = sum(bool(re.fullmatch(r"[\W\d]+", c) and re.search(r"\d|\[]", c)) for c in cells)
         return len(row.cells) == self._width and 2 * count >= len(self._valued)
 
     def _error(self, row: Row, cause: str) -> ValueError:
@@ -163,8 +164,13 @@ class _Sample:
         if counts_up(numbers) and (is_labelled or (self._has_fractions and len(numbers) > 2)):
             return True
         is_rising = all(float(a) < float(b) for a, b in itertools.pairwise(numbers))
-        is_pandas = not texts and numbers[0] == "0" and counts_up(numbers)
-        if is_pandas or (is_rising and (is_labelled or self._has_fractions)):
+        is_pandas = numbers[0] == "0" and counts_up(numbers) and (not texts or len(numbers) > 3)
+        # Columns that were shuffled or chosen keep their numbers, which do not repeat.
+        are_names = len(set(numbers)) == len(numbers) > 2 and not any("-" in n for n in numbers)
+        has_signs = (is_rising and is_labelled) or (
+            self._has_fractions and (is_rising or are_names)
+        )
+        if is_pandas or has_signs:
             raise self._error(
                 row, "it may be a header or a row of values; give --header or --no-header"
             )
@@ -225,9 +231,19 @@ class _Sample:
             raise self._error(row, cause)
         return ","
 
+    def _refuse_two_separators(self, rows: Sequence[Row], has_header: bool) -> None:
+        if not has_header and all(_KEY_AND_VALUE.fullmatch(row.cells[0]) for row in rows):
+            cause = f"{rows[0].cells[0]!r:.60} may be a key, or a key and a value"
+            raise self._error(rows[0], f"{cause}; use one separator throughout, or add a header")
+        for cell, kind in zip(rows[0].cells, self._kinds[rows[0].line], strict=True):
+            if kind is Cell.VECTOR and re.search(r"\d,\d+ +-?\d+,\d", cell):
+                cause = f"the commas in {cell!r:.60} may mark decimals; use decimal points"
+                raise self._error(rows[0], cause)
+
     def layout(self) -> Layout:
         names = self._header()
         rows = self._rows[self._start :]
+        self._refuse_two_separators(rows, bool(names))
         kinds = self._kinds_of(rows) or [Cell.FRACTION] * self._width
         if names is None:
             columns = _unnamed(kinds)
@@ -265,6 +281,13 @@ def _unnamed(kinds: list[Cell]) -> dict[str, Cell]:
     return dict(zip(names, kinds, strict=True))
 
 
+def _is_header_alone(cells: list[str], separator: str) -> bool:
+    numbers = [cell for cell in cells if kind_of_cell(cell, separator) in _VALUES]
+    if re.search(r"[0-9]\.|\.[0-9]", " ".join(cells)) or not all(map(WHOLE.fullmatch, numbers)):
+        return False
+    return not numbers or (any(map(is_named_like_key, cells)) and counts_up(numbers))
+
+
 def layout_of(
     path: Path, lines: Sequence[bytes], is_all: bool, request: Request, is_part: bool
 ) -> Layout | None:
@@ -273,8 +296,6 @@ def layout_of(
     rows = _sample(lines, separator)
     if not is_all and len(rows) > 2:
         rows.pop()  # it may stop inside quotes
-    if is_part and len(rows) == 1 and not re.search(r"[0-9]\.|\.[0-9]", " ".join(rows[0].cells)):
-        cells = rows[0].cells
-        if any(map(is_named_like_key, cells)) or not any(map(WHOLE.fullmatch, cells)):
-            return None
+    if is_part and len(rows) == 1 and _is_header_alone(rows[0].cells, separator):
+        return None
     return _Sample(path, rows, separator, request).layout() if rows else None

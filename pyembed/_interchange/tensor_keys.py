@@ -75,6 +75,8 @@ def with_keys(
                 if matrix.rows == len(is_kept):
                     blocks = functools.partial(_kept_blocks, matrix, is_kept)
                     source.matrices[table] = Matrix(matrix.nbytes, blocks)
+    if request.key is None and chosen != ["key"] and (unused := sorted(free - set(chosen))):
+        request.warn(f"{unused} are not stored as keys; --key chooses them")
     if not chosen and path.suffix == ".npz":
         arrays = {name: checkpoint.tensors[name]() for name in offered}
         usable = [

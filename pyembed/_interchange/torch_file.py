@@ -15,6 +15,7 @@ import numpy as np
 from .._files.container import dtype_named
 from .._inputs.arrays import Array
 from .base import Tensor, first_line, need, reading, stem_of
+from .keys import is_named_like_key
 from .mapped import map_path
 
 
@@ -36,6 +37,16 @@ def _load(torch: Any, path: Path) -> Any:
             ) from None
 
 
+def _as_keys(value: Any) -> Array | None:
+    """A list of words or ids, or a dict from each to its row, as a training script saves them."""
+    if isinstance(value, Mapping) and all(type(row) is int for row in value.values()):
+        by_row = {row: key for key, row in value.items()}
+        value = [by_row.get(row) for row in range(len(value))]
+    if isinstance(value, list | tuple) and set(map(type, value)) in ({str}, {int}):
+        return np.array(value)
+    return None
+
+
 def _tensors_in(torch: Any, stored: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """With the keys that lead to each: trainers nest the model's state among other things."""
     pending: list[tuple[tuple[Any, ...], Any]] = [((), stored)]
@@ -44,6 +55,8 @@ def _tensors_in(torch: Any, stored: Any) -> Iterator[tuple[tuple[Any, ...], Any]
         keys, value = pending.pop()
         if isinstance(value, torch.Tensor):
             yield keys, value
+        elif keys and is_named_like_key(str(keys[-1])) and (listed := _as_keys(value)) is not None:
+            yield keys, listed
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
             seen.add(id(value))
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
@@ -120,6 +133,9 @@ def _named(
         name = ".".join(map(str, keys)) if keys else stem_of(path)
         if name in tensors:
             raise ValueError(f"{path} holds two tensors named {name!r}")
-        if not tensor.is_nested:
+        if isinstance(tensor, np.ndarray):
+            dtype = "str" if tensor.dtype.kind == "U" else tensor.dtype.name
+            tensors[name] = Tensor(dtype, tensor.shape, tensor.nbytes, tensor.view)
+        elif not tensor.is_nested:
             tensors[name] = describe(tensor)
     return tensors

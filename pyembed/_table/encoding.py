@@ -103,6 +103,17 @@ def fit_exponent_bias(format: RowFormat, blocks: Iterable[Array | Table]) -> Row
     return _with_bias_for(format, peaks)
 
 
+def refuse_faint_rows(matrix: Array, format: RowFormat, name: str) -> None:
+    """For the first rows of an fp8 table, whose bias was chosen before any were seen."""
+    peaks = _encode(matrix, format, "auto", 0, name, True)[1]
+    if peaks and max(peaks) < 2.0 ** (1 - format.exponent_bias):
+        raise ValueError(
+            f"{name} reach only {max(peaks):.3g}, so fp8 with exponent_bias={format.exponent_bias} "
+            "would lose much of them; make the table with "
+            f"exponent_bias={_with_bias_for(format, peaks).exponent_bias}"
+        )
+
+
 def quantize_fitted_fp8(matrix: Array | Table, format: RowFormat, method: str) -> Table:
     """With the bias that `fit_exponent_bias` gives, in one pass if that is the format's own."""
     table, peaks = _encode(matrix, format, method, 0, "matrix", True)

@@ -29,5 +29,10 @@ def export(
         raise ValueError(f"{dest} is the source, which would be lost; choose another DEST")
     model, vectors = open_table(path, table)
     keys = False if no_keys else vocabulary_of(model, vectors, vocabulary)
+    if keys is None and model.is_remapped(vectors):
+        raise ValueError(
+            f"{path} finds the table's rows through index_remapping, which is not exported; "
+            "give --no-keys to write the rows in order"
+        )
     with unwinding_at_signals():
         write_export(dest, vectors, keys, "--no-keys")

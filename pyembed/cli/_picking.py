@@ -18,5 +18,5 @@ def vocabulary_of(model: Model, table: Table | Collection, name: str | None) -> 
         if name is not None:
             raise ValueError("--vocabulary does not apply to a Collection, which has its own keys")
         return None
-    has_keys = model.has_vocabulary or name is not None
+    has_keys = model.has_vocabulary(table) or name is not None
     return model.vocabulary(name, "--vocabulary ", table) if has_keys else None

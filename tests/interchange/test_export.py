@@ -99,3 +99,15 @@ def test_the_values_are_never_whole_in_memory(name):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < os.path.getsize(name) / 5
+
+
+def test_a_saved_batch_shows_whose_keys_are_whose():
+    tables = {name: pe.quantize(MATRIX[:2] + at, "fp32") for at, name in enumerate("abc")}
+    remappings = {"a": pe.Vocabulary(["tea", "rye"]), "b": None, "c": {70: 1, 50: 0}}
+    pe.save("f", {**tables, "batch": pe.TableBatch(tables, index_remapping=remappings)})
+    run("export f a.npz --table a")
+    assert list(contents(pe.read("a.npz"))) == ["tea", "rye"]
+    run("export f b.npz --table b")
+    assert list(contents(pe.read("b.npz"))) == [0, 1]
+    assert "--no-keys" in refusal("export f c.npz --table c")
+    run("export f c.npz --table c --no-keys")

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from commands import MATRIX, refusal, run, write
+from commands import MATRIX, contents, refusal, run, write
 from helpers import run_python
 from numpy.testing import assert_array_equal
 
@@ -47,6 +47,19 @@ def test_a_trainers_checkpoint(name, is_zip):
     assert_array_equal(values["model.emb.weight"], WEIGHT.bfloat16().float())
     assert_array_equal(values["model.item_emb"], MATRIX.T)
     assert_array_equal(values["model.wte.weight"], state["wte.weight"].float() / 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "keys"),
+    [
+        ("words", ["tea", "rye"], ["tea", "rye"]),
+        ("ids", (7, 5), [7, 5]),
+        ("vocab", {"rye": 1, "tea": 0}, ["tea", "rye"]),
+    ],
+)
+def test_keys_in_a_list_or_a_dict(name, stored, keys):
+    torch.save({"embeddings": WEIGHT[:2], name: stored}, "m.pt")
+    assert contents(pe.read("m.pt")) == dict(zip(keys, MATRIX[:2].tolist(), strict=True))
 
 
 def test_a_bare_tensor_and_a_quantised_one():

@@ -57,6 +57,8 @@ def wrong(content, name="t.csv", options=""):
         "1.5,2.5,tea/10.5,20.5,rye/",
         ",word,d0,d1/0,tea,1.5,2.5/1,rye,10.5,20.5/",
         'word,text,d0,d1/tea,"a, ""b""/c",1.5,2.5/rye,5" nail,10.5,20.5/',
+        'word,text,d0,d1/tea,"a/b, c",1.5,2.5/rye,"d/" ,10.5,20.5/',
+        'word,d0,d1,text/tea,1.5,2.5,"a/b, c, d, e"/rye,10.5,20.5,"/"/',
         'id,embedding/tea,"[1.5, 2.5]"/rye,"[10.5, 20.5]"/',
         'id,n,embedding/tea,3,"{1.5,2.5}"/rye,4,"{10.5,20.5}"/',
         'tea,[1.5 2.5]/rye,"[10.5/ 20.5 ]"/',
@@ -189,6 +191,18 @@ def test_a_column_that_is_not_named_like_keys_is_not_copied():
         ("tea,[1.5 2.5]/rye,[1.5]/", "it has 1 values, but row 0 has 2"),
         ("tea,[1.5 2.5]/oat,[1 2]/rye,[1.5 2/", "its bracket is not closed"),
         ('tea\t1.5/"\t2.5/rye\t3.5/"\t4.5/', "a quote that takes in whole rows"),
+        (
+            'word,note,d0,d1/tea,"a,1.5,2.5/rye,b",10.5,20.5/oat,c,1.5,2.5/',
+            "line 2: it has a quote",
+        ),
+        ('word,d0,d1,note/oat,1.5,2.5,c/tea,1.5,2.5,"a/rye,10.5,20.5,b/', "line 3: it has a quote"),
+        ('id,embedding,note/tea,"[1.5, 2]","a/rye,"[1.5,2]"/oat,"[1.5, 2]",c/', "line 2: it has"),
+        ("name,2,0,1/tea,1.5,2.5,3.5/rye,1.5,2.5,3.5/", "give --header or --no-header"),
+        ("name,0,1,2,3/tea,1,5,2,5/rye,3,5,2,5/", "give --header or --no-header"),
+        ("tea,1.5;2.5;3.5/rye,1.5;2.5;3.5/", "a key and a value"),
+        ("tea;[1,5 2,5]/rye;[1,5 2,5]/", "may mark decimals"),
+        ('oat,[]/tea,"[1.5, 2.5]"/rye,"[1.5, 2.5]"/', "row 0"),
+        ("word,d0,d1,head_id/tea,1.5,2.5,3.5/", "'head_id', which may or may not belong"),
         (CSV + '"oat,1,2/rice,3,4/', "line 4: it has 1 fields"),
         ("x" + ",1.5" * 70_000, "the limit is 65,536"),
         (CSV + "x" * (text.MAX_LINE_BYTES + 1), "line 4: it is over 4,194,304 bytes"),
@@ -318,3 +332,23 @@ def test_the_command_reads_many_chunks_as_the_function_does(monkeypatch):
     for found in pe.load("out"), pe.read(Path("t.csv"), "fp8"):
         assert_array_equal(found["vectors"].packed, pe.quantize(MATRIX, "fp8").packed)
     assert "line 301: it has 2 fields" in wrong(Path("t.csv").read_bytes() + b"1,2\n")
+
+
+@pytest.mark.parametrize("row", ["id;1,5;2,5/", "oat;1,5;2,5/", "oat;15e-1;25e-1/"])
+def test_a_part_of_one_row_is_not_a_header(row):
+    put("tea;1,5;2,5/rye;10,5;20,5/", "parts/0.csv")
+    put(row, "parts/1.csv")
+    assert contents(pe.read("parts")) == TEA_AND_RYE | {row.partition(";")[0]: [1.5, 2.5]}
+
+
+def test_a_column_has_the_files_decimal_comma():
+    content = "word;price;d0;d1/tea;3,25;1,5;2,5/rye;4;10,5;20,5/"
+    run(f"quantize {put(content)} out --format fp32 --column price")
+    (items,) = pe.load("out").values()
+    assert items.column("price", ["tea", "rye"]).tolist() == [3.25, 4]
+    assert "price" in wrong(content + "oat;1.234;1,5;2,5/", options="--column price")
+
+
+def test_row_labels_as_keys_are_pointed_out_beside_a_column_of_text():
+    with pytest.warns(UserWarning, match="row labels.*title"):
+        pe.read(put(",title,d0,d1/0,tea,1.5,2.5/1,rye,10.5,20.5/"))

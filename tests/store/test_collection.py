@@ -448,3 +448,13 @@ def test_more_keys_than_the_capacity():
     with pytest.raises(ValueError, match="4 distinct keys, but the capacity is 3"):
         items.upsert([1, 2, 3, 4], np.ones((4, 2)))
     assert len(items) == 3 and 5 in items
+
+
+def test_first_rows_that_fp8_would_erase_are_refused():
+    rows, items = np.full((2, 8), 3e-4), pe.Collection(8, "fp8")
+    with pytest.raises(ValueError, match=r"exponent_bias=\d+$") as refusal:
+        items.upsert([1, 2], rows)
+    assert not len(items)
+    items = pe.Collection(8, "fp8", exponent_bias=int(str(refusal.value).rpartition("=")[2]))
+    items.upsert([1, 2], rows)
+    np.testing.assert_allclose(pe.embedding([1, 2], items), rows, rtol=0.07)
