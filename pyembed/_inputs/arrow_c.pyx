@@ -184,6 +184,8 @@ cdef class Reader:
         if self.schema.dictionary:
             return self.read_coded(self.view(1, NUMBERS[format], self.first, self.count), nulls,
                                    may_be_lists)
+        if format == b"+r":
+            return self.read_runs(may_be_lists)
         if format in LIST_OFFSETS or format.startswith(b"+w:"):
             return self.read_lists(format, nulls) if may_be_lists else self.unusable(list)
         if format in NUMBERS:
@@ -226,6 +228,16 @@ cdef class Reader:
         positions = codes.astype(INT64)
         positions[nulls] = size
         return concatenate([entries, null_like(entries)]).take(positions, self.name)
+
+    cdef Column read_runs(self, bint may_be_lists):
+        cdef int64_t size = 0
+        if self.count and self.array.n_children:
+            size = self.array.children[0].length
+        ends = self.child(0, 0, size).read(False).values
+        runs = np.searchsorted(ends, np.arange(self.first, self.first + self.count), "right")
+        if self.count and runs.max() >= size:
+            raise ValueError(f"{self.name} is damaged: its runs end before it does")
+        return self.child(1, 0, size).read(may_be_lists).take(runs, self.name)
 
     cdef Column read_lists(self, bytes format, cnp.ndarray nulls):
         cdef Column items
@@ -304,7 +316,8 @@ def exports_arrow(value):
 
 def read_arrow(value, str name):
     """One column. Only the values of several chunks, or of lists with gaps, are copied."""
-    if type_has(type(value), "num_chunks") and 1 < value.num_chunks > len(value) // SMALL_CHUNK:
+    is_chunked = type_has(type(value), "num_chunks") and type(value).__module__ == "pyarrow.lib"
+    if is_chunked and 1 < value.num_chunks > len(value) // SMALL_CHUNK:
         with suppress(ValueError, NotImplementedError):  # not all can be one array
             value.validate(full=True)  # the reader below names any damage
             value = value.combine_chunks()

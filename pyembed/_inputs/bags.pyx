@@ -414,6 +414,7 @@ cpdef Bags read_bags(
         column = flatten(input, name, content)
         bags.is_python_list = column.offsets is not None
     else:
+        is_summed = is_summed and lengths is None and mask is None  # which count merged entries
         column, own_weights = read_weighted(input, name, content, is_summed)
         if own_weights is not None:
             if weights is not None:

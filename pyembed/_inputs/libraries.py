@@ -147,7 +147,8 @@ def _sparse_rows(value: Any, name: str, is_summed: bool) -> tuple[Any, Any, Any]
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value):
         if is_summed and value.format == "coo" and value.ndim == 2 and value.nnz:
             rows, count = value.row, value.shape[0]  # a sum needs no sorted, merged columns
-            if rows[0] >= 0 and rows[-1] < count and (rows[1:] >= rows[:-1]).all():
+            adds = value.dtype != bool  # SciPy merges two of True into one
+            if adds and rows[0] >= 0 and rows[-1] < count and (rows[1:] >= rows[:-1]).all():
                 offsets = rows.searchsorted(np.arange(count + 1, dtype=rows.dtype))
                 return value.col, offsets, value.data
         matrix = value.tocsr()

@@ -188,6 +188,8 @@ class Optimizer(torch.optim.Optimizer):
             for each in group["params"]:
                 if (gradient := each.grad) is None or not each.numel():
                     continue
+                if gradient.is_sparse and not gradient._nnz():
+                    gradient = gradient.clone()  # a NumPy view would stop it from growing
                 if is_plain and group["method"] == "sgd" and _adds_quickly(each, gradient):
                     sums.append((each, gradient, -rate))
                 else:
@@ -200,7 +202,8 @@ class Optimizer(torch.optim.Optimizer):
         for kernel, ((number, _, count), parts) in zip(kernels, together.items(), strict=True):
             calls = [(kernel.lookups[p], g, rows, np.array([0, len(rows)])) for p, g, rows in parts]
             kernel.step(self.param_groups[number], count, calls)
-            for each, _, _ in parts:
+            # Two modules over one changing table share its count of steps.
+            for each in [part[0] for part in parts] if kernel.store is None else kernel.lookups:
                 self.state[each]["step"] = count + 1
         for each, gradient, rate in sums:
             each.detach().add_(gradient, alpha=rate)

@@ -57,19 +57,24 @@ class StoreParameter(torch.nn.Parameter):
     """Stands for the rows of its `store` in autograd and in optimisers."""
 
     store: Any
+    known_version: int  # any other shows a write in place, such as an average of weights
 
     def __new__(cls, store: Any, requires_grad: bool = True) -> "StoreParameter":
         _watch_optimizers()
         with torch.inference_mode(False):
             empty = _sparse_rows(torch.arange(0), torch.empty(0, store.shape[1], dtype=torch.float))
             parameter = Tensor._make_subclass(cls, empty, requires_grad)
-        parameter.store = store
+        parameter.store, parameter.known_version = store, parameter._version
         return parameter
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return StoreParameter, (self.store, self.requires_grad)
 
     __deepcopy__ = None  # type: ignore[assignment]  # so that a copy is made as a pickle is
+
+
+def _was_written(parameter: Tensor) -> bool:
+    return type(parameter) is StoreParameter and parameter._version != parameter.known_version
 
 
 def _before_step(optimizer: Any, *_: Any) -> None:
@@ -88,10 +93,11 @@ def _after_step(optimizer: Any, *_: Any) -> None:
     """Passes on what SGD has added."""
     for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD else ():
         for parameter in group["params"]:
-            if type(parameter) is StoreParameter and parameter._nnz():
+            if type(parameter) is StoreParameter and parameter.grad is not None:
                 ids, change = parameter._indices()[0].clone(), -parameter.detach()._values()
                 with torch.no_grad():
                     parameter.zero_()
+                parameter.known_version = parameter._version
                 adder = Optimizer(unpooled(parameter.store), "sgd", 1, seed=parameter._version)
                 adder.step(change, ids, [0, len(ids)])
 
@@ -160,6 +166,8 @@ class _Learn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.sources is None and ctx.factors is None:  # another parameter may get it too
+            gradient = gradient.clone(memory_format=torch.contiguous_format)
         if ctx.sources is not None:
             gradient = gradient.index_select(0, to_tensor(ctx.sources))
         if ctx.factors is not None:
@@ -239,7 +247,7 @@ class Store(torch.nn.Module):
         (mode, closed, padding), parameter = settings, self._parameters["rows"]
         admits = self.by_key and self.training
         has_gradient = torch.is_grad_enabled() and (self._learns() or needs_gradient(weights))
-        if parameter is not None and parameter._nnz():
+        if parameter is not None and (parameter._nnz() or _was_written(parameter)):
             raise RuntimeError("only an optimiser's step can change this table's Parameter")
         if not (admits or has_gradient):
             return None
@@ -247,7 +255,7 @@ class Store(torch.nn.Module):
         borders = None if mode == "none" else _borders(given, offsets, weights, mode, closed)
         ids, table, is_known = given.ravel(), self.table, None
         counts = None if padding is None else ids != padding
-        if admits:
+        if admits and torch._C._current_graph_task_id() < 0:  # a checkpoint has seen these ids
             table.admit(ids if counts is None else ids[counts], **self.admission)
         if not has_gradient:
             return None

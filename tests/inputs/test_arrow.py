@@ -205,3 +205,20 @@ def test_slices_and_chunks_agree_with_lists(bags, kind, cuts):
                 sums(column)
             return
     assert sums(column) == [sum(10**row for row in bag) for bag in bags]
+
+
+def test_runs_of_ids():
+    ids = pa.RunEndEncodedArray.from_arrays([2, 3, 6], [3, 0, 1])
+    assert pe.embedding(ids[1:5], W)[:, 0].tolist() == [1000, 1, 10, 10]
+    assert sums(pa.ListArray.from_arrays([0, 3, 6], ids)) == [2001, 30]
+    assert pe.embedding(ids[:0], W).shape == (0, 8)
+
+
+def test_chunks_from_another_library():
+    class Chunked:
+        num_chunks = 2
+
+        def __arrow_c_stream__(self, requested_schema=None):
+            return pa.chunked_array([BAGS[:2], BAGS[2:]]).__arrow_c_stream__()
+
+    assert sums(Chunked()) == SUMS

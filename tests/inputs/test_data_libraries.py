@@ -115,6 +115,10 @@ def test_an_entry_of_a_coo_matrix_may_come_in_parts(order):
     assert pe.embedding_bag(matrix, W, mode="mean")[:, 0].tolist() == [0, 152.5, 0, 40, 0]
 
 
+def test_a_coo_matrix_of_bools_counts_an_entry_once():
+    assert sums(scipy.sparse.coo_matrix(([True, True], ([0, 0], [1, 1])), (1, 4))) == [10]
+
+
 def test_torchrec_containers():
     from torchrec import KeyedJaggedTensor
 

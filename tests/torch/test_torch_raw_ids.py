@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import ROOT, W
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch_models import assert_same, loss_of, opened, saved
 
 import pyembed as pe
@@ -278,3 +279,51 @@ def test_it_is_as_accurate_as_managed_collisions(drift):
     assert theirs < 0.62  # a guess loses 0.69
     assert online_loss(*raw_id_bags(4000, 4, None), drift) < 1.025 * theirs
     assert online_loss(*raw_id_bags(4000, 4, None, min_count=2), drift) < 1.005 * theirs
+
+
+def test_two_modules_over_one_collection_take_one_step():
+    table = pe.Collection(1)
+    first, second = EmbeddingBag(table, mode="sum", std=0), Embedding(table, std=0)
+    optimizer = Optimizer([*first.parameters(), *second.parameters()], "adagrad", 1)
+    for modules in [first, second], [second], [first, second]:
+        optimizer.zero_grad()
+        sum(module(ids(1)).sum() for module in modules).backward()
+        optimizer.step()
+    assert first_column(table, 1) == [-(1 + 1 / 5**0.5 + 2 / 3)]
+
+
+def test_a_gradient_that_two_tables_share_is_unscaled_once():
+    tables = [pe.Collection(1), pe.Collection(1)]
+    modules = nn.ModuleList(EmbeddingBag(table, mode="sum", std=0) for table in tables)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(((modules[0](ids(1)) + modules[1](ids(1))) * torch.ones(1)).sum()).backward()
+    scaler.step(torch.optim.SGD(modules.parameters(), 1))
+    assert [pe.embedding(1, table).item() for table in tables] == [-1, -1]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_counts_an_id_once(reentrant):
+    module = EmbeddingBag(table := pe.Collection(1), mode="sum", min_count=2)
+    scale = torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: module(ids(1)) * x, scale, use_reentrant=reentrant).sum().backward()
+    assert not len(table)
+
+
+def test_an_average_of_weights_is_refused():
+    module = EmbeddingBag(pe.LiveTable(W), mode="sum")
+    average = torch.optim.swa_utils.AveragedModel(module)
+    average.update_parameters(module)
+    with pytest.raises(RuntimeError, match="only an optimiser's step"):
+        average(ids(1))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda p: Optimizer(p, "sgd", 1), lambda p: torch.optim.SGD(p, 1)]
+)
+def test_a_gradient_grows_after_a_step_on_an_empty_batch(make):
+    module = Embedding(table := pe.Collection(1), std=0)
+    optimizer = make(module.parameters())
+    for batch in torch.arange(0), ids(3):
+        module(batch).sum().backward()
+        optimizer.step()
+    assert first_column(table, 3) == [-1]
