@@ -1,5 +1,6 @@
 """Finds the table, and the vocabulary that goes with it, that a user means in a file."""
 
+import re
 from typing import Any, TypeVar
 
 from .._batched.batch import TableBatch
@@ -21,6 +22,11 @@ def _has_integer_keys(entry: ObjectEntry, contents: Contents) -> bool:
         remappings = (each for _, each in entry.state["index_remapping"]["items"] if each)
         return any(isinstance(r, list) or r["stored"] in contents.tensors for r in remappings)
     return False
+
+
+def _subject(name: str) -> str:
+    """What `items`, `item_ids` and `item.weight` share."""
+    return re.split(r"[\W_]", name.lower())[0].removesuffix("s")
 
 
 def refuse_to_guess(catalog: Catalog) -> None:
@@ -88,11 +94,20 @@ class Model:
         own = [each for used, each in remappings if used is table]
         if tied := {id(each): each for each in own if isinstance(each, Vocabulary)}:
             return tied
-        choices, taken = self._all(Vocabulary).values(), {id(each) for _, each in remappings}
-        free = {id(each): each for each in choices if id(each) not in taken}
-        if not choices or (own and not free):
+        choices, taken = self._all(Vocabulary), {id(each) for _, each in remappings}
+        free = {name: each for name, each in choices.items() if id(each) not in taken}
+        if not choices or (own and not free) or self.is_remapped(table):
             return None
-        return {at: each for at, each in free.items() if len(each) == len(table)}
+        tables = self._all(Table)
+        if {len(each) for each in free.values()} - {len(each) for each in tables.values()}:
+            return {}  # with spare rows about, equal lengths may be chance
+        others = {_subject(name) for name, each in tables.items() if each is not table}
+        others -= {_subject(name) for name, each in tables.items() if each is table}
+        return {
+            id(each): each
+            for name, each in free.items()
+            if len(each) == len(table) and _subject(name) not in others
+        }
 
     def has_vocabulary(self, table: Table) -> bool:
         return self._fitting(table) is not None

@@ -81,6 +81,11 @@ def kind_of_cell(cell: str, separator: str) -> Cell:
     return Cell.VECTOR if is_bare or _IN_BRACKETS.fullmatch(cell) else Cell.TEXT
 
 
+def _has_floats(lines: Sequence[bytes], separator: str) -> bool:
+    cells = (cell for row in _sample(lines, separator) for cell in row.cells)
+    return any(kind_of_cell(cell, separator) in (Cell.FRACTION, Cell.VECTOR) for cell in cells)
+
+
 def _separator_of(lines: Sequence[bytes]) -> str:
     """A comma comes last, since it also lies within numbers and vectors."""
     for separator in "\t;|":
@@ -91,7 +96,9 @@ def _separator_of(lines: Sequence[bytes]) -> str:
             len(cells) > 1 and any(kind_of_cell(cell, separator) in _VALUES for cell in cells)
             for _, cells, _ in rows[len(rows) // 2 :]  # far from any title
         ]
-        if 2 * sum(has_values) >= len(has_values) > 0:
+        if 2 * sum(has_values) >= len(has_values) > 0 and (
+            separator == "\t" or _has_floats(lines, separator) or not _has_floats(lines, ",")
+        ):  # or else it lies within text, as in 12|7
             return separator
     return ","
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from .csv_layout import Cell, Layout, kind_of_cell, rows_of
 from .text import Chunk
 
+_FITTING = {Cell.FRACTION: (Cell.WHOLE, Cell.FRACTION), Cell.VECTOR: (Cell.VECTOR,)}
 _LINE_END = re.compile(rb"[\r\n]+|\Z")
 
 
@@ -14,7 +15,7 @@ def _is_whole_row(line: bytes, layout: Layout) -> bool:
         return False
     cells = next((row.cells for row in rows_of([line], layout.separator)), [])
     return len(cells) == len(layout.columns) and all(
-        kind is Cell.TEXT or kind is Cell.EMPTY or kind_of_cell(cell, layout.separator) != Cell.TEXT
+        kind not in _FITTING or kind_of_cell(cell, layout.separator) in _FITTING[kind]
         for cell, kind in zip(cells, layout.columns.values(), strict=True)
     )
 

@@ -30,7 +30,7 @@ def _read_keys(path: Path, name: str, tensor: Tensor, request: Request) -> tuple
             with reading(path, f"{request.encoding} in {name!r}"):
                 part = np.char.decode(part, request.encoding, request.errors)
         if tensor.dtype in ("str", "bytes") and request.key_type == "stripped":
-            part = np.char.strip(part)
+            part = np.char.strip(part.astype(str))
         rows = np.arange(start, start + len(part))
         is_kept[rows[keys.add(part, "row", rows)]] = True
     return keys, is_kept
@@ -77,7 +77,7 @@ def with_keys(
                     source.matrices[table] = Matrix(matrix.nbytes, blocks)
     if request.key is None and chosen != ["key"] and (unused := sorted(free - set(chosen))):
         request.warn(f"{unused} are not stored as keys; --key chooses them")
-    if not chosen and path.suffix == ".npz":
+    if not chosen and path.suffix in (".npz", ".pt", ".pth", ".ckpt"):
         arrays = {name: checkpoint.tensors[name]() for name in offered}
         usable = [
             name
@@ -85,7 +85,8 @@ def with_keys(
             if tensor.shape in lengths and tensor.dtype.startswith((*_KEY_DTYPES, "object"))
         ]
         for name in (n for n in names if n not in fitting and n not in matrices):
-            request.warn(f"{name!r} is not stored as keys: its shape is {arrays[name].shape}")
+            if path.suffix == ".npz" or arrays[name].dtype == "str":  # a model has other ids
+                request.warn(f"{name!r} is not stored as keys: its shape is {arrays[name].shape}")
         if usable:
             request.warn(f"no keys are stored; to store some, give --key one of {usable}")
     return source

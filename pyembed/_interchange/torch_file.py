@@ -15,7 +15,6 @@ import numpy as np
 from .._files.container import dtype_named
 from .._inputs.arrays import Array
 from .base import Tensor, first_line, need, reading, stem_of
-from .keys import is_named_like_key
 from .mapped import map_path
 
 
@@ -37,14 +36,19 @@ def _load(torch: Any, path: Path) -> Any:
             ) from None
 
 
-def _as_keys(value: Any) -> Array | None:
-    """A list of words or ids, or a dict from each to its row, as a training script saves them."""
-    if isinstance(value, Mapping) and all(type(row) is int for row in value.values()):
-        by_row = {row: key for key, row in value.items()}
-        value = [by_row.get(row) for row in range(len(value))]
-    if isinstance(value, list | tuple) and set(map(type, value)) in ({str}, {int}):
-        return np.array(value)
-    return None
+def _as_keys(value: Any) -> Tensor | None:
+    """A list of words or ids, or a dict between them and rows, as a training script saves them."""
+    orders = [value] if isinstance(value, list | tuple) else []
+    if isinstance(value, Mapping) and all(type(each) in (str, int) for each in value.values()):
+        ways = value, {row: key for key, row in value.items()}
+        orders = [[way.get(row) for row in range(len(value))] for way in ways]
+    if not (orders := [keys for keys in orders if set(map(type, keys)) in ({str}, {int})]):
+        return None
+    keys, kind = orders[0], type(orders[0][0]).__name__
+    is_plain = kind == "int" and max(map(abs, keys)) < 2**63
+    read = functools.partial(np.array, keys, np.int64 if is_plain else object)
+    dtype = kind if keys == orders[-1] else "a dict that may lead from rows or to them"
+    return Tensor(dtype, (len(keys),), 8 * len(keys), read)
 
 
 def _tensors_in(torch: Any, stored: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -55,7 +59,7 @@ def _tensors_in(torch: Any, stored: Any) -> Iterator[tuple[tuple[Any, ...], Any]
         keys, value = pending.pop()
         if isinstance(value, torch.Tensor):
             yield keys, value
-        elif keys and is_named_like_key(str(keys[-1])) and (listed := _as_keys(value)) is not None:
+        elif keys and (listed := _as_keys(value)) is not None:
             yield keys, listed
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
             seen.add(id(value))
@@ -133,9 +137,8 @@ def _named(
         name = ".".join(map(str, keys)) if keys else stem_of(path)
         if name in tensors:
             raise ValueError(f"{path} holds two tensors named {name!r}")
-        if isinstance(tensor, np.ndarray):
-            dtype = "str" if tensor.dtype.kind == "U" else tensor.dtype.name
-            tensors[name] = Tensor(dtype, tensor.shape, tensor.nbytes, tensor.view)
+        if isinstance(tensor, Tensor):
+            tensors[name] = tensor
         elif not tensor.is_nested:
             tensors[name] = describe(tensor)
     return tensors

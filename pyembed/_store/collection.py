@@ -17,7 +17,7 @@ from .._inputs.lists import flatten
 from .._kernels.key_list import NUM_QUANTILES, KeyList
 from .._kernels.runtime import KernelFault
 from .._kernels.store import MAX_MIN_COUNT, MAX_ROWS, Snapshot
-from .._table.encoding import quantize_rows
+from .._table.encoding import quantize_rows, refuse_faint_rows
 from .._table.table import AnyTable, Table
 from . import columns as _columns
 from . import keys as _keys
@@ -389,6 +389,7 @@ class Collection(AnyTable):
                 f"{path} would leave {changes.count:,} keys, but the capacity is {self._capacity:,}"
             )
         if rows._format != self._format:
+            refuse_faint_rows(self, rows, str(path))
             rows = quantize_rows(rows, self._format, self._method, name=str(path))
         columns = {name: changes.columns[name] for name in self._schema}
         return [encoded_for(self, self._store, rows, "rows"), *self._fields_of(columns, len(rows))]

@@ -46,10 +46,8 @@ def encoded_for(table: AnyTable, store: Store, values: Any, name: str) -> Array:
         packed = _as_table_like(table, values, name).packed[
             :, : table._format.row_bytes(table._dim)
         ]
-    if table._format.name == "fp8" and not len(table) and not isinstance(values, Table):
-        refuse_faint_rows(
-            np.asarray(as_array(values, name), "f4").reshape(-1, table._dim), table._format, name
-        )
+    if table._format.name == "fp8" and not isinstance(values, Table):
+        refuse_faint_rows(table, as_array(values, name).reshape(-1, table._dim), name)
     padding = store.widths[0] - packed.shape[1]
     return np.pad(packed, [(0, 0), (0, padding)]) if padding else packed
 

@@ -103,13 +103,17 @@ def fit_exponent_bias(format: RowFormat, blocks: Iterable[Array | Table]) -> Row
     return _with_bias_for(format, peaks)
 
 
-def refuse_faint_rows(matrix: Array, format: RowFormat, name: str) -> None:
-    """For the first rows of an fp8 table, whose bias was chosen before any were seen."""
-    peaks = _encode(matrix, format, "auto", 0, name, True)[1]
+def refuse_faint_rows(table: AnyTable, matrix: Array | Table, name: str) -> None:
+    """For rows that will be most of an fp8 table, whose bias was chosen before they were seen."""
+    format = table._format
+    if format.name != "fp8" or len(matrix) <= len(table):
+        return
+    floats = matrix if isinstance(matrix, Table) else matrix.astype(np.float32, copy=False)
+    peaks = _encode(floats, format, "auto", 0, name, True)[1]
     if peaks and max(peaks) < 2.0 ** (1 - format.exponent_bias):
         raise ValueError(
-            f"{name} reach only {max(peaks):.3g}, so fp8 with exponent_bias={format.exponent_bias} "
-            "would lose much of them; make the table with "
+            f"the values in {name} reach only {max(peaks):.3g}, so fp8 with "
+            f"exponent_bias={format.exponent_bias} would lose much of them; make the table with "
             f"exponent_bias={_with_bias_for(format, peaks).exponent_bias}"
         )
 

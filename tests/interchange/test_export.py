@@ -111,3 +111,16 @@ def test_a_saved_batch_shows_whose_keys_are_whose():
     assert list(contents(pe.read("b.npz"))) == [0, 1]
     assert "--no-keys" in refusal("export f c.npz --table c")
     run("export f c.npz --table c --no-keys")
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"b": MATRIX[:4], "first": pe.Vocabulary(["x", "y"])},
+        {"item": MATRIX[:3] + 1},
+    ],
+    ids=["spare rows", "named for another"],
+)
+def test_an_equal_length_alone_does_not_give_a_table_keys(others):
+    pe.save("f", {"user": MATRIX[:3], "item_ids": pe.Vocabulary([5, 6, 7]), **others})
+    assert "which vocabulary" in refusal("export f a.npz --table user")

@@ -54,12 +54,24 @@ def test_a_trainers_checkpoint(name, is_zip):
     [
         ("words", ["tea", "rye"], ["tea", "rye"]),
         ("ids", (7, 5), [7, 5]),
+        ("ids", [2**63 + 5, 7], [2**63 + 5, 7]),
+        ("tokens", ["\0", "a"], ["\0", "a"]),
+        ("index_to_id", {1: 10, 0: 20}, [20, 10]),
         ("vocab", {"rye": 1, "tea": 0}, ["tea", "rye"]),
     ],
 )
 def test_keys_in_a_list_or_a_dict(name, stored, keys):
     torch.save({"embeddings": WEIGHT[:2], name: stored}, "m.pt")
     assert contents(pe.read("m.pt")) == dict(zip(keys, MATRIX[:2].tolist(), strict=True))
+
+
+def test_keys_that_are_in_doubt():
+    torch.save({"embeddings": WEIGHT[:3], "index_to_id": {0: 2, 1: 0, 2: 1}}, "m.pt")
+    assert "from rows or to them" in refusal("quantize m.pt out --format fp32")
+    torch.save({"embeddings": WEIGHT[:2], "itos": ["tea", "rye"]}, "m.pt")
+    with pytest.warns(UserWarning, match="no keys are stored.*itos"):
+        pe.read("m.pt")
+    assert list(contents(pe.read("m.pt", key="itos"))) == ["tea", "rye"]
 
 
 def test_a_bare_tensor_and_a_quantised_one():

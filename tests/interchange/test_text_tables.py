@@ -59,6 +59,8 @@ def wrong(content, name="t.csv", options=""):
         'word,text,d0,d1/tea,"a, ""b""/c",1.5,2.5/rye,5" nail,10.5,20.5/',
         'word,text,d0,d1/tea,"a/b, c",1.5,2.5/rye,"d/" ,10.5,20.5/',
         'word,d0,d1,text/tea,1.5,2.5,"a/b, c, d, e"/rye,10.5,20.5,"/"/',
+        'id,text,embedding/tea,"a,/b, c,/d","[1.5, 2.5]"/rye,"a, 1/b, c, 2/d","[10.5, 20.5]"/',
+        "word,d0,d1,tags/tea,1.5,2.5,12|7/rye,10.5,20.5,4;9|3/",
         'id,embedding/tea,"[1.5, 2.5]"/rye,"[10.5, 20.5]"/',
         'id,n,embedding/tea,3,"{1.5,2.5}"/rye,4,"{10.5,20.5}"/',
         'tea,[1.5 2.5]/rye,"[10.5/ 20.5 ]"/',

@@ -222,3 +222,12 @@ def test_a_source_may_start_again_from_before_its_first_row(send, tmp_path):
     again.upsert([3], W[2:3])
     follower.apply_changes(send(again))
     assert contents(follower) == contents(again)
+
+
+def test_an_fp8_follower_refuses_rows_that_it_would_erase(send):
+    source, follower = (
+        pe.Collection.from_table(np.full((2, 8), 1e-4), [1, 2]),
+        pe.Collection(8, "fp8"),
+    )
+    with pytest.raises(ValueError, match="make the table with exponent_bias="):
+        follower.apply_changes(send(source))

@@ -452,9 +452,10 @@ def test_more_keys_than_the_capacity():
 
 def test_first_rows_that_fp8_would_erase_are_refused():
     rows, items = np.full((2, 8), 3e-4), pe.Collection(8, "fp8")
+    items.upsert([0], np.zeros((1, 8)))
     with pytest.raises(ValueError, match=r"exponent_bias=\d+$") as refusal:
         items.upsert([1, 2], rows)
-    assert not len(items)
+    assert len(items) == 1
     items = pe.Collection(8, "fp8", exponent_bias=int(str(refusal.value).rpartition("=")[2]))
     items.upsert([1, 2], rows)
     np.testing.assert_allclose(pe.embedding([1, 2], items), rows, rtol=0.07)
