@@ -261,6 +261,8 @@ class Collection(AnyTable):
         if vectors is None and columns is None:
             raise TypeError("give vectors, columns or both")
         rows = None if vectors is None else encoded_for(self, self._store, vectors, "vectors")
+        if rows is not None:
+            refuse_faint_rows(self, vectors, "vectors")
         if rows is not None and len(rows) != len(listed):
             raise ValueError(f"vectors has {len(rows)} rows, but keys has {len(listed)} entries")
         fields, most = [rows, *self._fields_of(columns, len(listed))], self._capacity or math.inf

@@ -9,6 +9,7 @@ from .._inputs.arrays import as_integers
 from .._inputs.errors import explain
 from .._kernels.runtime import KernelFault
 from .._kernels.store import Snapshot, Store
+from .._table.encoding import refuse_faint_rows
 from .._table.table import Table, row_numbers
 from .rows import StoredRows, as_source, encoded_for, open_store
 from .unverified import inherit
@@ -104,7 +105,9 @@ class LiveTable(ChangingTable):
                 "a TableBatch ties this LiveTable to a Vocabulary, and the two cannot grow in one "
                 "step; use pyembed.Collection.from_table(table, vocabulary) and its upsert"
             )
-        return self._store.write_rows(None, [encoded_for(self, self._store, values, "values")])
+        encoded = encoded_for(self, self._store, values, "values")
+        refuse_faint_rows(self, values, "values")
+        return self._store.write_rows(None, [encoded])
 
     def __getitem__(self, rows: slice) -> Table:
         """A view of a slice of the rows, which shows later updates to them."""

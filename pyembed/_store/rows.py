@@ -11,7 +11,7 @@ from .._kernels.key_list import KeyList
 from .._kernels.quantize import encode_if_plain
 from .._kernels.store import Snapshot, Store
 from .._runtime.memory import memory_limit
-from .._table.encoding import encode_like, refuse_faint_rows
+from .._table.encoding import encode_like
 from .._table.formats import FORMAT_OF_DTYPE
 from .._table.table import AnyTable, Table, as_table
 from .mapping import file_behind
@@ -46,8 +46,6 @@ def encoded_for(table: AnyTable, store: Store, values: Any, name: str) -> Array:
         packed = _as_table_like(table, values, name).packed[
             :, : table._format.row_bytes(table._dim)
         ]
-    if table._format.name == "fp8" and not isinstance(values, Table):
-        refuse_faint_rows(table, as_array(values, name).reshape(-1, table._dim), name)
     padding = store.widths[0] - packed.shape[1]
     return np.pad(packed, [(0, 0), (0, padding)]) if padding else packed
 

@@ -103,14 +103,17 @@ def fit_exponent_bias(format: RowFormat, blocks: Iterable[Array | Table]) -> Row
     return _with_bias_for(format, peaks)
 
 
-def refuse_faint_rows(table: AnyTable, matrix: Array | Table, name: str) -> None:
+def refuse_faint_rows(table: AnyTable, values: Any, name: str) -> None:
     """For rows that will be most of an fp8 table, whose bias was chosen before they were seen."""
-    format = table._format
-    if format.name != "fp8" or len(matrix) <= len(table):
+    format, rows = table._format, values
+    if format.name != "fp8" or (isinstance(rows, Table) and rows._format == format):
         return
-    floats = matrix if isinstance(matrix, Table) else matrix.astype(np.float32, copy=False)
-    peaks = _encode(floats, format, "auto", 0, name, True)[1]
-    if peaks and max(peaks) < 2.0 ** (1 - format.exponent_bias):
+    if not isinstance(rows, Table):
+        rows = as_array(rows, name).reshape(-1, table._dim).astype(np.float32, copy=False)
+    peaks = _encode(rows, format, "auto", 0, name, True)[1] if len(rows) > len(table) else []
+    # A few values may be subnormal by chance, so those count only if they would all be zero.
+    least = 2.0 ** (1 - format.exponent_bias) / (1 if len(rows) * table._dim >= 256 else 16)
+    if peaks and max(peaks) < least:
         raise ValueError(
             f"the values in {name} reach only {max(peaks):.3g}, so fp8 with "
             f"exponent_bias={format.exponent_bias} would lose much of them; make the table with "

@@ -459,3 +459,9 @@ def test_first_rows_that_fp8_would_erase_are_refused():
     items = pe.Collection(8, "fp8", exponent_bias=int(str(refusal.value).rpartition("=")[2]))
     items.upsert([1, 2], rows)
     np.testing.assert_allclose(pe.embedding([1, 2], items), rows, rtol=0.07)
+
+
+def test_fp8_admits_any_first_key():
+    for key in range(20):
+        (items := pe.Collection(2, "fp8")).admit([key])
+        assert key in items
