@@ -12,7 +12,7 @@ import numpy as np
 
 from .._inputs.arrays import FLOAT32, Array
 from .._kernels.buffers import Rows
-from .._kernels.graph import MAX_NODES, Graph
+from .._kernels.graph import MAX_NODES, MAX_SEEDS, Graph
 from .._kernels.store import Snapshot
 from .._store.columns import by_slot
 from .._table.table import AnyTable, as_rows, read_rows
@@ -20,7 +20,7 @@ from . import searching
 from .builder import Advance, Builder, unheard
 from .calibration import MAX_QUERIES, Calibration, calibrate
 from .frame import MAX_WIDTH, Frame, fit_frame, scrambled
-from .probes import Bench, Probes, Watch, audit, efforts_of
+from .probes import Bench, Probes, Watch, audit
 
 Stored = Rows | Array
 _NO_IDS = np.empty(0, np.int64)
@@ -143,17 +143,20 @@ class Follower:
         if builder is None or len(rows) > 2 * self.size or _room_for(rows) > MAX_NODES:
             return self.build(rows)
         builder.reserve(_room_for(rows))
-        watch = self._watch = self._watch or self._new_watch(self._bench(rows, builder.graph))
-        arriving, moves = builder.recode(np.sort(written), read)
+        bench, written = self._bench(rows, builder.graph), np.sort(written)
+        watch = self._watch = self._watch or self._new_watch(bench)
+        arriving, moves = builder.recode(written, read)
         removed = builder.linked(removed[removed < len(builder.drift)])
         leaving = np.concatenate([removed, builder.linked(arriving)])
         if 2 * len(leaving) > self.size:  # too little would be left to mend
             return self.build(rows)
-        if watch and (len(leaving) or len(arriving)):
-            bench = self._bench(rows, builder.graph)
-            self._is_audit_due |= watch.calls_for_audit(bench, leaving, arriving)
-        builder.relink(leaving, arriving)
         changes = moves + max(len(arriving), len(removed))
+        popular = watch.popular(bench, written, leaving, builder.seeds) if watch else _NO_IDS
+        self._is_audit_due |= bool(watch and watch.calls_for_audit(changes / max(len(rows), 1)))
+        builder.relink(leaving, arriving)
+        if len(popular):
+            self._is_audit_due |= len(np.union1d(popular, builder.seeds)) > MAX_SEEDS
+            builder.seed(popular)
         self.unfitted += changes
         self.uncalibrated += changes
         if self.unfitted > self.fitted_size:
@@ -203,16 +206,14 @@ class Follower:
         self.uncalibrated -= changes
 
     def _new_watch(self, before: Bench) -> Watch | None:
-        if not (beams := [beam for _, beam in efforts_of(self.calibration).values()]):
+        if not self.calibration.beams:  # so every search is exact
             return None
-        probes = self._probes(before.rows)
-        return Watch(probes, before, max(beams)) if len(probes.queries) else None
+        probes = self._probes(before.rows).for_turn(self._writes)
+        return Watch(probes, before) if len(probes.queries) else None
 
     def _audit(self, bench: Bench, builder: Builder) -> None:
-        probes = self._probes(bench.rows)
-        if len(probes.queries) and not audit(
-            bench, builder, self.calibration, probes, self._writes
-        ):
+        probes = self._probes(bench.rows).for_turn(self._writes)
+        if len(probes.queries) and not audit(bench, builder, self.calibration, probes):
             self.uncalibrated += len(bench.rows)
         self._watch, self._is_audit_due = None, False
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._inputs.arrays import Array
-from .._kernels.graph import Graph
+from .._kernels.graph import MAX_SEEDS, Graph
 from .._ops.search import Search
 from . import searching
 from .builder import Builder
@@ -13,8 +13,9 @@ from .calibration import Calibration
 
 _DEPTH = 10
 _AUDITED_RECALLS = 0.95, 0.8, 0.5  # the first that the graph reaches
-_AUDITED_QUERIES = 250
-_LEAST_MISSES = 4  # of one row, for it to become a seed
+_CHECKED_QUERIES = 250
+_WATCHING_BEAM = 64
+_POPULAR = 3  # a row that answers so many probes, and that walks may miss, becomes a seed
 TOLERANCE = 0.02
 
 
@@ -27,6 +28,11 @@ class Probes(NamedTuple):
     def some(self, chosen: Array | slice) -> "Probes":
         hidden = None if self.hidden is None else self.hidden[chosen].copy()
         return Probes(self.queries[chosen], hidden)
+
+    def for_turn(self, turn: int) -> "Probes":
+        """A part that is enough for a check. Each turn takes another."""
+        step = -(-len(self.queries) // _CHECKED_QUERIES) or 1
+        return self.some(slice(turn % step, None, step))
 
 
 class Bench(NamedTuple):
@@ -46,12 +52,12 @@ class Bench(NamedTuple):
         scores, ids = searching.trial(self._search(probes), self.graph, k, beam, probes.hidden)
         return -scores if self.metric == "l2" else scores, ids
 
-    def best_among(self, probes: Probes, ids: Array) -> Array:
-        scores = searching.best_among(self._search(probes), ids)
-        return -scores if self.metric == "l2" else scores
+    def best_among(self, probes: Probes, k: int, among: Array) -> tuple[Array, Array]:
+        scores, ids = searching.best_among(self._search(probes), k, among)
+        return -scores if self.metric == "l2" else scores, ids
 
 
-def efforts_of(calibration: Calibration) -> dict[int, tuple[float, int]]:
+def _efforts_of(calibration: Calibration) -> dict[int, tuple[float, int]]:
     """For each k that is audited, a recall and its beam. Exact search needs no audit."""
     return {
         k: (recall, beam)
@@ -65,32 +71,48 @@ class Watch:
     """A few rows can be the answers to many queries, as when they are popular or get a boost. So
     this keeps the probes' answers, and weighs each write by how many of those it changes."""
 
-    def __init__(self, probes: Probes, before: Bench, beam: int) -> None:
+    def __init__(self, probes: Probes, before: Bench) -> None:
         """The graph has not yet followed the write, so it still proposes the rows that are gone."""
-        beam, self._probes = max(beam, _DEPTH), probes
+        self._probes, beam = probes, _WATCHING_BEAM
         nodes, offsets = before.graph.propose(probes.queries, _DEPTH, beam, 1 << 62, probes.hidden)
         self._answers = np.append(nodes, -1).take(offsets[:-1, None] + range(_DEPTH), mode="clip")
-        self._bars = before.best(probes, _DEPTH, beam)[0][:, -1]
-        self._churn = self._excess = 0.0
+        scores, ids = before.best(probes, _DEPTH, beam)
+        self._tops, self._bars, self._firsts = scores[:, :1], scores[:, -1:], ids[:, :1]
+        self._is_upset = np.zeros(len(ids), bool)  # its best row is another, or has fallen far
+        self._churn = 0.0
 
-    def calls_for_audit(self, bench: Bench, leaving: Array, arriving: Array) -> bool:
-        touched: Any = np.isin(self._answers, leaving).any(axis=1)
-        if len(arriving):
-            touched |= bench.best_among(self._probes, arriving) > self._bars
-        share = (len(leaving) + len(arriving)) / max(len(bench.rows), 1)
-        self._churn += share / 2
-        # Rows that are like any others touch _DEPTH times their share.
-        self._excess = max(self._excess + touched.sum() / len(touched) - 2 * _DEPTH * share, 0)
-        return max(self._churn, self._excess) > TOLERANCE
+    def popular(self, bench: Bench, written: Array, leaving: Array, seeds: Array) -> Array:
+        """The written rows that have become answers to many probes. `written` is sorted."""
+        if len(leaving):
+            self._answers[np.isin(self._answers, leaving)] = -1
+        if not len(written):
+            return written
+        scores, ids = bench.best_among(self._probes, min(_DEPTH, len(written)), written)
+        wins = scores >= self._bars
+        has_first = (wins & (ids == self._firsts)).any(axis=1)
+        nearest = written.take(written.searchsorted(self._firsts[:, 0]), mode="clip")
+        self._is_upset |= (nearest == self._firsts[:, 0]) & ~has_first
+        if self._probes.hidden is not None:
+            wins &= ids != self._probes.hidden[:, None]
+        if not wins.any():
+            return written[:0]
+        wins &= (ids[:, :, None] != self._answers[:, None]).all(axis=2)
+        nodes, counts = np.unique(ids[wins], return_counts=True)
+        popular: Array = nodes[counts >= _POPULAR + 4 * self._answers.size // len(bench.rows)]
+        unseeded = np.isin(ids, np.concatenate([popular, seeds])[:MAX_SEEDS], invert=True)
+        self._is_upset |= (wins & unseeded & (scores > self._tops)).any(axis=1)
+        return popular
+
+    def calls_for_audit(self, share: float) -> bool:
+        """After a write that changed this share of the rows."""
+        self._churn += share
+        gone = np.count_nonzero(self._answers < 0) / self._answers.size
+        upset = np.count_nonzero(self._is_upset) / len(self._is_upset)
+        return bool(max(self._churn, gone, upset) > TOLERANCE)
 
 
-def audit(
-    bench: Bench, builder: Builder, calibration: Calibration, probes: Probes, turn: int
-) -> bool:
-    """Whether the calibration still holds, once the rows that many walks miss are seeds. Each turn
-    takes another part of the probes."""
-    step = -(-len(probes.queries) // _AUDITED_QUERIES)
-    probes = probes.some(slice(turn % step, None, step))
+def audit(bench: Bench, builder: Builder, calibration: Calibration, probes: Probes) -> bool:
+    """Whether the calibration still holds, once the rows that many walks miss are seeds."""
     exact, ids = bench.best(probes, _DEPTH, 0)
 
     def missed(k: int, beam: int) -> Array:
@@ -99,9 +121,12 @@ def audit(
         result: Array = ids[:, :k][~is_found & (exact[:, :k] > scores[:, -1:])]
         return result
 
-    for k, (recall, beam) in efforts_of(calibration).items():
+    for k, (recall, beam) in _efforts_of(calibration).items():
         nodes, misses = np.unique(missed(k, beam), return_counts=True)
-        builder.seed(nodes[misses >= _LEAST_MISSES])
+        builder.seed(nodes[misses >= _POPULAR])
         if len(missed(k, beam)) > (1 - recall + TOLERANCE) * k * len(ids):
             return False
-    return True
+    # Nor does it hold if a far narrower beam would now do, as when a boost has ended.
+    recall = _AUDITED_RECALLS[0]
+    narrow = (calibration.beam_for(_DEPTH, recall) or max(calibration.beams, default=0)) // 4
+    return narrow < _DEPTH or len(missed(_DEPTH, narrow)) > (1 - recall) * ids.size

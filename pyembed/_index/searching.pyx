@@ -131,9 +131,9 @@ def trial(Search search not None, Graph graph not None, k, beam, cnp.ndarray hid
     return search.best(k)
 
 
-def best_among(Search search not None, cnp.ndarray ids not None):
-    """The best score that each query gives to any of these rows."""
-    return best_proposed(search, 1, (ids, None))[0][:, 0]
+def best_among(Search search not None, k, cnp.ndarray ids not None):
+    """The best scores and ids, of these rows alone."""
+    return best_proposed(search, k, (ids, None))
 
 
 cdef dict holders = {}  # of each lock

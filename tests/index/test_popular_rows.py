@@ -58,3 +58,28 @@ def test_the_best_rows_may_be_removed(items, draw):
 def test_the_best_rows_may_be_excluded(items, draw):
     index, queries = pe.Index(items, "cosine"), draw(100)
     assert recall(index, queries, 10, pe.top_k(queries, items, 200, metric="cosine")[1]) > 0.9
+
+
+def test_a_boost_may_come_in_small_steps(items, draw):
+    index, queries = pe.Index(items, "cosine", "boost"), draw(200)
+    for boost in np.linspace(0, 0.8, 41):
+        items.upsert(np.arange(10), None, {"boost": boost})
+        index.top_k(queries[0], 10)
+    assert recall(index, queries, 1) > 0.9
+
+
+def test_new_rows_do_not_hide_a_boost(items, draw):
+    index, queries = pe.Index(items, "cosine", "boost"), draw(200)
+    items.upsert(np.arange(10), None, {"boost": 0.4})
+    items.upsert(COUNT + np.arange(300), draw(300))
+    assert recall(index, queries, 1) > 0.9
+
+
+@pytest.mark.parametrize("count", [50, 600])
+def test_the_beam_narrows_again_when_a_boost_ends(items, draw, count):
+    index = pe.Index(items, "cosine", "boost")
+    usual = index._follower.calibration.beam_for(10, 0.95)
+    for boost in 0.5, 0:
+        items.upsert(np.arange(count), None, {"boost": boost})
+        index.top_k(draw(1), 10)
+    assert 0 < index._follower.calibration.beam_for(10, 0.95) <= 5 * usual
