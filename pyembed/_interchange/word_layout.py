@@ -120,7 +120,9 @@ def _is_binary(data: bytes, layout: Layout, is_all: bool) -> bool:
     records.read_text(memoryview(body), layout.newline[0], is_all)
     has_parsed = records.count * layout.dim >= 4 or (records.count and not records.has_failed)
     has_plain_words = block.text[: block.offsets[records.count]].all()
-    return not (has_parsed and has_plain_words) and not _is_text(body[:_SAMPLED_BYTES])
+    return not (has_parsed and has_plain_words) and not _is_text(
+        body[: _SAMPLED_BYTES + body.find(b" ")]
+    )
 
 
 def _number_in_header(digits: bytes, what: str, lowest: int, limit: int) -> int:

@@ -23,8 +23,11 @@ class _Cached:
 
     def __init__(self, module: "ManyTables") -> None:
         self.holders, plan = list(module._holders().values()), Plan.from_json(module._plan)
-        if any("store" in holder._modules for holder in self.holders):
-            raise ValueError("a table that changes cannot be one of a module's many tables")
+        if any("store" in h._modules or not isinstance(h, StoredRows) for h in self.holders):
+            raise ValueError("a module's many tables must be converted, and not one that changes")
+        self.hooks = [own for h in self.holders for own in (h._forward_hooks, h._forward_pre_hooks)]
+        if any(self.hooks):
+            raise ValueError("the tables are read in one call, so a hook on one would never run")
         homes = [holder._home() for holder in self.holders]
         homes += [(vars(self.holders[number]), "index_remapping") for number in plan.remapped]
         self.homes, self.names = zip(*homes, strict=True)
@@ -58,7 +61,7 @@ class ManyTables(torch.nn.Module):
         if cached is not None and cached.holders == list(self._holders().values()):
             try:
                 tensors: list[Tensor] = list(map(getitem, cached.homes, cached.names))
-                if cached.lookup.anchor.holds(tensors):
+                if cached.lookup.anchor.holds(tensors) and not any(cached.hooks):
                     return cached.lookup, tensors
             except KeyError:  # a weight has changed its kind, as under a parametrization
                 pass

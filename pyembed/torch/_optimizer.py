@@ -147,6 +147,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         settings_of(self.defaults | param_group)
+        if lacking := [n for n in ("momentum", "maximize", "amsgrad") if param_group.get(n)]:
+            raise ValueError(f"a parameter group has {lacking[0]}, which this optimiser lacks")
         super().add_param_group(param_group)
         for each in param_group["params"]:
             if each.dtype not in _DTYPES or not each.is_cpu:

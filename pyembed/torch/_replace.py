@@ -60,6 +60,8 @@ def _pools(collection: Any) -> bool:
 def check_replaceable(module: Any, base: Any, warn: Warn) -> None:
     if type(module).forward is not base.forward or "forward" in vars(module):
         raise ValueError(f"{type(module).__name__} has a forward of its own")
+    if type(module).__call__ is not base.__call__:
+        raise ValueError(f"{type(module).__name__} has a __call__ of its own")
     if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
         raise ValueError("it has forward hooks, which would be lost")
     if getattr(module, "max_norm", None) is not None:

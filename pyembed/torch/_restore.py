@@ -114,7 +114,7 @@ def _fbgemm(module: Any) -> Any:
 
 def _fill(inner: Any, module: Any, group: dict[str, Any], made: dict[Any, Any]) -> None:
     """Copies a group's tables and state into FBGEMM's training module."""
-    inner.set_learning_rate(group["lr"])
+    inner.set_learning_rate(group["lr"] * module._learns())  # FBGEMM has no other way to freeze
     for number, holder in enumerate(module._holders()[name] for name in group["tables"]):
         inner.split_embedding_weights()[number].copy_(_weight(holder, made).detach())
         for state in module._sums_of(holder):
@@ -131,7 +131,7 @@ def _collection(module: Any, made: dict[Any, Any]) -> Any:
         new = FusedEmbeddingBagCollection(configs, *settings)
         for lookups, group in zip(new._emb_modules, module._groups, strict=True):
             _fill(lookups._emb_module, module, group, made)
-            lookups._optim.param_groups[0]["lr"] = group["lr"]
+            lookups._optim.param_groups[0]["lr"] = group["lr"] * module._learns()
         return new
     configs = sorted(configs, key=lambda config: list(module._holders()).index(config.name))
     if isinstance(module, torchrec.EmbeddingBagCollection):
@@ -163,6 +163,13 @@ def _original(module: Any, made: dict[Any, Any]) -> Any:
     return made.setdefault(module, new.train(module.training))
 
 
+def _pass_optimizers(old: Any, new: Any) -> None:
+    """A fused optimiser that the user holds, and its scheduler, now reach FBGEMM's module."""
+    for lookups, group in zip(new._emb_modules, old._groups, strict=True):
+        handle = vars(old._handle(group))
+        handle |= {name: getattr(lookups._emb_module, name) for name in handle}
+
+
 def _restore_ties(models: list[Any]) -> None:
     for model in models:
         if isinstance(ties := vars(model).get("_tied_weights_keys"), dict):
@@ -175,8 +182,9 @@ def restore(model: nn.Module) -> nn.Module:
     """Undo `convert`, in place, so that the model can be saved and loaded without pyembed.
 
     Float tables keep their Parameters. Tables that `convert` quantised, and those of TorchRec's
-    quantised collections, become frozen float tables of the decoded values. If `model` is itself
-    one of pyembed's modules, its replacement is returned.
+    quantised collections, become frozen float tables of the decoded values. A fused table that
+    was frozen gets a learning rate of 0. If `model` is itself one of pyembed's modules, its
+    replacement is returned.
 
     Raises:
         ValueError: A module has forward hooks, or is over a `Collection`. None is swapped then.
@@ -194,6 +202,9 @@ def restore(model: nn.Module) -> nn.Module:
             _original(module, made)
         except ValueError as error:
             raise ValueError(f"cannot restore {f'model.{path}'.rstrip('.')}: {error}") from None
+    for old, new in made.items():
+        if hasattr(old, "fused_optimizer") and old._learns():
+            _pass_optimizers(old, new)
     for parent in list(model.modules()):
         for name, child in parent._modules.items() if parent not in made else ():
             parent._modules[name] = made.get(child, child)

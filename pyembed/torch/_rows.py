@@ -1,5 +1,6 @@
 """How a module holds, saves and loads one table."""
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,7 @@ from ._tensors import borrow, to_tensor
 from ._views import describe, notes_on, view_rows
 
 _PLACEHOLDER_SHAPE = (1,)
+_modules: weakref.WeakSet[Any] = weakref.WeakSet()  # to find those that share a table
 
 
 @torch.inference_mode(False)  # so that it can be loaded into in any mode
@@ -77,6 +79,7 @@ class StoredRows(torch.nn.Module):
         elif is_packed:
             self._keep(packed=_tensor_of(weight, rows), row_format=torch.tensor(self._row_format))
             self._method = weight.method
+            _modules.add(self)
         else:
             self.register_buffer("weight", _tensor_of(weight, rows))
         # A buffer, so that half() and to() change the result's type as they do in torch.
@@ -130,6 +133,16 @@ class StoredRows(torch.nn.Module):
             return len(self.table)
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_unread = name == "max_norm" or (name == "weight" and vars(self).get("_row_format"))
+        if is_unread and value is not None:
+            raise AttributeError(f"this module would ignore {name}; restore it first")
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _modules.add(self)
+
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         if requires_grad and not list(self.parameters()):
             raise ValueError("requires_grad=True needs a weight that is a float Parameter")
@@ -177,7 +190,8 @@ class StoredRows(torch.nn.Module):
                 raise ValueError("it is on the meta device, which holds no data")
         if given.keys() & {rows, "row_format"} and not getattr(row_format, "is_meta", False):
             saved = () if row_format is None else tuple(row_format.tolist())
-            if saved != self._row_format:
+            fixed = 4 if saved[1:2] == (FORMATS.index("fp8"),) and self._verbatim else None
+            if saved[:fixed] != self._row_format[:fixed]:  # fp8's bias comes with its rows
                 raise ValueError(
                     f"it was saved with row_format {saved}, but this module has "
                     f"{self._row_format}; convert the model to the format that was saved"
@@ -212,6 +226,8 @@ class StoredRows(torch.nn.Module):
         if "store" not in self._modules:
             for name, tensor in given.items():
                 vars(self)[name] = _repointed(vars(self)[name], tensor, assigns)
+            if "row_format" in given and not given["row_format"].is_meta:
+                self._take_format(tuple(given["row_format"].tolist()))
         elif given:
             self.store.load(given)
         if "weight" in self._buffers and prefix + "weight" in state:  # torch would load in place
@@ -220,6 +236,11 @@ class StoredRows(torch.nn.Module):
         resumed = _stored.take_optimizer_state(state, prefix)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
         vars(self._rows()).update(resumed)
+
+    def _take_format(self, saved: tuple[int, ...]) -> None:
+        for each in list(_modules) if saved != self._row_format else ():
+            if vars(each).get("packed") is self.packed:
+                vars(each).update(_row_format=saved, row_format=torch.tensor(saved))
 
     def extra_repr(self) -> str:
         format = FORMATS[self._row_format[1]] if self._row_format else self._rows().dtype

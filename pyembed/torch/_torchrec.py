@@ -188,12 +188,13 @@ class FusedEmbeddingBagCollection(Fused, EmbeddingBagCollection, FusedOptimizerM
     def _handle(self, group: dict[str, Any]) -> Any:
         """What TorchRec's optimiser needs of FBGEMM's module."""
         holders = [self._holders()[name] for name in group["tables"]]
-        return SimpleNamespace(
+        handle = SimpleNamespace(
             get_learning_rate=lambda: group["lr"],
             set_learning_rate=lambda lr: self._update(group, lr=lr),
             split_embedding_weights=lambda: [holder._rows().detach() for holder in holders],
             split_optimizer_states=lambda: [self._sums_of(holder) for holder in holders],
         )
+        return self.__dict__.setdefault("_handles", {}).setdefault(group["tables"][0], handle)
 
     def fused_optimizer(self) -> Any:
         if self._optim is None:
@@ -205,7 +206,7 @@ class FusedEmbeddingBagCollection(Fused, EmbeddingBagCollection, FusedOptimizerM
         return self._optim
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_optim": None}
+        return super().__getstate__() | {"_optim": None, "_handles": {}}
 
 
 _public.publish(__package__, EmbeddingBagCollection, EmbeddingCollection)

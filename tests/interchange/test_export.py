@@ -124,3 +124,8 @@ def test_a_saved_batch_shows_whose_keys_are_whose():
 def test_an_equal_length_alone_does_not_give_a_table_keys(others):
     pe.save("f", {"user": MATRIX[:3], "item_ids": pe.Vocabulary([5, 6, 7]), **others})
     assert "which vocabulary" in refusal("export f a.npz --table user")
+
+
+def test_a_long_first_key_comes_back():
+    pe.export("k.bin", MATRIX[:2], keys := ["x" * 5000, "b"])
+    assert contents(pe.read("k.bin")) == dict(zip(keys, MATRIX[:2].tolist(), strict=True))

@@ -21,6 +21,7 @@ from torch_models import (
     tied_model,
 )
 from torchrec.models.dlrm import DLRM
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 import pyembed as pe
 from pyembed.torch import EmbeddingBag, convert, restore
@@ -121,3 +122,30 @@ def test_a_transformers_model_is_saved_for_plain_transformers(tmp_path):
     restore(model).save_pretrained(tmp_path)
     loaded = transformers.T5Model.from_pretrained(tmp_path)
     assert_same(loaded(IDS[None], decoder_input_ids=IDS[None])[0], expected)
+
+
+def fused_ones():
+    def ones(weight):
+        weight.data.fill_(1)
+
+    config = torchrec.EmbeddingBagConfig(4, 4, "a", feature_names=["f"], init_fn=ones)
+    return nn.Sequential(FusedEmbeddingBagCollection([config], torch.optim.SGD, {"lr": 0.25}))
+
+
+def row_after_a_step(model):
+    features = torchrec.KeyedJaggedTensor(["f"], torch.tensor([1]), lengths=torch.tensor([1]))
+    model(features).values().sum().backward()
+    return model(features).values()[0, 0].item()
+
+
+def test_a_fused_optimizer_from_before_still_sets_the_rate():
+    model = fused_ones()
+    optimizer = model[0].fused_optimizer()
+    restore(convert(model))
+    optimizer.param_groups[0]["lr"] = 0.5
+    optimizer.step()
+    assert row_after_a_step(model) == 0.5
+
+
+def test_a_frozen_fused_table_stays_as_it_is():
+    assert row_after_a_step(restore(convert(fused_ones(), trainable=False))) == 1
