@@ -125,11 +125,10 @@ def test_a_transformers_model_is_saved_for_plain_transformers(tmp_path):
 
 
 def fused_ones():
-    def ones(weight):
-        weight.data.fill_(1)
-
-    config = torchrec.EmbeddingBagConfig(4, 4, "a", feature_names=["f"], init_fn=ones)
-    return nn.Sequential(FusedEmbeddingBagCollection([config], torch.optim.SGD, {"lr": 0.25}))
+    config = torchrec.EmbeddingBagConfig(4, 4, "a", feature_names=["f"])
+    collection = FusedEmbeddingBagCollection([config], torch.optim.SGD, {"lr": 0.25})
+    collection.embedding_bags["a"].weight.data.fill_(1)
+    return nn.Sequential(collection)
 
 
 def row_after_a_step(model):
