@@ -12,7 +12,7 @@ import numpy as np
 
 from .._inputs.arrays import FLOAT32, Array
 from .._kernels.buffers import Rows
-from .._kernels.graph import MAX_NODES, MAX_SEEDS, Graph
+from .._kernels.graph import MAX_NODES, Graph
 from .._kernels.store import Snapshot
 from .._store.columns import by_slot
 from .._table.table import AnyTable, as_rows, read_rows
@@ -155,7 +155,6 @@ class Follower:
         self._is_audit_due |= bool(watch and watch.calls_for_audit(changes / max(len(rows), 1)))
         builder.relink(leaving, arriving)
         if len(popular):
-            self._is_audit_due |= len(np.union1d(popular, builder.seeds)) > MAX_SEEDS
             builder.seed(popular)
         self.unfitted += changes
         self.uncalibrated += changes

@@ -5,17 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._inputs.arrays import Array
-from .._kernels.graph import MAX_SEEDS, Graph
+from .._kernels.graph import Graph
 from .._ops.search import Search
 from . import searching
 from .builder import Builder
 from .calibration import Calibration
 
-_DEPTH = 10
+_USUAL_K, _DEPTH = 10, 30
+_CLEAR_RANK = 20  # a newcomer above it has not merely changed places with the last answer
 _AUDITED_RECALLS = 0.95, 0.8, 0.5  # the first that the graph reaches
 _CHECKED_QUERIES = 250
 _WATCHING_BEAM = 64
 _POPULAR = 3  # a row that answers so many probes, and that walks may miss, becomes a seed
+_FEW_SEEDS = 4  # more may be a knot in the graph, in which walks end
 TOLERANCE = 0.02
 
 
@@ -61,7 +63,7 @@ def _efforts_of(calibration: Calibration) -> dict[int, tuple[float, int]]:
     """For each k that is audited, a recall and its beam. Exact search needs no audit."""
     return {
         k: (recall, beam)
-        for k in (1, _DEPTH)
+        for k in (1, _USUAL_K, _DEPTH)
         for recall in reversed(_AUDITED_RECALLS)
         if (beam := calibration.beam_for(k, recall))
     }
@@ -78,8 +80,10 @@ class Watch:
         self._answers = np.append(nodes, -1).take(offsets[:-1, None] + range(_DEPTH), mode="clip")
         scores, ids = before.best(probes, _DEPTH, beam)
         self._tops, self._bars, self._firsts = scores[:, :1], scores[:, -1:], ids[:, :1]
+        self._clear_bars = scores[:, _CLEAR_RANK - 1 : _CLEAR_RANK]
+        self._newcomers = np.empty(0, np.int64)  # each a pair of a probe and a row
         self._is_upset = np.zeros(len(ids), bool)  # its best row is another, or has fallen far
-        self._churn = 0.0
+        self._churn, self._new_seeds = 0.0, set[int]()
 
     def popular(self, bench: Bench, written: Array, leaving: Array, seeds: Array) -> Array:
         """The written rows that have become answers to many probes. `written` is sorted."""
@@ -88,8 +92,8 @@ class Watch:
         if not len(written):
             return written
         scores, ids = bench.best_among(self._probes, min(_DEPTH, len(written)), written)
-        wins = scores >= self._bars
-        has_first = (wins & (ids == self._firsts)).any(axis=1)
+        wins = scores > self._bars
+        has_first = ((scores >= self._clear_bars) & (ids == self._firsts)).any(axis=1)
         nearest = written.take(written.searchsorted(self._firsts[:, 0]), mode="clip")
         self._is_upset |= (nearest == self._firsts[:, 0]) & ~has_first
         if self._probes.hidden is not None:
@@ -99,8 +103,11 @@ class Watch:
         wins &= (ids[:, :, None] != self._answers[:, None]).all(axis=2)
         nodes, counts = np.unique(ids[wins], return_counts=True)
         popular: Array = nodes[counts >= _POPULAR + 4 * self._answers.size // len(bench.rows)]
-        unseeded = np.isin(ids, np.concatenate([popular, seeds])[:MAX_SEEDS], invert=True)
-        self._is_upset |= (wins & unseeded & (scores > self._tops)).any(axis=1)
+        self._new_seeds.update(popular[np.isin(popular, seeds, invert=True)].tolist())
+        wins &= np.isin(ids, np.concatenate([popular, seeds]), invert=True)
+        self._is_upset |= (wins & (scores > self._tops)).any(axis=1)
+        pairs = ids.astype(np.int64) * len(ids) + np.arange(len(ids))[:, None]
+        self._newcomers = np.union1d(self._newcomers, pairs[wins & (scores > self._clear_bars)])
         return popular
 
     def calls_for_audit(self, share: float) -> bool:
@@ -108,7 +115,8 @@ class Watch:
         self._churn += share
         gone = np.count_nonzero(self._answers < 0) / self._answers.size
         upset = np.count_nonzero(self._is_upset) / len(self._is_upset)
-        return bool(max(self._churn, gone, upset) > TOLERANCE)
+        new = len(self._newcomers) / len(self._answers) / _CLEAR_RANK
+        return max(self._churn, gone, upset, new) > TOLERANCE or len(self._new_seeds) > _FEW_SEEDS
 
 
 def audit(bench: Bench, builder: Builder, calibration: Calibration, probes: Probes) -> bool:
@@ -128,5 +136,5 @@ def audit(bench: Bench, builder: Builder, calibration: Calibration, probes: Prob
             return False
     # Nor does it hold if a far narrower beam would now do, as when a boost has ended.
     recall = _AUDITED_RECALLS[0]
-    narrow = (calibration.beam_for(_DEPTH, recall) or max(calibration.beams, default=0)) // 4
-    return narrow < _DEPTH or len(missed(_DEPTH, narrow)) > (1 - recall) * ids.size
+    narrow = (calibration.beam_for(_USUAL_K, recall) or max(calibration.beams, default=0)) // 4
+    return narrow < _USUAL_K or len(missed(_USUAL_K, narrow)) > (1 - recall) * _USUAL_K * len(ids)

@@ -83,3 +83,18 @@ def test_the_beam_narrows_again_when_a_boost_ends(items, draw, count):
         items.upsert(np.arange(count), None, {"boost": boost})
         index.top_k(draw(1), 10)
     assert 0 < index._follower.calibration.beam_for(10, 0.95) <= 5 * usual
+
+
+def test_variants_of_one_popular_row_do_not_trap_walks(items, draw, rng):
+    shared = draw(1)
+    index = pe.Index(items, "cosine", "boost", queries=draw(500) + shared)
+    variants = shared + rng.normal(0, 0.01, (30, 24))
+    items.upsert(COUNT + np.arange(30), variants, {"boost": 0.15})
+    assert recall(index, draw(300) + shared, 3) > 0.9
+
+
+def test_rows_that_tie_are_not_popular(items, draw):
+    index = pe.Index(items, queries=np.concatenate([draw(200), np.zeros((20, 24))]))
+    items.upsert([COUNT], draw(1) / 10)
+    index.top_k(draw(1), 10)
+    assert not len(index._follower.builder.seeds)

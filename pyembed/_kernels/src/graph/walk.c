@@ -158,12 +158,16 @@ bool PE_VARIANT(walk)(walker *w) {
     int64_t scored = 0;
     for (int level = graph->top; level >= job->level; level--) {
         const int reach = level == job->level ? PE_MAX_BEAM : 1;
-        if (!level && graph->num_seeds)
-            score_fresh(w, add_unseen(w, graph->seeds, graph->num_seeds, 0));
+        int num_seeds = level ? 0 : graph->num_seeds;
         for (int at = 0; at < w->count; at++) w->beam[at].tag &= ~EXPANDED;
         w->first_unexpanded = 0;
         /* At first the best node is soon outdone, and expanding the others would be wasted. */
-        for (int most = 1, count; (count = step(w, level, most, reach)) >= 0;) {
+        for (int most = 1, count; (count = step(w, level, most, reach)) >= 0 || num_seeds;) {
+            /* Seeds come last, or a few that are alike would fill the beam and end the walk. */
+            if (count < 0) {
+                score_fresh(w, count = add_unseen(w, graph->seeds, num_seeds, 0));
+                num_seeds = 0;
+            }
             if ((scored += count) > job->budget) return false;
             const int widest = min64(max64(USUAL_STEP, w->count / 16), WIDEST_STEP);
             most = min64(w->first_unexpanded ? 2 * most : most, widest);
