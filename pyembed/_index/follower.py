@@ -77,7 +77,6 @@ class Follower:
         # The number of rows now and at the last fitting, and the changes since.
         self.size, self.fitted_size, self.unfitted, self.uncalibrated = 0, 0, 0.0, 0.0
         self._watch: Watch | None = None
-        self._is_audit_due = False
         self.make_locks()
         _followers.add(self)
 
@@ -135,7 +134,7 @@ class Follower:
                 builder.relink(_NO_IDS, arriving, advance)
         self.builder, self.fitted_size, self.unfitted = builder, len(ids), 0
         self.uncalibrated += len(ids)
-        self._watch, self._is_audit_due = None, False
+        self._watch = None
         self.has_followed(rows)
 
     def follow(self, rows: Stored, written: Array, removed: Array) -> None:
@@ -151,8 +150,10 @@ class Follower:
         if 2 * len(leaving) > self.size:  # too little would be left to mend
             return self.build(rows)
         changes = moves + max(len(arriving), len(removed))
-        popular = watch.popular(bench, written, leaving, builder.seeds) if watch else _NO_IDS
-        self._is_audit_due |= bool(watch and watch.calls_for_audit(changes / max(len(rows), 1)))
+        popular = _NO_IDS
+        if watch:
+            watch.churn += changes / max(len(rows), 1)
+            popular = watch.popular(bench, written, leaving, builder.seeds)
         builder.relink(leaving, arriving)
         if len(popular):
             builder.seed(popular)
@@ -162,7 +163,7 @@ class Follower:
             ids = ids_in(rows)
             builder.reframe(self._fit(rows, ids), ids, read)
             self.fitted_size, self.unfitted = len(ids), 0
-        if self._is_audit_due:
+        if watch and watch.calls_for_audit():
             self._audit(self._bench(rows, builder.graph), builder)
         return self.has_followed(rows)
 
@@ -214,7 +215,7 @@ class Follower:
         probes = self._probes(bench.rows).for_turn(self._writes)
         if len(probes.queries) and not audit(bench, builder, self.calibration, probes):
             self.uncalibrated += len(bench.rows)
-        self._watch, self._is_audit_due = None, False
+        self._watch = None
 
 
 def _room_for(rows: Stored) -> int:

@@ -83,7 +83,8 @@ class Watch:
         self._clear_bars = scores[:, _CLEAR_RANK - 1 : _CLEAR_RANK]
         self._newcomers = np.empty(0, np.int64)  # each a pair of a probe and a row
         self._is_upset = np.zeros(len(ids), bool)  # its best row is another, or has fallen far
-        self._churn, self._new_seeds = 0.0, set[int]()
+        self._new_seeds = set[int]()
+        self.churn = 0.0  # the share of the rows that have changed since
 
     def popular(self, bench: Bench, written: Array, leaving: Array, seeds: Array) -> Array:
         """The written rows that have become answers to many probes. `written` is sorted."""
@@ -110,13 +111,11 @@ class Watch:
         self._newcomers = np.union1d(self._newcomers, pairs[wins & (scores > self._clear_bars)])
         return popular
 
-    def calls_for_audit(self, share: float) -> bool:
-        """After a write that changed this share of the rows."""
-        self._churn += share
+    def calls_for_audit(self) -> bool:
         gone = np.count_nonzero(self._answers < 0) / self._answers.size
         upset = np.count_nonzero(self._is_upset) / len(self._is_upset)
         new = len(self._newcomers) / len(self._answers) / _CLEAR_RANK
-        return max(self._churn, gone, upset, new) > TOLERANCE or len(self._new_seeds) > _FEW_SEEDS
+        return max(self.churn, gone, upset, new) > TOLERANCE or len(self._new_seeds) > _FEW_SEEDS
 
 
 def audit(bench: Bench, builder: Builder, calibration: Calibration, probes: Probes) -> bool:
@@ -130,9 +129,11 @@ def audit(bench: Bench, builder: Builder, calibration: Calibration, probes: Prob
         return result
 
     for k, (recall, beam) in _efforts_of(calibration).items():
-        nodes, misses = np.unique(missed(k, beam), return_counts=True)
-        builder.seed(nodes[misses >= _POPULAR])
-        if len(missed(k, beam)) > (1 - recall + TOLERANCE) * k * len(ids):
+        nodes, misses = np.unique(lost := missed(k, beam), return_counts=True)
+        if len(popular := nodes[misses >= _POPULAR]):
+            builder.seed(popular)
+            lost = missed(k, beam)
+        if len(lost) > (1 - recall + TOLERANCE) * k * len(ids):
             return False
     # Nor does it hold if a far narrower beam would now do, as when a boost has ended.
     recall = _AUDITED_RECALLS[0]

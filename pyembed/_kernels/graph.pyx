@@ -65,7 +65,7 @@ cdef class Graph:
         self.enter_at(0, np.empty(0, np.uint32))
 
     def enter_at(self, int top, cnp.ndarray entries not None, seeds=()):
-        """Makes walks start from some nodes of one level, and also from `seeds` on the lowest."""
+        """Makes walks start from some nodes of one level, and score `seeds` before they end."""
         nodes = np.array(entries, np.uint32).ravel(), np.array(seeds, np.uint32).ravel()
         if not 0 <= top < LEVELS or len(nodes[0]) > MAX_ENTRIES or len(nodes[1]) > MAX_SEEDS:
             raise ValueError("a walk cannot start there")

@@ -16,7 +16,7 @@ from ._tensors import borrow, to_tensor
 from ._views import describe, notes_on, view_rows
 
 _PLACEHOLDER_SHAPE = (1,)
-_modules: weakref.WeakSet[Any] = weakref.WeakSet()  # to find those that share a table
+_holders: weakref.WeakSet[Any] = weakref.WeakSet()  # to find those that share a table
 
 
 @torch.inference_mode(False)  # so that it can be loaded into in any mode
@@ -79,7 +79,7 @@ class StoredRows(torch.nn.Module):
         elif is_packed:
             self._keep(packed=_tensor_of(weight, rows), row_format=torch.tensor(self._row_format))
             self._method = weight.method
-            _modules.add(self)
+            _holders.add(self)
         else:
             self.register_buffer("weight", _tensor_of(weight, rows))
         # A buffer, so that half() and to() change the result's type as they do in torch.
@@ -141,7 +141,7 @@ class StoredRows(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        _modules.add(self)
+        _holders.add(self)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         if requires_grad and not list(self.parameters()):
@@ -238,7 +238,7 @@ class StoredRows(torch.nn.Module):
         vars(self._rows()).update(resumed)
 
     def _take_format(self, saved: tuple[int, ...]) -> None:
-        for each in list(_modules) if saved != self._row_format else ():
+        for each in list(_holders) if saved != self._row_format else ():
             if vars(each).get("packed") is self.packed:
                 vars(each).update(_row_format=saved, row_format=torch.tensor(saved))
 
