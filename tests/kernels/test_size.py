@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import W
+from helpers import ROOT, W, run_python
 from numpy.testing import assert_array_equal
 
 import pyembed as pe
@@ -77,7 +77,7 @@ def test_impossible_results_are_refused():
             call()
 
 
-def test_memory_stays_flat_over_a_million_calls():
+def growth_over_a_million_calls():
     table, good, bad = pe.quantize(W, "int4"), np.array([0, 1]), np.array([0, 9])
     lookup, offsets = pe.TableBatch([table]), np.array([0, 2])
     calls = [
@@ -99,7 +99,17 @@ def test_memory_stays_flat_over_a_million_calls():
         return status_bytes("RssAnon")
 
     before = repeat(1000)
-    assert repeat(1_000_000 // 32) - before < 500_000
+    return repeat(1_000_000 // 32) - before
+
+
+def test_memory_stays_flat_over_a_million_calls():
+    """In a new process: in this one, Linux may still be making huge pages of other tests' heap."""
+    done = run_python(f"""
+        import runpy, sys
+        sys.path.insert(0, {str(ROOT / "tests" / "support")!r})
+        print(runpy.run_path({__file__!r})["growth_over_a_million_calls"]())
+    """)
+    assert int(done.stdout) < 500_000
 
 
 def test_quantising_4_gb_streams(tmp_path):
