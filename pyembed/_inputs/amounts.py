@@ -11,7 +11,7 @@ _LARGEST = 2.0**60
 def as_amount(value: Any, name: str, below: float = _LARGEST) -> float:
     if getattr(value, "shape", None) == ():
         value = value.item()
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+    if not isinstance(value, (float, numbers.Real)) or isinstance(value, bool):  # float is quick
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     amount: Any = value
     if not 0 <= amount < below:

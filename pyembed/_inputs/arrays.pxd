@@ -11,3 +11,4 @@ cpdef cnp.dtype result_dtype(dtype, cnp.ndarray out)
 cpdef as_int(value, str name)
 cpdef bint as_flag(value, str name) except -1
 cpdef str as_choice(value, str name, choices)
+cdef cnp.ndarray from_dense_tensor(value, str name)

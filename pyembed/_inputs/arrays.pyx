@@ -76,6 +76,15 @@ cdef cnp.ndarray from_tensor(tensor, str name):
         raise TypeError(f"{name} is a tensor that NumPy cannot view: {error}") from None
 
 
+cdef cnp.ndarray from_dense_tensor(value, str name):
+    """None for anything else."""
+    torch = sys.modules.get("torch")
+    if type(value) is not getattr(torch, "Tensor", None):
+        return None
+    is_dense = value.layout is torch.strided and not value.is_nested
+    return from_tensor(value, name) if is_dense else None
+
+
 def tensors_as_arrays(items):
     """Many small 1-D tensors of one type, as arrays. Any other list is given back as it is.
 

@@ -8,7 +8,7 @@ from libc.string cimport memset
 from .._kernels.buffers cimport allocate, describe_ints, shape_of
 from .._kernels.contract cimport bad_offset_in, pe_vector
 from .strings cimport Strings
-from .arrays cimport as_integer_vector, as_integers, as_reals
+from .arrays cimport as_integer_vector, as_integers, as_reals, from_dense_tensor
 from .column cimport INTEGERS, KEYS, NULL_FAULT, REALS, Column, Content, new_column, place_of
 from .lists cimport flatten
 
@@ -400,6 +400,9 @@ cpdef Bags read_bags(
     bags.name, bags.has_last_offset = name, True
     if type(input) is Column and is_plain(<Column>input):  # of an Arrow table
         input = (<Column>input).values
+    elif not cnp.PyArray_CheckExact(input) and type(input) is not list:
+        if (dense := from_dense_tensor(input, name)) is not None:  # spares it the search below
+            input = dense
     if lengths is None and mask is None and take_as_they_are(
         bags, input, offsets, weights, include_last_offset, may_be_flat
     ):
