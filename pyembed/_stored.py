@@ -74,6 +74,20 @@ def take_optimizer_state(tensors: State, prefix: str = "") -> State:
     return {RESUMED: state | {"step": int(tensors.pop(prefix + "optimizer_step"))}}
 
 
+def _resuming(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a torch optimiser. It takes that state late, since the model may be loaded after it."""
+
+    @functools.wraps(method)
+    def resume_first(optimizer: Any, *arguments: Any, **named: Any) -> Any:
+        for group in optimizer.param_groups:
+            for each in group["params"]:
+                if RESUMED in vars(each):
+                    optimizer.state[each] = vars(each).pop(RESUMED)
+        return method(optimizer, *arguments, **named)
+
+    return resume_first
+
+
 def unpack_position_table(module: Any, state: State, prefix: str) -> None:
     """Version 1 quantised the position tables of transformers models, which now stay float."""
     packed, row_format = prefix + "packed", prefix + "row_format"
@@ -166,14 +180,21 @@ def _torch_tables(state: State) -> State:
     if "_decays" in state:  # FBGEMM's training module
         import torch
 
-        own = {"tables": list(tables), "decays": state.pop("_decays"), "betas": (0, 0), "seed": 0}
-        state["_groups"], count = [own | vars(tables["0"]).pop("_group")], torch.tensor(0)
+        old, count = vars(tables["0"]).pop("_group"), torch.tensor(0)
+        mode = {"l2": "L2", "decoupled": "DECOUPLE"}[old.pop("weight_decay_mode")]
+        old |= {"tables": list(tables), "decay": mode if state.pop("_decays") else "NONE"}
+        limit, old["method"] = old["max_gradient"], f"EXACT_{old['method'].upper()}"
+        clipping = {"gradient_clipping": limit is not None, "max_gradient": limit or 0.0}
+        state["_groups"] = [old | clipping]
         for table in tables.values():
             resumed = vars(table._rows()).pop(RESUMED, {"step": count})
             count.fill_(resumed.pop("step"))
             table._keep(**{f"optimizer_{name}": each for name, each in resumed.items()})
             table._keep(optimizer_step=count)
-    return {name: value for name, value in state.items() if name not in ("_is_trainable", "_modes")}
+    if "_weighted" in state:
+        state["_is_weighted"] = state.pop("_weighted")
+    gone = "_is_trainable", "_modes", "_cached", "_starts"
+    return {name: value for name, value in state.items() if name not in gone}
 
 
 # From "module:name" as a pickle has it to where that is now.
@@ -212,6 +233,9 @@ UPGRADES: dict[str, Callable[[Any], Any]] = {
     "pyembed.torch._rows:StoredRows": _torch_table,
     "pyembed.torch._batched:ManyTables": _torch_tables,
 }
+
+# For a class, its methods that must first take in what an earlier version has left, and how.
+WRAPPERS = {"pyembed.torch:Optimizer": ("step state_dict load_state_dict __getstate__", _resuming)}
 
 
 def _find(path: str) -> Any:
@@ -253,6 +277,10 @@ def keep_readable(package: str) -> None:
         _answer_for_old_names(module)
     for path in filter(is_ours, UPGRADES):
         _upgrade_states(_find(path), UPGRADES[path])
+    for path in filter(is_ours, WRAPPERS):
+        kind, (names, wrap) = _find(path), WRAPPERS[path]
+        for name in names.split():
+            setattr(kind, name, wrap(getattr(kind, name)))
 
 
 def keep_members(owner: Any) -> None:

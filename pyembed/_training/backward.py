@@ -105,6 +105,16 @@ def weights_gradient(grad_output: Any, *arguments: Any, **options: Any) -> Array
         raise call.explain(fault) from None
 
 
+def batch_backward(
+    lookup: TableBatch, tables: dict[int, Any], *arguments: Any
+) -> dict[int, SparseGradient]:
+    """For each of `tables`, which `lookup` reads. The other arguments are `Optimizer.step`'s."""
+    if not tables:
+        return {}
+    found = Pass([BatchCall(lookup, *arguments).planned], list(tables.values())).sparse_gradients()
+    return dict(zip(tables, found, strict=True))
+
+
 def batch_weights_gradient(lookup: TableBatch, *arguments: Any, **options: Any) -> Array:
     """A number for each id. The other arguments are those of `Optimizer.step`."""
     call = BatchCall(lookup, *arguments, **options)

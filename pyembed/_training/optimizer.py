@@ -1,10 +1,12 @@
 """Optimisers that take a lookup's gradient straight to the rows of its tables."""
 
 import copy
+import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from .._batched.batch import TableBatch
@@ -187,6 +189,24 @@ class Optimizer:
     def _step_together(self, calls: Iterable[Sequence[Any]]) -> None:
         """One step from several calls: each a `TableBatch` on our tables and `step`'s arguments."""
         in_turn([self._turns], lambda: self._take(self._prepare(calls)))
+
+    def _step_as(self, settings: Settings, steps: int, calls: Iterable[Sequence[Any]]) -> None:
+        """For a caller that keeps the settings and the count of steps itself."""
+        self._settings, self._workspace.steps = settings, steps
+        self._step_together(calls)
+
+    def _call_for(self, name: Name, sums: Array, rows: Array) -> tuple[Any, ...]:
+        """The call that a sparse gradient stands for. It passes over keys that are gone."""
+        return self._unpooled[name], sums, rows, np.array([0, len(rows)])
+
+    @functools.cached_property
+    def _unpooled(self) -> dict[Name, TableBatch]:
+        return {
+            name: TableBatch(
+                [each], pooling="none", on_missing="drop" if is_live(each) else "raise"
+            )
+            for name, each in self._tables.items()
+        }
 
     def _take(self, prepared: Pass) -> None:
         for tensor in self._tensors:

@@ -15,7 +15,6 @@ from .._ops.quantize import quantize
 from .._table.formats import FORMATS, METHODS
 from .._table.table import Table
 from . import _replace, _transformers
-from ._fused import SplitTableBatchedEmbeddingBags
 from ._patterns import Tree
 from ._rows import StoredRows
 from ._views import address_of, identity_of
@@ -47,7 +46,6 @@ class _Conversion:
         # For the rows that modules share, and each format: the first module to hold them so.
         self._packed: dict[Any, dict[str, StoredRows]] = {}
         self._quantized: dict[Module, Tensor] = {}  # with its floats
-        self._swaps: list[tuple[Module, str, Module]] = []
         self.warnings: list[str] = []
         self.root = self._visit(model) or model
         asked = format.values() if isinstance(format, Mapping) else [format]
@@ -57,7 +55,8 @@ class _Conversion:
                 "or each is skipped or spared"
             )
         self._warn_of_ties()
-        self._ties = _transformers.ties_of(self._tree) if self._quantized else {}
+        models = _transformers.models_in(self._tree) if self._quantized else ()
+        self._ties = {model: model.get_expanded_tied_weights_keys() for model in models}
 
     def _name(self, module: Module) -> str:
         return f"model.{self._tree.paths[module][0]}".rstrip(".")
@@ -84,18 +83,17 @@ class _Conversion:
             if new is not None:
                 new.train(module.training)
             elif not self._is_skipped(module) and _replace.kind_of(module)[0] not in _OPAQUE:
-                for name, child in module._modules.items():
-                    if child is not None and (new_child := self._visit(child)) is not None:
-                        self._swaps.append((module, name, new_child))
+                for child in module.children():
+                    self._visit(child)
         return self._replaced[module]
 
-    def _build(self, module: Any) -> Module | None:
+    def _build(self, module: Any) -> Any:
         """The module's replacement, or None if it stays."""
         kind, base = _replace.kind_of(module)
         if kind == "interaction":
             return _replace.from_interaction(module, base)
         members = _replace.members_of(module) if kind and kind.endswith("collection") else {}
-        if kind in (None, "converted collection") or any(map(self._is_skipped, members.values())):
+        if not kind or kind.startswith("converted") or any(map(self._is_skipped, members.values())):
             return None
         if kind == "collection":  # outside the handler below, since each table names itself
             tables = {name: self._visit(each) or each for name, each in members.items()}
@@ -108,23 +106,13 @@ class _Conversion:
             return None
         warn = functools.partial(self._warn, module)
         try:
-            if kind == "sharded":
-                raise ValueError("its tables are sharded by TorchRec")
-            _replace.check_replaceable(module, base, warn)
+            _replace.check_replaceable(module, warn)
             if kind == "table":
                 return self._from_float(module, module)
             if kind == "collection":
-                can_join = _replace.can_join(module, tables)
-                return _replace.from_collection(module, tables) if can_join else None
-            if kind == "torch.ao":
-                return _replace.from_torch_ao(module, warn)
-            if kind == "fbgemm":
-                return _replace.from_fbgemm(module)
-            if kind == "quantized collection":
-                return _replace.from_quantized_collection(module)
-            build = _replace.from_fused_collection if members else SplitTableBatchedEmbeddingBags
-            new = build(module)
-            for name, holder in list(new._holders().items()):
+                return _replace.from_collection(module, tables)
+            new = _replace.BUILDERS[kind](module)
+            for name, holder in list(new._holders().items()) if kind in _LEARNING else ():
                 if formats[known_as := members[name] if members else module]:
                     new.embedding_bags[name] = self._from_float(holder, known_as)
             return new
@@ -136,7 +124,7 @@ class _Conversion:
             advice = f" (skip=[{path!r}] leaves it as it is)" if path else ""
             raise ValueError(f"cannot convert {self._name(module)}: {error}{advice}") from None
 
-    def _from_float(self, module: Any, known_as: Module) -> StoredRows:
+    def _from_float(self, module: Any, known_as: Module) -> Any:
         weight, format = module.weight, self._format_of(known_as)
         if format is None:
             return _replace.from_float(module, weight)
@@ -189,13 +177,13 @@ class _Conversion:
                 )
 
     def commit(self) -> None:
-        for parent, name, new in self._swaps:
-            setattr(parent, name, new)
         for old, built in self._replaced.items():
+            for name, child in list(old._modules.items()) if built is None else ():
+                if self._replaced.get(child) is not None:
+                    setattr(old, name, self._replaced[child])
             kind = None if self._is_skipped(old) else _replace.kind_of(old)[0]
-            if built is not None and kind == "fused collection":  # its optimiser now sets our rate
-                for lookups, group in zip(old._emb_modules, built._groups, strict=True):
-                    lookups._optim._emb_module = built._handle(group)
+            if built is not None and kind == "fused collection":
+                built._steer(map(built._handle, built._groups))
             is_ours = kind == "table" or (kind and built is not None)
             if self._trainable is False and is_ours:
                 for name, each in (old if built is None else built).named_parameters():
@@ -275,7 +263,6 @@ def tables(model: Module) -> dict[str, Table | Array]:
     by_tensor: dict[Any, Table | Array] = {}
     for path, module in model.named_modules():
         if isinstance(module, StoredRows):
-            table = module.table
-            place = id(table) if "store" in module._modules else identity_of(module._rows())
-            found[path or "weight"] = by_tensor.setdefault((place, module._row_format), table)
+            place = identity_of(module._rows()), module._row_format
+            found[path or "weight"] = by_tensor.setdefault(place, module.table)
     return found

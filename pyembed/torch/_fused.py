@@ -6,51 +6,44 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .._training.settings import Settings
 from . import _peers
 from ._batched import ManyTables
-from ._lookups import Plan
 from ._modules import Embedding
-from ._optimizer import Kernel, settings_of
+from ._optimizer import kernel_over
 from ._rows import StoredRows
-from ._tensors import is_compiling_only, is_eager, refuse_tracer, uncompiled
+from ._tracers import is_compiling_only, refuse_tracer
 
-METHODS = {
-    "EXACT_SGD": "sgd",
-    "EXACT_ADAGRAD": "adagrad",
-    "EXACT_ROWWISE_ADAGRAD": "rowwise_adagrad",
-}
-DECAY_MODES = {"L2": "l2", "DECOUPLE": "decoupled"}
+_METHODS = "EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD"
+OPTIONS = "eps", "weight_decay", "stochastic_rounding", "gradient_clipping", "max_gradient"
 _NEWER_MEMBERS = "get_learning_rate", "table_names", "use_writeback_bwd_prehook"
 
 
-def group_of(module: Any, tables: Sequence[str]) -> dict[str, Any]:
-    """The settings of FBGEMM's training module, as a parameter group of the named tables."""
+def group_of(module: Any, tables: list[str]) -> dict[str, Any]:
+    """The settings of FBGEMM's training module, by its own names, for the named tables."""
     if not module.use_cpu or module.weights_precision.value not in _peers.OUTPUT_DTYPES:
         raise ValueError("it is not on the CPU, or its weights_precision is no float format")
     if lacking := [name for name in _NEWER_MEMBERS if not hasattr(module, name)]:
         raise ValueError(f"this FBGEMM is too old to have {lacking[0]}; 1.8 has it")
-    given, method = module.optimizer_args, METHODS.get(module.optimizer.name)
-    if method is None:
-        raise ValueError(f"its optimizer {module.optimizer.name} is none of {', '.join(METHODS)}")
-    decay = module.weight_decay_mode.name
-    if decay not in ("NONE", *DECAY_MODES):
+    method, decay = module.optimizer.name, module.weight_decay_mode.name
+    if method not in _METHODS:
+        raise ValueError(f"its optimizer {method} is none of {', '.join(_METHODS)}")
+    if decay not in ("NONE", "L2", "DECOUPLE"):
         raise ValueError(f"its weight_decay_mode {decay} is neither L2 nor DECOUPLE")
-    if given.max_norm or module.use_writeback_bwd_prehook:
+    if module.optimizer_args.max_norm or module.use_writeback_bwd_prehook:
         raise ValueError("it has max_norm or use_writeback_bwd_prehook, which pyembed lacks")
-    decays = method == "rowwise_adagrad" and decay != "NONE"  # FBGEMM ignores it otherwise
-    return {
-        "tables": list(tables),
-        "decays": decays,
-        "method": method,
-        "betas": (0, 0),
-        "seed": 0,
-        "lr": module.get_learning_rate(),
-        "eps": given.eps,
-        "weight_decay": given.weight_decay if decays else 0.0,
-        "weight_decay_mode": DECAY_MODES.get(decay, "decoupled"),
-        "stochastic_rounding": given.stochastic_rounding,
-        "max_gradient": given.max_gradient if given.gradient_clipping else None,
-    }
+    group = {"tables": tables, "method": method, "decay": decay, "lr": module.get_learning_rate()}
+    return group | {name: getattr(module.optimizer_args, name) for name in OPTIONS}
+
+
+def _settings(group: dict[str, Any]) -> Settings:
+    """FBGEMM ignores a decay that has no mode, or is not for row-wise Adagrad."""
+    method, mode = group["method"].removeprefix("EXACT_").lower(), group["decay"]
+    amount = group["weight_decay"] if method == "rowwise_adagrad" and mode != "NONE" else 0
+    decay = amount, "l2" if mode == "L2" else "decoupled"
+    limit = group["max_gradient"] if group["gradient_clipping"] else None
+    rest = *decay, limit, group["stochastic_rounding"]
+    return Settings(method, group["lr"], group["eps"], (0, 0), *rest, 0).checked()
 
 
 def share_state(holders: Sequence[StoredRows], module: Any) -> None:
@@ -68,23 +61,21 @@ class Fused(ManyTables):
     if TYPE_CHECKING:  # TorchScript would read the annotation
         _groups: list[dict[str, Any]]  # from `group_of`
 
-    def _learning(self) -> tuple[Sequence[int], Any]:
-        return (), self._step
-
     def _step(self, *call: Any) -> None:
-        kernels, every = vars(self).setdefault("_kernels", {}), self._holders()
         for number, group in enumerate(self._groups):
-            holders = [h for name in group["tables"] if (h := every[name])._rows().requires_grad]
-            if not holders:
-                continue
-            tables = [holder._rows() for holder in holders]
-            states = [{"sum": vars(holder).get("optimizer_sum")} for holder in holders]
-            given = tables, states, group["method"]
-            if number not in kernels or not kernels[number].is_over(*given):
-                kernels[number] = Kernel(*given)
-            count = holders[0].optimizer_step
-            kernels[number].step(group, int(count), [call])
-            count += 1
+            tables = {
+                name: (rows, {"sum": vars(each).get("optimizer_sum")})
+                for name, each in zip(group["tables"], self._members(group), strict=True)
+                if (rows := each._rows()).requires_grad
+            }
+            if tables:
+                settings, count = _settings(group), self._holders()[min(tables)].optimizer_step
+                kernel = kernel_over(self, number, tables, settings.method)
+                kernel._step_as(settings, int(count), [call])
+                count += 1
+
+    def _members(self, group: dict[str, Any]) -> list[StoredRows]:
+        return list(map(self._holders().__getitem__, group["tables"]))
 
     def _leaves_the_graph(self, weights: Any) -> bool:
         """No graph can hold a step."""
@@ -99,14 +90,11 @@ class Fused(ManyTables):
         return self
 
     def _update(self, group: dict[str, Any], **options: Any) -> None:
-        settings_of(group | options)
+        _settings(group | options)
         group.update(options)
 
     def _sums_of(self, holder: StoredRows) -> list[Tensor]:
         return [holder.optimizer_sum] if "optimizer_sum" in holder._verbatim else []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_kernels": {}}
 
 
 class SplitTableBatchedEmbeddingBags(Fused):
@@ -115,22 +103,14 @@ class SplitTableBatchedEmbeddingBags(Fused):
 
     def __init__(self, module: Any) -> None:
         names = list(map(str, range(len(module.embedding_specs))))
-        group, features = group_of(module, names), list(module.feature_table_map)
+        self._groups = [group_of(module, names)]
         holders = [Embedding(torch.nn.Parameter(each)) for each in module.split_embedding_weights()]
         share_state(holders, module)
-        pooling = [_peers.pooling_of_tbe(module)] * len(features)
-        plan = Plan(names, features, pooling, **_peers.settings_of_tbe(module))
-        super().__init__(dict(zip(names, holders, strict=True)), plan)
+        super().__init__(dict(zip(names, holders, strict=True)), _peers.plan_of_tbe(module))
         for name in "embedding_specs", "feature_table_map", "pooling_mode", "optimizer", "dims":
             setattr(self, name, getattr(module, name))
         for name in "weights_precision", "output_dtype", "table_names", "total_D", "max_D":
             setattr(self, name, getattr(module, name))
-        self._groups = [group]
-        sums = getattr(module, "momentum1_physical_offsets", ())
-        self._starts = {  # of each table in FBGEMM's flat tensors
-            ("weights_host", "weight"): list(module.weights_physical_offsets),
-            ("momentum1_host", "optimizer_sum"): list(sums),
-        }
 
     def forward(
         self,
@@ -138,39 +118,32 @@ class SplitTableBatchedEmbeddingBags(Fused):
         offsets: Tensor,
         per_sample_weights: Tensor | None = None,
         feature_requires_grad: Tensor | None = None,
-        batch_size_per_feature_per_rank: Any = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
         total_unique_indices: int | None = None,
     ) -> Tensor:
-        weights = per_sample_weights
-        if not is_eager(indices) and self._leaves_the_graph(weights):
-            more = feature_requires_grad, batch_size_per_feature_per_rank
-            return uncompiled(self.forward)(indices, offsets, weights, *more)
-        if batch_size_per_feature_per_rank is not None and not isinstance(indices, torch.fx.Proxy):
+        sizes, weights = batch_size_per_feature_per_rank, per_sample_weights
+        if sizes is not None and isinstance(indices, Tensor):  # torch.fx gives every argument
             raise ValueError("batch_size_per_feature_per_rank is not supported: give one size")
-        if not is_eager(indices):
-            result: Tensor = torch.ops.pyembed.table_batch(
-                *self._operands(), self._plan, indices, offsets, weights
-            )
-            return result
-        if weights is not None and feature_requires_grad is not None and len(offsets) > 1:
+        if feature_requires_grad is not None and isinstance(weights, Tensor) and len(offsets) > 1:
             counts = offsets[:: (len(offsets) - 1) // len(feature_requires_grad)].diff()
-            wanted = feature_requires_grad.bool().repeat_interleave(counts)
+            wanted = (feature_requires_grad != 0).repeat_interleave(counts)
             weights = torch.where(wanted, weights, weights.detach())
-        return self._call(*self._lookup(), indices, offsets, weights, None)
+        return self._run(indices, offsets, weights)
 
-    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
-        if prefix + "weights_host" not in state:
-            return
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """It takes FBGEMM's too, which has all the tables in one flat tensor."""
         own = [key for key in state if key.startswith(prefix) and "." not in key[len(prefix) :]]
-        saved = {key[len(prefix) :]: state.pop(key) for key in own}
-        for (flat, name), starts in self._starts.items():
-            pairs = list(zip(self._holders().items(), starts, strict=False))
-            total = sum(getattr(holder, name).numel() for (_, holder), _ in pairs)
-            for (number, holder), start in pairs if flat in saved else ():
-                like, values = getattr(holder, name), saved[flat]
-                if len(values) == total:  # or else it is refused for its shape
-                    values = values[start : start + like.numel()].view(like.shape)
+        saved = {key: state.pop(key) for key in own} if prefix + "weights_host" in state else {}
+        holders = self._holders().values()
+        for flat, name in ("weights_host", "weight"), ("momentum1_host", "optimizer_sum"):
+            likes = [getattr(each, name) for each in holders if hasattr(each, name)]
+            sizes = [like.numel() for like in likes]
+            for number, like in enumerate(likes if prefix + flat in saved else ()):
+                values = saved[prefix + flat]
+                if len(values) == sum(sizes):  # or else it is refused for its shape
+                    values = values.split(sizes)[number].view(like.shape)
                 state[f"{prefix}{self._TABLES}.{number}.{name}"] = values
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def split_embedding_weights(self) -> list[Tensor]:
         return [holder._rows().detach() for holder in self._holders().values()]
@@ -198,9 +171,7 @@ class SplitTableBatchedEmbeddingBags(Fused):
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
         for name in params_dict.keys() - {"lr", "eps", "weight_decay", "beta1", "beta2"}:
             raise NotImplementedError(f"the hyper-parameter {name!r} cannot be set")
-        group = self._groups[0]
-        names = params_dict.keys() & ["lr", "eps", *["weight_decay"] * group["decays"]]
-        self._update(group, **{name: params_dict[name] for name in names})
+        self._update(self._groups[0], **params_dict)
 
     def flush(self) -> None:
         """There is no cache to flush."""

@@ -12,13 +12,11 @@ from torch import Tensor
 from torch.library import register_autograd
 
 from .._inputs.arrays import Array, as_array
-from .._kernels.update import Pass
-from .._training.backward import batch_weights_gradient, embedding_bag_backward, weights_gradient
-from .._training.batch_call import BatchCall
+from .._training import backward
 from ._lookups import BatchedLookup, Plan, even_lengths
 from ._ops import BAGS, FEATURES, ROWS, TABLES, batched, fake_one_table, one_table, register
-from ._tensors import is_eager, needs_gradient, sparse_rows, to_tensor
-from ._views import rows_of
+from ._tracers import is_eager, needs_gradient
+from ._views import rows_of, sparse_rows, to_tensor
 
 _BAG_KEYWORDS = "per_sample_weights", "mode", "include_last_offset", "padding_idx"
 _WIDE = 256  # values in a row, from which torch adds rows into a dense gradient as fast as we do
@@ -48,8 +46,9 @@ def _as_tensors(*given: Any) -> list[Any]:
 
 def _as_gradient(rows: Array, sums: Array, table: Tensor, sparse: bool) -> Tensor:
     if sparse:
-        values = to_tensor(sums).to(table.dtype)
-        return sparse_rows(to_tensor(rows), values, table.shape, is_coalesced=True)
+        return sparse_rows(
+            rows, to_tensor(sums).to(dtype=table.dtype), table.shape, is_coalesced=True
+        )
     dense = table.new_zeros(table.shape)
     with np.errstate(over="ignore"):  # loss scaling looks for infinities
         as_array(dense, "gradient")[rows] = sums
@@ -65,7 +64,7 @@ def _table_gradient(
     if options["mode"] == "none":
         options["mode"] = "sum"
         ids, values = ids.reshape(-1, 1), values.reshape(ids.size, weight.shape[1])
-    rows, sums = embedding_bag_backward(values, ids, weight, offsets, **options)
+    rows, sums = backward.embedding_bag_backward(values, ids, weight, offsets, **options)
     if scale_grad_by_freq:
         used, counts = np.unique(ids, return_counts=True)
         sums /= counts[np.searchsorted(used, rows), None]
@@ -76,8 +75,8 @@ def _weights_gradient(
     gradient: Tensor, input: Tensor, weight: Tensor, row_format: list[int], offsets: Any, *bags: Any
 ) -> Tensor:
     options = dict(zip(_BAG_KEYWORDS, bags, strict=True))
-    found = weights_gradient(gradient, input, rows_of(weight, row_format), offsets, **options)
-    return to_tensor(found).to(options["per_sample_weights"].dtype)
+    call = gradient, input, rows_of(weight, row_format), offsets
+    return to_tensor(backward.weights_gradient(*call, **options)).to(bags[0].dtype)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -119,14 +118,15 @@ class Lookup(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-def _gradients_of_tables(
-    lookup: BatchedLookup, tensors: Any, wanted: Any, sparse: Sequence[int], *call: Any
-) -> list[Any]:
-    """For each of `tensors`, or None. `call` is the gradient of the result, and the bags."""
-    numbers, found = np.flatnonzero(wanted).tolist(), [None] * len(tensors)
-    backward = Pass([BatchCall(lookup.batch, *call).planned], [lookup.rows[n] for n in numbers])
-    for number, each in zip(numbers, backward.sparse_gradients(), strict=True):
-        found[number] = _as_gradient(*each, tensors[number], number in sparse)  # type: ignore[call-overload]
+def _of_batch(lookup: BatchedLookup, tensors: Any, wanted: Any, sparse: Any, *call: Any) -> Any:
+    """The gradients of `tensors` and then of the weights, or None for one that is not `wanted`.
+    `call` is the gradient of the result, and the bags."""
+    found: list[Any] = [None] * len(wanted)
+    rows = {n: lookup.rows[n] for n, is_wanted in enumerate(wanted[:-1]) if is_wanted}
+    for number, each in backward.batch_backward(lookup.batch, rows, *call).items():
+        found[number] = _as_gradient(*each, tensors[number], number in sparse)
+    if wanted[-1]:
+        found[-1] = to_tensor(backward.batch_weights_gradient(lookup.batch, *call))
     return found
 
 
@@ -135,29 +135,25 @@ def _values_needed(plan: Plan, tensors: Sequence[Tensor], weights: Any) -> Seque
 
 
 class BatchLookup(torch.autograd.Function):
-    """An eager lookup in many tables. They get gradients, unless there is a `step` to take."""
+    """An eager lookup in a module's many tables. They get gradients, unless it has a `_step`."""
 
     @staticmethod
-    def forward(ctx: Any, lookup: BatchedLookup, sparse: Any, step: Any, *arguments: Any) -> Tensor:
-        bags, ctx.tensors = arguments[:4], arguments[4:]
-        ctx.lookup, ctx.sparse, ctx.step, result = lookup, sparse, step, lookup(*bags)
-        values = () if step else _values_needed(lookup.plan, ctx.tensors, bags[2])
-        ctx.save_for_backward(*_as_tensors(*bags), *values)
+    def forward(ctx: Any, module: Any, lookup: BatchedLookup, *arguments: Any) -> Tensor:
+        ctx.module, ctx.tensors, result = module, arguments[4:], lookup(*arguments[:4])
+        values = () if module._step else _values_needed(lookup.plan, ctx.tensors, arguments[2])
+        ctx.save_for_backward(*_as_tensors(*arguments[:4]), *values)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        bags, lookup = ctx.saved_tensors[:4], ctx.lookup.over(ctx.tensors)
-        found: list[Any] = [None] * len(ctx.needs_input_grad)
-        if ctx.needs_input_grad[5]:  # before any step, so from the rows that the lookup saw
-            values = batch_weights_gradient(lookup.batch, gradient, *bags)
-            found[5] = to_tensor(values).view(bags[2].shape)
-        if ctx.step:
-            ctx.step(lookup.batch, gradient, *bags)
-        else:
-            given = lookup, ctx.tensors, ctx.needs_input_grad[7:], ctx.sparse
-            found[7:] = _gradients_of_tables(*given, gradient, *bags)
-        return tuple(_final(found, gradient, bags[2], *ctx.tensors))
+        module, needed, call = ctx.module, ctx.needs_input_grad, (gradient, *ctx.saved_tensors[:4])
+        lookup, step = module._lookup_in(ctx.tensors), module._step
+        wanted = [each and not step for each in needed[6:]] + [needed[4]]
+        *found, weights = _of_batch(lookup, ctx.tensors, wanted, module._sparse(), *call)
+        if step:  # after the weights' gradient, which is from the rows that the lookup saw
+            step(lookup.batch, *call)
+        found[:0] = *[None] * 4, None if weights is None else weights.view(call[3].shape), None
+        return tuple(_final(found, gradient, call[3], *ctx.tensors))
 
 
 def _batch_gradients(
@@ -172,10 +168,10 @@ def _batch_gradients(
         lengths, ids, places = lookup.select(keys, ids, even_lengths(lengths, strides), places)
         gradient = lookup.unpick(gradient, max(strides), inverse_indices)
         bags = ids, None, None if weights is None else weights[places], lengths
-    found = _gradients_of_tables(lookup, tensors, wanted[:-1], sparse, gradient, *bags)
+    found = _of_batch(lookup, tensors, wanted, sparse, gradient, *bags)
     if wanted[-1]:
-        values = to_tensor(batch_weights_gradient(lookup.batch, gradient, *bags)).to(weights.dtype)
-        found.append(weights.new_zeros(weights.shape).index_add_(0, to_tensor(places), values))
+        values = found[-1].to(weights.dtype)
+        found[-1] = weights.new_zeros(weights.shape).index_add_(0, to_tensor(places), values)
     return [each for each in found if each is not None]
 
 

@@ -9,7 +9,8 @@ from torch.autograd import forward_ad
 from .._inputs.arrays import Array, as_array, as_dtype
 from .._kernels import interaction as native
 from ._ops import register
-from ._tensors import is_eager, to_tensor
+from ._tracers import is_eager
+from ._views import to_tensor
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
 

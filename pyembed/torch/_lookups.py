@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .._batched.batch import TableBatch
 from .._inputs.arrays import Array, as_array
-from .._inputs.tensors import Anchor
 from .._ops.jagged import permute_features
 from .._ops.lookup import embedding, embedding_bag
 from .._table.table import AnyTable
-from ._tensors import needs_gradient, to_tensor
-from ._views import rows_of
+from ._tracers import needs_gradient
+from ._views import rows_of, to_tensor
 
 _FORMAT_LENGTH = 5
 UNPOOLED: tuple[Any, ...] = None, None, "none", False, None  # the `BAGS` of an Embedding
@@ -28,7 +28,7 @@ def computed_as(dtype: torch.dtype | None, rows: AnyTable | Array) -> torch.dtyp
     return torch.float32 if dtype is torch.float64 and rows.itemsize < 8 else dtype
 
 
-def look_up(input: Any, rows: Any, dtype: torch.dtype | None, *bags: Any) -> torch.Tensor:
+def look_up(input: Any, rows: Any, dtype: torch.dtype | None, *bags: Any) -> Tensor:
     """`bags` are as `BAGS` in `_ops`."""
     offsets, weights, mode, closed, padding = bags or UNPOOLED
     if callable(rows):  # it looks up raw ids
@@ -36,8 +36,6 @@ def look_up(input: Any, rows: Any, dtype: torch.dtype | None, *bags: Any) -> tor
     if mode == "none":
         found = embedding(input, rows, dtype=computed_as(dtype, rows))
     else:
-        if type(input) is torch.Tensor and input.layout is torch.strided and not input.is_nested:
-            input = as_array(input, "input")  # which spares it the search through all forms of bags
         found = embedding_bag(
             input,
             rows,
@@ -78,7 +76,7 @@ def split_formats(row_formats: Sequence[int], count: int) -> list[Sequence[int]]
     return [part if any(part) else () for part in parts]
 
 
-def even_lengths(lengths: torch.Tensor, strides: list[int]) -> torch.Tensor:
+def even_lengths(lengths: Tensor, strides: list[int]) -> Tensor:
     """Keys that have fewer bags than others get empty ones."""
     if len(set(strides)) > 1:
         lengths = torch.nn.utils.rnn.pad_sequence(list(torch.split(lengths, strides)), True)
@@ -88,10 +86,9 @@ def even_lengths(lengths: torch.Tensor, strides: list[int]) -> torch.Tensor:
 class BatchedLookup:
     """A TableBatch over tensors: the tables, and after them the index remappings."""
 
-    def __init__(self, plan: Plan, tensors: Sequence[Any], row_formats: Sequence[int]) -> None:
+    def __init__(self, tensors: Sequence[Any], row_formats: Sequence[int], as_json: str) -> None:
         """`row_formats` joins those of the tables, with zeros for a float matrix."""
-        self.plan, self._formats, self._keys = plan, row_formats, list(plan.keys)
-        self.anchor = Anchor(tensors)
+        self.plan = plan = Plan.from_json(as_json)
         self.rows = rows = list(map(rows_of, tensors, split_formats(row_formats, len(tensors))))
         remapped = [plan.tables[number] for number in plan.remapped]
         is_named = len(set(plan.keys)) == len(plan.feature_tables)
@@ -106,24 +103,16 @@ class BatchedLookup:
             on_missing="prune" if plan.prunes else "raise",
         )
 
-    def over(self, tensors: Sequence[Any]) -> "BatchedLookup":
-        """Itself, unless the tensors have moved."""
-        if self.anchor.holds(tensors):
-            return self
-        return BatchedLookup(self.plan, tensors, self._formats)
-
-    def __call__(
-        self, indices: Any, offsets: Any, weights: Any, lengths: Any = None
-    ) -> torch.Tensor:
+    def __call__(self, indices: Any, offsets: Any, weights: Any, lengths: Any = None) -> Tensor:
         return to_tensor(self.batch(indices, offsets, weights, lengths=lengths))
 
     def select(self, keys: list[str], ids: Any, lengths: Any, weights: Any) -> tuple[Any, Any, Any]:
         """The lengths, ids and weights of our features, out of a KeyedJaggedTensor's."""
-        if keys == self._keys:
+        if keys == self.plan.keys:
             return lengths, ids, weights
         position = {key: at for at, key in enumerate(keys)}
         try:
-            order = np.array([position[key] for key in self._keys])
+            order = np.array([position[key] for key in self.plan.keys])
         except KeyError as missing:
             raise ValueError(f"features has no key {missing}") from None
         by_key = as_array(lengths, "lengths").reshape(len(keys), -1)
@@ -132,13 +121,13 @@ class BatchedLookup:
         lengths, ids, places = permute_features(order, by_key, ids, np.arange(len(weights)))
         return lengths, ids, weights[places]
 
-    def pool_uneven_features(self, keys: list[str], *features: Any) -> torch.Tensor:
+    def pool_uneven(self, keys: list[str], *features: Any) -> Tensor:
         """It takes `FEATURES` in `_ops`. Each key has its own number of bags, and
         `inverse_indices`, unless it is empty, picks one of them for each feature and sample."""
         ids, lengths, weights, strides, inverse_indices = features
         lengths, ids, weights = self.select(keys, ids, even_lengths(lengths, strides), weights)
         pooled = self(ids, None, weights, lengths)
-        counts = [strides[keys.index(key)] for key in self._keys]
+        counts = [strides[keys.index(key)] for key in self.plan.keys]
         if inverse_indices.dim() == 2:
             parts = zip(counts, self.batch.columns, inverse_indices, strict=True)
             return torch.hstack([pooled[:n, part].index_select(0, at) for n, part, at in parts])
@@ -146,8 +135,8 @@ class BatchedLookup:
             raise ValueError(f"features has the strides {counts}, but no inverse_indices")
         return pooled[: counts[0]]
 
-    def unpick(self, gradient: torch.Tensor, bags: int, inverse_indices: Any) -> torch.Tensor:
-        """From the gradient of `pool_uneven_features` to that of the `bags` of each feature."""
+    def unpick(self, gradient: Tensor, bags: int, inverse_indices: Any) -> Tensor:
+        """From the gradient of `pool_uneven` to that of the `bags` of each feature."""
         if inverse_indices.dim() != 2:
             return torch.nn.functional.pad(gradient, (0, 0, 0, bags - len(gradient)))
         whole = gradient.new_zeros(bags, gradient.shape[1])

@@ -6,25 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, embedding
 from torch._jit_internal import is_scripting
+from torch.compiler import is_compiling
 from torch.fx import _symbolic_trace as fx
 from torch.nn import functional
 
 from .._inputs.arrays import as_choice, as_flag
 from .._ops.lookup import MODES
-from . import _peers
 from ._gradients import Lookup
 from ._lookups import look_up
 from ._rows import StoredRows
-from ._tensors import (
-    is_compiling,
-    is_compiling_only,
-    is_eager,
-    needs_gradient,
-    refuse_tangents,
-    to_tensor,
-    uncompiled,
-)
-from ._views import describe, rows_of
+from ._tracers import gives_sparse_gradient, is_eager, needs_gradient, refuse_tangents, uncompiled
+from ._views import rows_of
 
 # In bytes. Our kernels repay their call from _FEW_IDS on, but only by fetching rows from memory.
 _FEW_IDS, _SOME_IDS, _CACHED_TABLE = 4 << 10, 32 << 10, 8 << 20
@@ -38,7 +30,7 @@ class _OneTable(StoredRows):
     ) -> Tensor:
         if not is_scripting():
             if is_eager(input):
-                return self._run_eagerly(input, offsets, weights, mode, closed)
+                return self._run_eagerly(input, offsets, weights, mode, closed, self.padding_idx)
             run = self._detour(input, weights, mode)
             if run is not None:
                 return run(input, offsets, weights, mode, closed)
@@ -63,26 +55,22 @@ class _OneTable(StoredRows):
         """What to run in place of an operator, if anything."""
         if isinstance(input, Tensor) and input.is_nested:
             return self._run_nested
-        if "store" in self._modules and self.store.leaves_the_graph():
-            return uncompiled(self._run)
-        is_sparse = self.sparse and is_compiling_only() and self._rows().requires_grad
-        if is_sparse and torch.is_grad_enabled():  # no compiled graph can give that gradient
+        is_store = "store" in self._modules
+        if self.store.leaves_the_graph() if is_store else gives_sparse_gradient([self]):
             return uncompiled(self._run)
         if mode != "none" and not is_compiling():
             if not self._row_format and torch._C._are_functorch_transforms_active():
                 return self._run_in_torch
-            refuse_tangents(self._rows(), weights)
+            refuse_tangents([self], weights)
         return None
 
-    def _run_eagerly(
-        self, input: Any, offsets: Any, weights: Any, mode: str, closed: bool
-    ) -> Tensor:
+    def _run_eagerly(self, input: Any, *bags: Any) -> Tensor:
+        """`bags` are as `BAGS` in `_ops`."""
         rows, format, dtype = self._rows(), self._row_format, self._asked_dtype()
-        bags = offsets, weights, mode, closed, self.padding_idx
         if "store" in self._modules:
             if (result := self.store.run(input, *bags)) is not None:
                 return result.to(dtype)
-        elif torch.is_grad_enabled() and (rows.requires_grad or needs_gradient(weights)):
+        elif torch.is_grad_enabled() and (rows.requires_grad or needs_gradient(bags[1])):
             style = self.scale_grad_by_freq, self.sparse
             return Lookup.apply(input, rows, format, dtype, *bags, *style)  # type: ignore[no-any-return,no-untyped-call]
         return look_up(input, rows_of(rows, format), dtype, *bags)
@@ -200,35 +188,14 @@ class EmbeddingBag(_OneTable, torch.nn.EmbeddingBag):
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
 
-class _FromTorchAo(StoredRows):
-    """Loads the state dict of the torch.ao module that it replaced, too."""
-
-    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
-        if (weight := state.pop(prefix + "_packed_params._packed_weight", None)) is not None:
-            state.pop(prefix + "_packed_params.dtype", None)
-            table = _peers.table_of_quantized_weight(weight)
-            state[prefix + "packed"] = to_tensor(table.packed)
-            state[prefix + "row_format"] = torch.tensor(describe(table))
-        super()._adapt_state(state, prefix)
-
-
-def _either(indices: Tensor | None, input: Tensor | None) -> Tensor:
-    """torch.ao's name for the ids, or that of the float modules."""
-    if indices is not None:
-        return indices
-    if input is None:
-        raise TypeError("forward() is missing its argument 'indices'")
-    return input
-
-
-class QuantizedEmbedding(_FromTorchAo, Embedding):
+class QuantizedEmbedding(Embedding):
     """`Embedding` with the arguments of `torch.ao.nn.quantized.Embedding`."""
 
-    def forward(self, indices: Tensor | None = None, input: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        return self._run(_either(indices, input), None, None, "none", False)
+    def forward(self, indices: Tensor) -> Tensor:
+        return self._run(indices, None, None, "none", False)
 
 
-class QuantizedEmbeddingBag(_FromTorchAo, EmbeddingBag):
+class QuantizedEmbeddingBag(EmbeddingBag):
     """`EmbeddingBag` with the arguments of `torch.ao.nn.quantized.EmbeddingBag`.
 
     As there, `compressed_indices_mapping` counts only if `pruned_weights` is set.
@@ -236,26 +203,21 @@ class QuantizedEmbeddingBag(_FromTorchAo, EmbeddingBag):
 
     pruned_weights = False
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
-        indices: Tensor | None = None,
+        indices: Tensor,
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
         compressed_indices_mapping: Tensor | None = None,
-        input: Tensor | None = None,
     ) -> Tensor:
-        ids, weights = _either(indices, input), per_sample_weights
-        if self.pruned_weights:
-            ids, weights = _remap(ids, weights, compressed_indices_mapping)
-        return self._run(ids, offsets, weights, self.mode, self.include_last_offset)
+        weights, mapping = per_sample_weights, compressed_indices_mapping
+        if self.pruned_weights and mapping is not None:
+            indices, weights = _remap(indices, weights, mapping)
+        return self._run(indices, offsets, weights, self.mode, self.include_last_offset)
 
 
-def _remap(
-    ids: Tensor, weights: Tensor | None, mapping: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
+def _remap(ids: Tensor, weights: Tensor | None, mapping: Tensor) -> tuple[Tensor, Tensor | None]:
     """A pruned entry becomes row 0 with a weight of 0; packed rows are finite."""
-    if mapping is None:
-        return ids, weights
     if isinstance(mapping, Tensor) and mapping.numel() == 1:  # torch's sign for "not pruned"
         return ids, weights
     rows = mapping.index_select(0, ids.reshape(-1)).view(ids.shape)

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from ._lookups import UNPOOLED, BatchedLookup, Plan, look_up, split_formats
-from ._tensors import needs_gradient
-from ._views import notes_on, rows_of
+from ._tracers import needs_gradient
+from ._views import kept, notes_on, rows_of
 
 
-def batched(tensors: list[Tensor], row_formats: Sequence[int], plan: str) -> BatchedLookup:
+def batched(tensors: list[Tensor], row_formats: Sequence[int], plan: str) -> Any:
     notes, key = notes_on(tensors[0]), (plan, *row_formats)
-    lookup = notes.get(key) or BatchedLookup(Plan.from_json(plan), tensors, row_formats)
-    notes[key] = current = lookup.over(tensors)
-    return current
+    return kept(notes, key, tensors, lambda: BatchedLookup(tensors, row_formats, plan))
 
 
 def _width(weight: Tensor, row_format: Sequence[int]) -> int:
@@ -27,6 +25,8 @@ def _width(weight: Tensor, row_format: Sequence[int]) -> int:
 
 def one_table(input: Tensor, weight: Tensor, row_format: list[int], *rest: Any) -> Tensor:
     """It takes `ROWS`, and `BAGS` if the operator has them."""
+    if len(rest) > 2 and needs_gradient(rest[2]) and torch.is_grad_enabled():  # a frozen operator
+        raise ValueError("per_sample_weights needs a gradient, which this graph cannot give")
     return look_up(input, rows_of(weight, row_format), *rest[:6])
 
 
@@ -37,12 +37,6 @@ def fake_one_table(input: Tensor, weight: Tensor, row_format: list[int], *rest: 
     return weight.new_empty((*starts, _width(weight, row_format)), dtype=rest[0])
 
 
-def _frozen_embedding_bag(*arguments: Any) -> Tensor:
-    if needs_gradient(arguments[5]) and torch.is_grad_enabled():
-        raise ValueError("per_sample_weights needs a gradient, which this graph cannot give")
-    return one_table(*arguments)
-
-
 def _fake_result(tensors: list[Tensor], row_formats: list[int], plan: Plan, rows: int) -> Tensor:
     formats = split_formats(row_formats, len(tensors))
     widths = [_width(tensors[table], formats[table]) for table in plan.feature_tables]
@@ -50,8 +44,8 @@ def _fake_result(tensors: list[Tensor], row_formats: list[int], plan: Plan, rows
     return tensors[0].new_empty((rows, width), dtype=getattr(torch, plan.dtype))
 
 
-def _table_batch(tensors: list[Tensor], row_formats: list[int], plan: str, *bags: Any) -> Tensor:
-    return batched(tensors, row_formats, plan)(*bags)
+def _on_batch(method: Any) -> Any:
+    return lambda tensors, formats, plan, *rest: method(batched(tensors, formats, plan), *rest)
 
 
 def _fake_table_batch(tensors: list[Tensor], formats: list[int], plan: str, *bags: Any) -> Tensor:
@@ -59,10 +53,6 @@ def _fake_table_batch(tensors: list[Tensor], formats: list[int], plan: str, *bag
     batch = (offsets.shape[0] - 1) // len(read.feature_tables)
     rows = indices.shape[0] if "none" in read.pooling else batch
     return _fake_result(tensors, formats, read, rows)
-
-
-def _pool_features(tensors: list[Tensor], row_formats: list[int], plan: str, *rest: Any) -> Tensor:
-    return batched(tensors, row_formats, plan).pool_uneven_features(*rest)
 
 
 def _fake_pool_features(tensors: list[Tensor], formats: list[int], plan: str, *rest: Any) -> Tensor:
@@ -93,6 +83,7 @@ FEATURES = (
 _BATCH = "Tensor indices, Tensor offsets, Tensor? weights"
 
 register("embedding", ROWS, one_table, fake_one_table)
-register("embedding_bag", f"{ROWS}, {BAGS}", _frozen_embedding_bag, fake_one_table)
+register("embedding_bag", f"{ROWS}, {BAGS}", one_table, fake_one_table)
+_table_batch, _pool_features = map(_on_batch, (BatchedLookup.__call__, BatchedLookup.pool_uneven))
 register("table_batch", f"{TABLES}, {_BATCH}", _table_batch, _fake_table_batch, True)
 register("pool_features", f"{TABLES}, {FEATURES}", _pool_features, _fake_pool_features, True)

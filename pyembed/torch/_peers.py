@@ -1,13 +1,21 @@
 """Takes the stored rows out of PyTorch's, FBGEMM's and TorchRec's quantised modules, unchanged."""
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from .._table.table import Table
+from ._lookups import Plan
+from ._views import describe, to_tensor
 
 OUTPUT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def fbgemm(use: str = "inference") -> Any:
+    return import_module(f"fbgemm_gpu.split_table_batched_embeddings_ops_{use}")
 
 
 def table_of_quantized_weight(weight: torch.Tensor) -> Table:
@@ -34,50 +42,46 @@ def tables_of_tbe(module: Any) -> list[Table]:
     return tables
 
 
-def remappings_of_tbe(module: Any) -> list[torch.Tensor | None]:
-    count = len(module.embedding_specs)
+def remappings_of_tbe(module: Any) -> dict[int, torch.Tensor]:
+    """Of the tables that have one."""
     if (hashed := module.index_remapping_hash_table_cpu) is not None:
-        if list(module.feature_table_map) != list(range(count)):
+        if list(module.feature_table_map) != list(range(len(module.embedding_specs))):
             raise ValueError("it has both a hashed index_remapping and a feature_table_map")
         # The map is opaque, so ask it about every id.
         sizes = module.original_rows_per_table.tolist()
         ids = torch.cat([torch.arange(size, dtype=torch.int32) for size in sizes])
         borders = torch.from_numpy(np.cumsum([0, *sizes], dtype=np.int32))
-        return list(hashed.lookup(ids, borders).split(sizes))
-    if not module.index_remappings_array.numel():
-        return [None] * count
-    parts = module.index_remappings_array.split(
-        module.index_remappings_array_offsets.diff().tolist()
-    )
-    return [part if len(part) else None for part in parts]
+        return dict(enumerate(hashed.lookup(ids, borders).split(sizes)))
+    joined, starts = module.index_remappings_array, module.index_remappings_array_offsets
+    parts = joined.split(starts.diff().tolist()) if joined.numel() else ()
+    return {number: part for number, part in enumerate(parts) if len(part)}
 
 
-def settings_of_tbe(module: Any) -> dict[str, Any]:
-    """The fields of a Plan that say how results and bad indices are treated."""
-    from fbgemm_gpu.split_embedding_configs import SparseType
-    from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
-
-    output = SparseType.from_int(module.output_dtype).value
+def plan_of_tbe(module: Any) -> Plan:
+    """Its tables go by number."""
+    output = fbgemm().SparseType.from_int(module.output_dtype).value
     if output not in OUTPUT_DTYPES:
         raise ValueError(f"its output_dtype is {output}; TableBatch.take gives undecoded rows")
-    repairs = BoundsCheckMode(module.bounds_check_mode_int).name.endswith("IGNORE")
+    repairs = fbgemm().BoundsCheckMode(module.bounds_check_mode_int).name.endswith("IGNORE")
+    names, features = map(str, range(len(module.embedding_specs))), list(module.feature_table_map)
+    pooling = [fbgemm().PoolingMode(module.pooling_mode).name.lower()] * len(features)
     policy = "row0" if repairs else "raise"
-    return {"dtype": OUTPUT_DTYPES[output], "on_bad_index": policy, "prunes": True}
+    return Plan(list(names), features, pooling, OUTPUT_DTYPES[output], policy, prunes=True)
 
 
-def pooling_of_tbe(module: Any) -> str:
-    from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
-
-    return str(PoolingMode(module.pooling_mode).name.lower())
-
-
-def pop_torchrec_rows(state: dict[str, Any], prefix: str, row_bytes: int) -> torch.Tensor:
-    """Takes one table's rows out of the state dict of a quantised TorchRec collection."""
-    names = [prefix + name for name in ("weight_qscale", "weight_qbias", "weight")]
-    parts = [state.pop(name, None) for name in names]
-    # Codes of 4 and 2 bits are wrapped in a tensor subclass, which view() takes off.
-    joined = [part.view(torch.uint8) for part in parts if part is not None]
-    if len(joined) == 1:
-        return joined[0]  # type: ignore[no-any-return]
-    rows = torch.hstack(joined)  # split rows are saved without their padding
-    return torch.nn.functional.pad(rows, (0, max(row_bytes - rows.shape[1], 0)))
+def adapt_state(holder: Any, state: dict[str, Any], prefix: str) -> None:
+    """Rewrites the entries of a table that torch.ao or TorchRec has quantised as ours."""
+    is_bytes = getattr(state.get(prefix + "weight"), "dtype", None) == torch.uint8
+    if (weight := state.pop(prefix + "_packed_params._packed_weight", None)) is not None:
+        state.pop(prefix + "_packed_params.dtype", None)
+        table = table_of_quantized_weight(weight)
+        state[prefix + "packed"] = to_tensor(table.packed)
+        state[prefix + "row_format"] = torch.tensor(describe(table))
+    elif is_bytes and "row_format" in holder._verbatim and holder.table.layout == "tbe":
+        parts = [state.pop(prefix + n, None) for n in ("weight_qscale", "weight_qbias", "weight")]
+        # Codes of 4 and 2 bits are wrapped in a tensor subclass, which view() takes off.
+        rows, *rest = [part.view(torch.uint8) for part in parts if part is not None]
+        if rest:  # split rows are saved without their padding
+            rows = torch.hstack([rows, *rest])
+            rows = pad(rows, (0, max(holder.packed.shape[1] - rows.shape[1], 0)))
+        state[prefix + "packed"], state[prefix + "row_format"] = rows, holder.row_format

@@ -8,9 +8,8 @@ import torch
 
 from . import _peers
 from ._batched import ManyTables, TableBatchedEmbeddingBags
-from ._fused import group_of, share_state
+from ._fused import SplitTableBatchedEmbeddingBags, group_of, share_state
 from ._interaction import InteractionArch
-from ._lookups import Plan
 from ._modules import Embedding, EmbeddingBag, QuantizedEmbedding, QuantizedEmbeddingBag
 from ._rows import StoredRows
 
@@ -30,11 +29,11 @@ _KINDS = [
     ("torchrec.distributed.types", "ShardedModule", "sharded"),
     ("torchrec.models.dlrm", "InteractionArch", "interaction"),
 ]
+_SETTINGS = "norm_type scale_grad_by_freq sparse mode include_last_offset pruned_weights"
 _OTHER_HOOKS = (
     *("_state_dict_hooks", "_state_dict_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
 )
-Warn = Callable[[str], None]
 
 
 def kind_of(module: torch.nn.Module) -> tuple[str | None, Any]:
@@ -45,7 +44,7 @@ def kind_of(module: torch.nn.Module) -> tuple[str | None, Any]:
         for name in names.split():
             if isinstance(module, base := getattr(sys.modules.get(package), name, ())):
                 return kind, base
-    return None, None
+    return None, type(module)
 
 
 def members_of(collection: Any) -> Any:
@@ -57,7 +56,10 @@ def _pools(collection: Any) -> bool:
     return hasattr(collection, "embedding_bags")
 
 
-def check_replaceable(module: Any, base: Any, warn: Warn) -> None:
+def check_replaceable(module: Any, warn: Callable[[str], None]) -> None:
+    kind, base = kind_of(module)
+    if kind == "sharded":
+        raise ValueError("its tables are sharded by TorchRec")
     if type(module).forward is not base.forward or "forward" in vars(module):
         raise ValueError(f"{type(module).__name__} has a forward of its own")
     if type(module).__call__ is not base.__call__:
@@ -73,12 +75,17 @@ def check_replaceable(module: Any, base: Any, warn: Warn) -> None:
         warn("loses its parametrizations, and keeps the weight that they give at present")
     elif lost := sorted(name for name in added if not name.startswith("__")):
         warn(f"loses what {type(module).__name__} adds to its class: {', '.join(lost)}")
+    if kind == "torch.ao" and getattr(module, "mode", "sum") != "sum":
+        warn(
+            f"gives other results: torch's quantised EmbeddingBag sums although its mode is "
+            f"{module.mode!r}, and pyembed honours the mode. Set mode to 'sum' to keep them"
+        )
 
 
 def take_over(new: Any, old: Any, without: Iterable[str] = ()) -> Any:
     """Gives `new` whatever a user or a library has attached to `old`."""
     # A qconfig has served its purpose, and often cannot be pickled.
-    left = {"weight", "parametrizations", "qconfig", "_compiled_call_impl", *without}
+    left = {"weight", "parametrizations", "qconfig", "_compiled_call_impl", "_pyembed", *without}
     left.update(vars(old).get("_verbatim", ()))
     for store in "__dict__", "_parameters", "_buffers", "_modules":
         for name, value in getattr(old, store).items():
@@ -88,19 +95,19 @@ def take_over(new: Any, old: Any, without: Iterable[str] = ()) -> Any:
     return new
 
 
-def from_float(module: Any, rows: Any) -> StoredRows:
+def with_settings(new: Any, old: Any) -> Any:
+    """From one module of a single table to another."""
+    vars(new).update({name: getattr(old, name) for name in _SETTINGS.split() if hasattr(old, name)})
+    return new
+
+
+def from_float(module: Any, rows: Any) -> Any:
     """`rows` is the module's own weight, or a Table made from it."""
     asked = module._asked_dtype() if isinstance(module, StoredRows) else None
     dtype = asked or (None if isinstance(rows, torch.Tensor) else module.weight.dtype)
-    options = {"padding_idx": module.padding_idx, "dtype": dtype}
-    if isinstance(module, torch.nn.Embedding):
-        new: Any = Embedding(rows, **options)
-    else:
-        closed = module.include_last_offset
-        new = EmbeddingBag(rows, mode=module.mode, include_last_offset=closed, **options)
-    for name in "norm_type", "scale_grad_by_freq", "sparse":
-        setattr(new, name, getattr(module, name))
-    return take_over(new, module)  # type: ignore[no-any-return]
+    kind = Embedding if isinstance(module, torch.nn.Embedding) else EmbeddingBag
+    new = kind(rows, padding_idx=module.padding_idx, dtype=dtype)
+    return take_over(with_settings(new, module), module)
 
 
 def from_interaction(module: Any, base: Any) -> torch.nn.Module | None:
@@ -112,115 +119,70 @@ def from_interaction(module: Any, base: Any) -> torch.nn.Module | None:
     return take_over(InteractionArch(module), module)  # type: ignore[no-any-return]
 
 
-def from_torch_ao(module: Any, warn: Warn) -> StoredRows:
-    table = _peers.table_of_quantized_weight(module.weight())
-    if not hasattr(module, "mode"):
-        return QuantizedEmbedding(table)
-    if module.mode != "sum":
-        warn(
-            f"gives other results: torch's quantised EmbeddingBag sums although its mode is "
-            f"{module.mode!r}, and pyembed honours the mode. Set mode to 'sum' to keep them"
+def from_torch_ao(module: Any) -> Any:
+    kind = QuantizedEmbeddingBag if hasattr(module, "mode") else QuantizedEmbedding
+    return with_settings(kind(_peers.table_of_quantized_weight(module.weight())), module)
+
+
+def from_collection(module: Any, tables: dict[str, Any]) -> Any:
+    """None unless one lookup in `tables` gives what the float collection gets from each in turn."""
+    from ._torchrec import EmbeddingBagCollection, EmbeddingCollection
+
+    for table in tables.values():
+        is_plain = type(table) is EmbeddingBag and table.include_last_offset
+        fits = (
+            is_plain and table.padding_idx is None if _pools(module) else type(table) is Embedding
         )
-    closed = module.include_last_offset
-    new = QuantizedEmbeddingBag(table, mode=module.mode, include_last_offset=closed)
-    new.pruned_weights = module.pruned_weights
-    return new
+        if not fits or "store" in table._modules:
+            return None
+    kind = EmbeddingBagCollection if _pools(module) else EmbeddingCollection
+    return take_over(kind(module, tables), module) if tables else None
 
 
-def from_fbgemm(module: Any) -> TableBatchedEmbeddingBags:
-    features = list(module.feature_table_map)
-    return TableBatchedEmbeddingBags(
-        _peers.tables_of_tbe(module),
-        _peers.remappings_of_tbe(module),
-        [spec[0] for spec in module.embedding_specs],
-        feature_tables=features,
-        pooling=[_peers.pooling_of_tbe(module)] * len(features),
-        **_peers.settings_of_tbe(module),
-    )
+def _table_for(config: Any, rows: Any) -> StoredRows:
+    if not hasattr(config, "pooling"):
+        return Embedding(rows)
+    return EmbeddingBag(rows, mode=config.pooling.name.lower(), include_last_offset=True)
 
 
-def _collection(
-    module: Any, tables: dict[str, Any], configs: list[Any], names: list[str], **settings: Any
-) -> torch.nn.Module:
-    """`configs` and `names` are in the order of the result."""
-    from ._torchrec import EmbeddingBagCollection, EmbeddingCollection, FusedEmbeddingBagCollection
+def from_quantized_collection(module: Any) -> Any:
+    from ._torchrec import EmbeddingBagCollection, EmbeddingCollection
 
-    order = list(tables)
-    features = [(config.name, key) for config in configs for key in config.feature_names]
-    plan = Plan(
-        order,
-        [order.index(table) for table, _ in features],
-        [getattr(tables[table], "mode", "none") for table, _ in features],
-        keys=[key for _, key in features],
-        **settings,
-    )
-    if _pools(module):
-        configs, weighted = module.embedding_bag_configs(), module.is_weighted()
-        is_fused = kind_of(module)[0] == "fused collection"
-        kind = FusedEmbeddingBagCollection if is_fused else EmbeddingBagCollection
-        return kind(tables, plan, configs, names, weighted=weighted)
-    return EmbeddingCollection(
-        tables, plan, module.embedding_configs(), names, module.need_indices()
-    )
-
-
-def can_join(collection: Any, tables: dict[str, Any]) -> bool:
-    """Whether one lookup in `tables` gives what the float collection gets from each in turn."""
-    if any("store" in table._modules for table in tables.values()):
-        return False
-    if not _pools(collection):
-        return bool(tables) and all(type(table) is Embedding for table in tables.values())
-    return bool(tables) and all(
-        type(table) is EmbeddingBag and table.padding_idx is None and table.include_last_offset
-        for table in tables.values()
-    )
-
-
-def from_collection(module: Any, tables: dict[str, Any]) -> torch.nn.Module:
-    if _pools(module):
-        configs, names = module.embedding_bag_configs(), module._embedding_names
-    else:
-        configs = module.embedding_configs()
-        names = [name for group in module.embedding_names_by_table() for name in group]
-    return take_over(_collection(module, tables, configs, names), module)  # type: ignore[no-any-return]
-
-
-def from_quantized_collection(module: Any) -> torch.nn.Module:
     configs = [config for group in module._key_to_tables.values() for config in group]
     if any(getattr(config, "use_virtual_table", False) for config in configs):
         raise ValueError("use_virtual_table keeps its rows in a store that pyembed cannot read")
     stored = [table for tbe in module._emb_modules for table in _peers.tables_of_tbe(tbe)]
-    pairs, tables = zip(configs, stored, strict=True), dict[str, Any]()
-    if _pools(module):
-        names = module._embedding_names
-        for config, table in pairs:
-            mode = config.pooling.name.lower()
-            tables[config.name] = EmbeddingBag(table, mode=mode, include_last_offset=True)
-    else:
-        names = [n for group in module._embedding_names_by_batched_tables.values() for n in group]
-        tables = {config.name: Embedding(table) for config, table in pairs}
-    settings = _peers.settings_of_tbe(module._emb_modules[0])
-    return _collection(module, tables, configs, names, **settings)
+    tables = {each.name: _table_for(each, rows) for each, rows in zip(configs, stored, strict=True)}
+    kind = EmbeddingBagCollection if _pools(module) else EmbeddingCollection
+    return kind(module, tables, _peers.plan_of_tbe(module._emb_modules[0]))
 
 
 def from_fused_collection(module: Any) -> Any:
     """It has one of FBGEMM's modules for each kind of pooling, and their results in that order."""
-    tables: dict[str, Any] = {}
-    configs, groups = [], []
-    for own, lookups in zip(module._key_to_tables.values(), module._emb_modules, strict=True):
-        inner, names = lookups._emb_module, [config.name for config in own]
+    from ._torchrec import FusedEmbeddingBagCollection
+
+    tables, groups = dict[str, Any](), []
+    for configs, lookups in zip(module._key_to_tables.values(), module._emb_modules, strict=True):
+        inner, names = lookups._emb_module, [config.name for config in configs]
         groups.append(group_of(inner, names))
-        for name, rows in zip(names, inner.split_embedding_weights(), strict=True):
-            weight = module.embedding_bags[name].weight
+        for config, rows in zip(configs, inner.split_embedding_weights(), strict=True):
+            weight = module.embedding_bags[config.name].weight
             if weight.data_ptr() != rows.data_ptr():  # in a copy, the lookups no longer read it
                 weight = torch.nn.Parameter(rows, weight.requires_grad)
-            mode = _peers.pooling_of_tbe(inner)
-            tables[name] = EmbeddingBag(weight, mode=mode, include_last_offset=True)
+            table = tables[config.name] = _table_for(config, weight)
             # TorchRec has these in the state dict of `fused_optimizer()`.
-            tables[name]._non_persistent_buffers_set |= {"optimizer_sum", "optimizer_step"}
+            table._non_persistent_buffers_set |= {"optimizer_sum", "optimizer_step"}
         share_state([tables[name] for name in names], inner)
-        configs += own
-    settings = _peers.settings_of_tbe(inner)
-    new: Any = _collection(module, tables, configs, module._embedding_names, **settings)
+    new = FusedEmbeddingBagCollection(module, tables, _peers.plan_of_tbe(inner))
     new._groups, new._widths = groups, module._length_per_key
     return take_over(new, module, ["_emb_modules", "_key_to_tables"])
+
+
+# For the kinds that no `format` changes before they are built.
+BUILDERS: dict[str, Callable[[Any], Any]] = {
+    "torch.ao": from_torch_ao,
+    "fbgemm": TableBatchedEmbeddingBags,
+    "fbgemm training": SplitTableBatchedEmbeddingBags,
+    "quantized collection": from_quantized_collection,
+    "fused collection": from_fused_collection,
+}

@@ -7,23 +7,23 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import _stored
 from .._table.table import Table
+from . import _peers
 from ._batched import ManyTables, TableBatchedEmbeddingBags
 from ._convert import check_model
-from ._fused import DECAY_MODES, Fused, SplitTableBatchedEmbeddingBags
+from ._fused import OPTIONS, Fused, SplitTableBatchedEmbeddingBags
 from ._interaction import InteractionArch
 from ._lookups import Plan
 from ._modules import QuantizedEmbedding, QuantizedEmbeddingBag
 from ._patterns import Tree
-from ._replace import check_replaceable, kind_of, members_of, take_over
+from ._replace import check_replaceable, members_of, take_over, with_settings
 from ._rows import StoredRows
-from ._transformers import expand_ties, models_in
+from ._transformers import restore_ties
 from ._views import identity_of
 
 _OURS = (
     *("_verbatim", "_row_format", "_result_like", "_saves_placeholder", "_loads_packed", "store"),
-    *("_plan", "_cached", "_inputs", "_keys", "_widths", "_weighted", "_feature_tables"),
+    *("_plan", "_inputs", "_keys", "_widths", "_feature_tables"),
     *("_feature_plans", "_method", "packed"),
 )
 
@@ -46,17 +46,14 @@ def _weight(module: StoredRows, made: dict[Any, Any]) -> Any:
     return made[key]
 
 
-def _float_table(module: Any, weight: Any) -> nn.Module:
-    is_bag = isinstance(module, nn.EmbeddingBag)
-    kind: Any = nn.EmbeddingBag if is_bag else nn.Embedding
-    names = ["padding_idx", "norm_type", "scale_grad_by_freq", "sparse"]
-    names += ["mode", "include_last_offset"] * is_bag
-    new: nn.Module = kind(*weight.shape, device="meta", **{n: getattr(module, n) for n in names})
+def _float_table(module: Any, weight: Any) -> Any:
+    kind: Any = nn.EmbeddingBag if isinstance(module, nn.EmbeddingBag) else nn.Embedding
+    new = kind(*weight.shape, padding_idx=module.padding_idx, device="meta")
     new.weight = weight
-    return new
+    return take_over(with_settings(new, module), module, _OURS)
 
 
-def _torch_ao(module: Any) -> nn.Module:
+def _torch_ao(module: Any) -> Any:
     from torch.ao.nn import quantized
 
     table, is_bag = module.table, isinstance(module, nn.EmbeddingBag)
@@ -69,15 +66,11 @@ def _torch_ao(module: Any) -> nn.Module:
     original: Any = quantized.EmbeddingBag if is_bag else quantized.Embedding
     new = original(*table.shape, dtype=dtype)
     new.set_weight(torch.quantize_per_channel(values, scale, -bias / scale, 0, dtype))
-    for name in ("mode", "include_last_offset", "pruned_weights") if is_bag else ():
-        setattr(new, name, getattr(module, name))
-    return new  # type: ignore[no-any-return]
+    return with_settings(new, module)
 
 
 def _fbgemm(module: Any) -> Any:
-    from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
-    from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
-
+    training = _peers.fbgemm("training")
     holders, ignores = module._holders().values(), Plan.from_json(module._plan).on_bad_index
     options = {
         "feature_table_map": module.feature_table_map,
@@ -87,22 +80,17 @@ def _fbgemm(module: Any) -> Any:
         "device": torch.device("cpu"),
     }
     if isinstance(module, Fused):
-        group = module._groups[0]
-        modes = {ours: theirs for theirs, ours in DECAY_MODES.items() if group["decays"]}
-        options |= {name: group[name] for name in ("eps", "weight_decay", "stochastic_rounding")}
-        options |= {
-            n: getattr(module, n) for n in ("optimizer", "weights_precision", "table_names")
-        }
-        if group["max_gradient"] is not None:
-            options |= {"gradient_clipping": True, "max_gradient": group["max_gradient"]}
-        decay = training.WeightDecayMode[modes.get(group["weight_decay_mode"], "NONE")]
+        options |= {name: module._groups[0][name] for name in OPTIONS}
+        for name in "optimizer", "weights_precision", "table_names":
+            options[name] = getattr(module, name)
+        decay = training.WeightDecayMode[module._groups[0]["decay"]]
         return training.SplitTableBatchedEmbeddingBagsCodegen(
             module.embedding_specs, weight_decay_mode=decay, **options
         )
     for table in (holder.table for holder in holders if holder.table.format == "fp8"):
         options |= {f"fp8_{n}": getattr(table, n) for n in ("exponent_bits", "exponent_bias")}
     remappings = [vars(holder).get("index_remapping") for holder in holders]
-    new = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
+    new = _peers.fbgemm().IntNBitTableBatchedEmbeddingBagsCodegen(
         module.embedding_specs, index_remapping=remappings, **options
     )
     new.initialize_weights()
@@ -115,7 +103,7 @@ def _fbgemm(module: Any) -> Any:
 def _fill(inner: Any, module: Any, group: dict[str, Any], made: dict[Any, Any]) -> None:
     """Copies a group's tables and state into FBGEMM's training module."""
     inner.set_learning_rate(group["lr"] * module._learns())  # FBGEMM has no other way to freeze
-    for number, holder in enumerate(module._holders()[name] for name in group["tables"]):
+    for number, holder in enumerate(module._members(group)):
         inner.split_embedding_weights()[number].copy_(_weight(holder, made).detach())
         for state in module._sums_of(holder):
             inner.split_optimizer_states()[number][0].copy_(state)
@@ -147,13 +135,13 @@ def _original(module: Any, made: dict[Any, Any]) -> Any:
     """What `module` stands for, or None if it is not ours."""
     if module in made or not isinstance(module, StoredRows | ManyTables | InteractionArch):
         return made.get(module)
-    check_replaceable(module, kind_of(module)[1] or InteractionArch, _warn)
+    check_replaceable(module, _warn)
     if isinstance(module, InteractionArch):
         new = take_over(module.restored(), module)
     elif isinstance(module, QuantizedEmbedding | QuantizedEmbeddingBag):
         new = _torch_ao(module)
     elif isinstance(module, StoredRows):
-        new = take_over(_float_table(module, _weight(module, made)), module, _OURS)
+        new = _float_table(module, _weight(module, made))
     elif isinstance(module, TableBatchedEmbeddingBags):
         new = _fbgemm(module)
     elif isinstance(module, SplitTableBatchedEmbeddingBags):
@@ -161,21 +149,6 @@ def _original(module: Any, made: dict[Any, Any]) -> Any:
     else:
         new = _collection(module, made)
     return made.setdefault(module, new.train(module.training))
-
-
-def _pass_optimizers(old: Any, new: Any) -> None:
-    """A fused optimiser that the user holds, and its scheduler, now reach FBGEMM's module."""
-    for lookups, group in zip(new._emb_modules, old._groups, strict=True):
-        handle = vars(old._handle(group))
-        handle |= {name: getattr(lookups._emb_module, name) for name in handle}
-
-
-def _restore_ties(models: list[Any]) -> None:
-    for model in models:
-        if isinstance(ties := vars(model).get("_tied_weights_keys"), dict):
-            packed = vars(model).pop("_packed_ties", {})
-            model._tied_weights_keys = _stored.ties_by_weight(ties) | packed
-    expand_ties(models)
 
 
 def restore(model: nn.Module) -> nn.Module:
@@ -204,9 +177,9 @@ def restore(model: nn.Module) -> nn.Module:
             raise ValueError(f"cannot restore {f'model.{path}'.rstrip('.')}: {error}") from None
     for old, new in made.items():
         if hasattr(old, "fused_optimizer") and old._learns():
-            _pass_optimizers(old, new)
+            old._steer(lookups._emb_module for lookups in new._emb_modules)
     for parent in list(model.modules()):
         for name, child in parent._modules.items() if parent not in made else ():
             parent._modules[name] = made.get(child, child)
-    _restore_ties(models_in(Tree(model)))
+    restore_ties(Tree(model))
     return made.get(model, model)  # type: ignore[no-any-return]

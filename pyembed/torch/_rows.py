@@ -10,10 +10,10 @@ from .._inputs.arrays import Array, as_array, as_int
 from .._ops.lookup import embedding
 from .._table.formats import FORMATS
 from .._table.table import AnyTable, Table
+from . import _peers
 from ._lookups import computed_as
 from ._stores import Store, is_store, takes_raw_ids
-from ._tensors import borrow, to_tensor
-from ._views import describe, notes_on, view_rows
+from ._views import borrow, describe, notes_on, to_tensor, view_rows
 
 _PLACEHOLDER_SHAPE = (1,)
 _holders: weakref.WeakSet[Any] = weakref.WeakSet()  # to find those that share a table
@@ -90,12 +90,6 @@ class StoredRows(torch.nn.Module):
 
     def _keep(self, **tensors: torch.Tensor) -> None:
         vars(self).update(tensors, _verbatim=(*self._verbatim, *tensors))
-
-    def _home(self) -> tuple[dict[str, Any], str]:
-        """The dictionary that holds the stored tensor, and its name there."""
-        if self._row_format:
-            return vars(self), "packed"
-        return self._buffers if "weight" in self._buffers else self._parameters, "weight"
 
     def _rows(self) -> torch.Tensor:
         """The stored tensor, without the cost of Module.__getattr__."""
@@ -177,10 +171,14 @@ class StoredRows(torch.nn.Module):
         is_placeholder = getattr(state.get(prefix + "weight"), "shape", None) == _PLACEHOLDER_SHAPE
         if is_placeholder and self._row_format and prefix + "row_format" in state:
             del state[prefix + "weight"]
+        _peers.adapt_state(self, state, prefix)
         _stored.unpack_position_table(self, state, prefix)
 
     def _check_state(self, state: dict[str, Any], prefix: str, assigns: bool) -> None:
-        rows, row_format = self._home()[1], state.get(prefix + "row_format")
+        rows, row_format = (
+            "packed" if self._row_format else "weight",
+            state.get(prefix + "row_format"),
+        )
         given = {n: state[prefix + n] for n in (rows, *self._saved_names()) if prefix + n in state}
         for name, tensor in given.items():
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
@@ -210,7 +208,7 @@ class StoredRows(torch.nn.Module):
             self._adapt_state(state, prefix)
             self._check_state(state, prefix, assigns)
         except (ValueError, TypeError, RuntimeError) as error:
-            return f"cannot load {prefix}{self._home()[1]}: {error}"
+            return f"cannot load {prefix}{'packed' if self._row_format else 'weight'}: {error}"
         return None
 
     def _load_from_state_dict(

@@ -5,7 +5,7 @@ has the ids for indices, so a row that moves or is evicted passes its gradient t
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,8 @@ from .._store.live import ChangingTable, LiveTable
 from .._table.formats import FORMAT_OF_DTYPE
 from .._training.optimizer import Optimizer
 from ._gradients import Lookup
-from ._tensors import is_compiling_only, needs_gradient, refuse_tracer, sparse_rows, to_tensor
-from ._views import describe, notes_on, view_rows
+from ._tracers import is_compiling_only, needs_gradient, refuse_tracer
+from ._views import describe, notes_on, sparse_rows, to_tensor, view_rows
 
 _COLUMN = "column_"  # before its name, in a state dict
 _ONE_ROW = np.zeros((1, 1), np.float32)
@@ -48,7 +48,7 @@ def takes_raw_ids(weight: Any, admission: Mapping[str, Any]) -> bool:
     return bool(allowed)
 
 
-def _sparse_rows(ids: Tensor, rows: Tensor) -> Tensor:
+def _sparse_rows(ids: Array, rows: Tensor) -> Tensor:
     """As tall as torch allows, so that making it dense fails before an id is used as a row."""
     return sparse_rows(ids, rows, ((2**63 - 1) // rows.shape[1], rows.shape[1]))
 
@@ -62,7 +62,7 @@ class StoreParameter(torch.nn.Parameter):
     def __new__(cls, store: Any, requires_grad: bool = True) -> "StoreParameter":
         _watch_optimizers()
         with torch.inference_mode(False):
-            empty = _sparse_rows(torch.arange(0), torch.empty(0, store.shape[1], dtype=torch.float))
+            empty = _sparse_rows(np.arange(0), torch.empty(0, store.shape[1], dtype=torch.float))
             parameter = Tensor._make_subclass(cls, empty, requires_grad)
         parameter.store, parameter.known_version = store, parameter._version
         return parameter
@@ -98,8 +98,8 @@ def _after_step(optimizer: Any, *_: Any) -> None:
                 with torch.no_grad():
                     parameter.zero_()
                 parameter.known_version = parameter._version
-                adder = Optimizer(unpooled(parameter.store), "sgd", 1, seed=parameter._version)
-                adder.step(change, ids, [0, len(ids)])
+                adder = Optimizer(TableBatch([parameter.store]), "sgd", 1, seed=parameter._version)
+                adder._step_together([adder._call_for(0, change.numpy(), ids.numpy())])
 
 
 @functools.cache
@@ -108,25 +108,30 @@ def _watch_optimizers() -> None:
     optimizers.register_optimizer_step_post_hook(_after_step)
 
 
-def unpooled(table: Any) -> TableBatch:
-    """For a step, which passes over ids that are gone."""
-    return TableBatch([table], pooling="none", on_missing="drop" if is_store(table) else "raise")
-
-
-def state_in(optimizer: Optimizer) -> dict[str, Tensor]:
-    """A copy of the state of its one table, with the keys that it goes by."""
-    state = optimizer.__getstate__()["state"][0]
-    return {name: torch.tensor(x["words"] if name == "keys" else x) for name, x in state.items()}
-
-
-def give_state(optimizer: Optimizer, states: Sequence[dict[str, Any]]) -> None:
-    """Moves what `state_in` gave out of `states`, since it must now follow the rows."""
-    for state in states:
-        given: Any = {name: state.pop(name).numpy() for name in state.keys() - {"step"}}
+def kernel_in(tables: Mapping[int, Any], method: str) -> Optimizer:
+    """The state of a table that changes must follow its rows, so its first Parameter's state holds
+    an `Optimizer`. That takes over the tensors which a state dict has brought."""
+    parameter, state = tables[0]
+    if "kernel" not in state or state["kernel"].method != method:
+        kernel = Optimizer(TableBatch([parameter.store]), method)
+        given: Any = {name: state[name].numpy() for name in state.keys() - {"step", "kernel"}}
         if "keys" in given:
             given["keys"] = state_of_keys(listed(given["keys"]))
         if given:
-            optimizer._adopt_state(0, given)
+            kernel._adopt_state(0, given)
+        for name in given:
+            del state[name]
+        state["kernel"] = kernel
+    return state["kernel"]  # type: ignore[no-any-return]
+
+
+def in_tensors(_: Any, state_dict: dict[str, Any]) -> None:
+    """Replaces each of those with a copy of its state, and of the keys that this goes by."""
+    for key, state in state_dict["state"].items():
+        if "kernel" in state:
+            held = state["kernel"].__getstate__()["state"][0].items()
+            own = {name: torch.tensor(x["words"] if name == "keys" else x) for name, x in held}
+            state_dict["state"][key] = {"step": state["step"], **own}
 
 
 class _RawIds:
@@ -172,7 +177,7 @@ class _Learn(torch.autograd.Function):
             gradient = gradient.index_select(0, to_tensor(ctx.sources))
         if ctx.factors is not None:
             gradient = gradient * to_tensor(ctx.factors)[:, None]
-        return _sparse_rows(to_tensor(ctx.ids), gradient.contiguous()), None, None, None, None
+        return _sparse_rows(ctx.ids, gradient.contiguous()), None, None, None, None
 
 
 def _rows(parameter: Any, table: Any, ids: Array, is_known: Any, counts: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Stand-ins for TorchRec's collections. Only a model that has one imports this, and TorchRec."""
 
 import dataclasses
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,17 +10,15 @@ import torchrec
 from torch import Tensor
 from torch._jit_internal import is_scripting
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
-from torchrec.modules.embedding_modules import get_embedding_names_by_table, reorder_inverse_indices
-from torchrec.modules.fused_embedding_modules import EmbeddingFusedOptimizer
-from torchrec.optim.fused import FusedOptimizerModule
+from torchrec.modules import fused_embedding_modules as fused
+from torchrec.modules.embedding_modules import reorder_inverse_indices
 from torchrec.optim.keyed import CombinedOptimizer
 
 from .. import _public
-from . import _peers
 from ._batched import ManyTables
 from ._fused import Fused
 from ._lookups import Plan
-from ._tensors import is_eager, uncompiled
+from ._tracers import is_eager, uncompiled
 
 try:
     from torchrec.sparse.tensor_dict import maybe_td_to_kjt
@@ -30,6 +29,7 @@ except ImportError:  # TorchRec 1.1, which goes with torch 2.6, takes no TensorD
 
 
 torch.fx.wrap("reorder_inverse_indices")
+_AS_TORCH = Plan([], [], [])
 
 
 def _is_plain(features: Any) -> bool:
@@ -50,13 +50,16 @@ def _picklable(config: Any) -> Any:
 class _Collection(ManyTables):
     _CONFIGS: str  # the attribute that TorchRec keeps them in
 
-    def __init__(self, tables: dict[str, Any], plan: Plan, configs: Any, names: list[str]) -> None:
-        """`names` are the keys of the result."""
-        super().__init__(tables, plan)
-        self._keys = list(names)
-        self._inputs, self._feature_tables = list(plan.keys), plan.feature_tables
-        setattr(self, self._CONFIGS, configs)
-        self._feature_names = [config.feature_names for config in configs]
+    def __init__(self, module: Any, tables: dict[str, Any], like: Plan = _AS_TORCH) -> None:
+        """`tables` are in the order of the result, and `like` has the settings of the lookup."""
+        configs = vars(self)[self._CONFIGS] = getattr(module, self._CONFIGS)
+        keys = {config.name: config.feature_names for config in configs}
+        self._inputs = [key for name in tables for key in keys[name]]
+        self._feature_tables = numbers = [n for n, name in enumerate(tables) for _ in keys[name]]
+        self._feature_names = list(keys.values())
+        pooling = [getattr(tables[name], "mode", "none") for name in tables for _ in keys[name]]
+        plan = like._replace(tables=list(tables), feature_tables=numbers, pooling=pooling)
+        super().__init__(tables, plan._replace(keys=self._inputs))
 
     __jit_unused_properties__ = ("device",)
 
@@ -68,17 +71,8 @@ class _Collection(ManyTables):
         dtype: torch.dtype = getattr(torch, Plan.from_json(self._plan).dtype)
         return dtype
 
-    def _adapt_state(self, state: dict[str, Any], prefix: str) -> None:
-        for name, holder in self._holders().items():
-            start = f"{prefix}{self._TABLES}.{name}."
-            is_bytes = getattr(state.get(start + "weight"), "dtype", None) == torch.uint8
-            if is_bytes and holder._row_format and holder.table.layout == "tbe":
-                row_bytes = holder._rows().shape[1]
-                state[start + "packed"] = _peers.pop_torchrec_rows(state, start, row_bytes)
-                state[start + "row_format"] = holder.row_format
-
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {self._CONFIGS: list(map(_picklable, state[self._CONFIGS]))}
 
 
@@ -87,34 +81,26 @@ class EmbeddingBagCollection(_Collection, torchrec.EmbeddingBagCollection):  # t
 
     _CONFIGS = "_embedding_bag_configs"
 
-    def __init__(self, tables: dict[str, Any], plan: Plan, *rest: Any, weighted: bool) -> None:
-        super().__init__(tables, plan, *rest)
-        self._weighted = weighted
-        self._widths = [tables[plan.tables[table]].embedding_dim for table in plan.feature_tables]
-
-    def is_weighted(self) -> bool:
-        return self._weighted
-
-    def _pool_at_once(self, features: Any) -> Any:
-        keys, ids, lengths = features.keys(), features.values(), features.lengths()
-        weights = features.weights() if self._weighted else None
-        lookup, tensors = self._lookup()
-        lengths, ids, weights = lookup.select(keys, ids, lengths, weights)
-        pooled = self._call(lookup, tensors, ids, None, weights, lengths)
-        return KeyedTensor(self._keys, self._widths, pooled)
+    def __init__(self, module: Any, tables: dict[str, Any], *like: Plan) -> None:
+        super().__init__(module, tables, *like)
+        self._keys, self._is_weighted = list(module._embedding_names), module.is_weighted()
+        widths = [table.embedding_dim for table in tables.values()]
+        self._widths = [widths[number] for number in self._feature_tables]
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        features = maybe_td_to_kjt(features, None)
+        keys, ids, lengths = features.keys(), features.values(), features.lengths()
+        weights = features.weights() if self._is_weighted else None
         if not is_scripting():
             if _is_plain(features):
-                return self._pool_at_once(features)
-            if self._leaves_the_graph(getattr(features, "_weights", None)):
+                lookup, tensors = self._lookup()
+                lengths, ids, weights = lookup.select(keys, ids, lengths, weights)
+                pooled = self._call(lookup, tensors, ids, None, weights, lengths)
+                return KeyedTensor(self._keys, self._widths, pooled)
+            if self._leaves_the_graph(weights):
                 return uncompiled(self.forward)(features)
-        features = maybe_td_to_kjt(features, None)
         inverse = reorder_inverse_indices(features.inverse_indices_or_none(), self._inputs)
-        keys, ids, lengths = features.keys(), features.values(), features.lengths()
-        weights = features.weights() if self._weighted else None
-        tensors, formats = self._operands()
-        strides = features.stride_per_key()
+        (tensors, formats), strides = self._operands(), features.stride_per_key()
         pooled = torch.ops.pyembed.pool_features(
             tensors, formats, self._plan, keys, ids, lengths, weights, strides, inverse
         )
@@ -126,18 +112,18 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
 
     _TABLES, _CONFIGS = "embeddings", "_embedding_configs"
 
-    def __init__(self, tables: Any, plan: Plan, configs: Any, names: Any, indices: bool) -> None:
-        super().__init__(tables, plan, configs, names)
-        self._need_indices = indices
-        self._embedding_dim = configs[0].embedding_dim
-        self._embedding_names_by_table = get_embedding_names_by_table(configs)
+    def __init__(self, module: Any, tables: dict[str, Any], *like: Plan) -> None:
+        super().__init__(module, tables, *like)
+        self._need_indices, self._embedding_dim = module.need_indices(), module.embedding_dim()
+        self._embedding_names_by_table = module.embedding_names_by_table()
+        groups = vars(module).get("_embedding_names_by_batched_tables", {}).values()
+        self._keys = [key for each in groups or self._embedding_names_by_table for key in each]
         self._use_gather_select, self._use_gather_select_per_sharding = False, None
         # A graph cannot know where one call's result splits, so it makes a call for each feature.
+        plan = Plan.from_json(self._plan)._replace(feature_tables=[0], pooling=["none"])
         self._feature_plans = [
-            plan._replace(
-                tables=[plan.tables[table]], feature_tables=[0], pooling=["none"], keys=[key]
-            ).to_json()
-            for key, table in zip(plan.keys, plan.feature_tables, strict=True)
+            plan._replace(tables=[plan.tables[table]], keys=[key]).to_json()
+            for key, table in zip(self._inputs, self._feature_tables, strict=True)
         ]
 
     def _jagged(self, rows: Tensor, lengths: Tensor, ids: Tensor) -> JaggedTensor:
@@ -176,37 +162,38 @@ class EmbeddingCollection(_Collection, torchrec.EmbeddingCollection):  # type: i
         return result
 
 
-class FusedEmbeddingBagCollection(Fused, EmbeddingBagCollection, FusedOptimizerModule):  # type: ignore[misc]
+class FusedEmbeddingBagCollection(Fused, EmbeddingBagCollection, fused.FusedEmbeddingBagCollection):  # type: ignore[misc]
     """Stands for TorchRec's, on its memory and with its optimiser. `convert` makes one."""
-
-    def optimizer_type(self) -> Any:
-        return self._optimizer_type
-
-    def optimizer_kwargs(self) -> Any:
-        return self._optimizer_kwargs
 
     def _handle(self, group: dict[str, Any]) -> Any:
         """What TorchRec's optimiser needs of FBGEMM's module."""
-        holders = [self._holders()[name] for name in group["tables"]]
-        handle = SimpleNamespace(
+        holders = self._members(group)
+        return SimpleNamespace(
             get_learning_rate=lambda: group["lr"],
             set_learning_rate=lambda lr: self._update(group, lr=lr),
             split_embedding_weights=lambda: [holder._rows().detach() for holder in holders],
             split_optimizer_states=lambda: [self._sums_of(holder) for holder in holders],
         )
-        return self.__dict__.setdefault("_handles", {}).setdefault(group["tables"][0], handle)
+
+    def _steer(self, modules: Iterable[Any]) -> None:
+        """Makes the optimiser that the user may hold, and its scheduler, set the rate of these."""
+        for (_, optimizer), module in zip(self.fused_optimizer().optimizers, modules, strict=True):
+            optimizer._emb_module = module
 
     def fused_optimizer(self) -> Any:
         if self._optim is None:
             configs = {config.name: config for config in vars(self)[self._CONFIGS]}
             parts = [([configs[n] for n in each["tables"]], each) for each in self._groups]
             self._optim: Any = CombinedOptimizer(
-                [("", EmbeddingFusedOptimizer(own, self._handle(group))) for own, group in parts]
+                [
+                    ("", fused.EmbeddingFusedOptimizer(own, self._handle(group)))
+                    for own, group in parts
+                ]
             )
         return self._optim
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_optim": None, "_handles": {}}
+        return super().__getstate__() | {"_optim": None}
 
 
 _public.publish(__package__, EmbeddingBagCollection, EmbeddingCollection)

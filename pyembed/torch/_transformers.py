@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from .. import _stored
 from ._patterns import Tree
 from ._rows import StoredRows
 
@@ -32,11 +33,6 @@ def models_in(tree: Tree) -> list[Any]:
     return [each for each in tree.paths if hasattr(each, "get_expanded_tied_weights_keys")]
 
 
-def ties_of(tree: Tree) -> dict[Any, dict[str, str]]:
-    """For each transformers model, the names of its tied tensors and their sources."""
-    return {model: model.get_expanded_tied_weights_keys() for model in models_in(tree)}
-
-
 def _retie(model: Any, former: dict[str, str]) -> None:
     """transformers ties tensors by a map of their names, which must leave out packed rows."""
     groups = defaultdict(list)
@@ -54,22 +50,20 @@ def _retie(model: Any, former: dict[str, str]) -> None:
         model._packed_ties = vars(model).get("_packed_ties", {}) | packed
 
 
-def expand_ties(models: list[Any]) -> None:
+def _expand_ties(models: list[Any]) -> None:
     for model in models:
         if any("_tied_weights_keys" in vars(part) for part in model.modules()):
             model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 def adapt(tree: Tree, ties: dict[Any, dict[str, str]]) -> None:
-    """`tree` is the converted model's, and `ties` are from before."""
+    """`tree` is the converted model's, and `ties` has each model's tied names from before."""
     for module in tree.paths:
         if isinstance(module, StoredRows) and _is_theirs(module, tree):
             # from_pretrained fills a table that it does not find with random numbers.
             module._saves_placeholder = bool(module._row_format)
-            # Version 1 packed these, and its state dicts must load.
-            vars(module)["_loads_packed"] = not module._row_format and is_position_table(
-                module, tree
-            )
+            is_spared = not module._row_format and is_position_table(module, tree)
+            vars(module)["_loads_packed"] = is_spared  # see `_stored.unpack_position_table`
     for model, former in ties.items():
         _retie(model, former)
         first: dict[int, str] = {}  # packed rows that modules share are saved once
@@ -77,4 +71,12 @@ def adapt(tree: Tree, ties: dict[Any, dict[str, str]]) -> None:
             if "packed" in vars(part) and first.setdefault(id(part.packed), path) != path:
                 ignored = model._keys_to_ignore_on_save or ()
                 model._keys_to_ignore_on_save = {*ignored, f"{path}.packed"}
-    expand_ties(list(ties))
+    _expand_ties(list(ties))
+
+
+def restore_ties(tree: Tree) -> None:
+    for model in (models := models_in(tree)):
+        if isinstance(ties := vars(model).get("_tied_weights_keys"), dict):
+            packed = vars(model).pop("_packed_ties", {})
+            model._tied_weights_keys = _stored.ties_by_weight(ties) | packed
+    _expand_ties(models)

@@ -1,18 +1,48 @@
-"""Sees tensors as tables, and keeps such views for as long as they are true.
+"""Crosses between tensors and arrays or tables without copies, and keeps views while they are true.
 
 A `row_format` is empty for a float matrix. For packed rows it holds what `describe` gives.
 """
 
+import warnings
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._inputs.arrays import Array, as_array
 from .._inputs.tensors import Anchor
+from .._store.mapping import pages_of
 from .._table.formats import FORMATS, LAYOUTS
 from .._table.table import Table
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    try:
+        return torch.from_numpy(array)
+    except TypeError:  # bfloat16, which torch does not take from NumPy
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+
+
+def borrow(array: Array) -> torch.Tensor:
+    """`to_tensor` for a caller's array. torch has no read-only tensors, so one is copied unless a
+    write would be harmless: in memory that NumPy allocated, or in a private mapping of ours."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not (array.flags.writeable or owner is None or pages_of(array)):
+        array = np.array(array)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return to_tensor(array)
+
+
+def sparse_rows(rows: Array, values: torch.Tensor, shape: Any, **known: Any) -> torch.Tensor:
+    indices = to_tensor(rows[None])
+    if not len(rows):  # adding to it resizes these, which torch cannot do to an array's memory
+        indices, values = indices.clone(), values.clone()
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False, **known)
 
 
 def describe(table: Any) -> tuple[int, ...]:
@@ -48,16 +78,24 @@ def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 class _Notes(dict[Any, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, ()  # they are of this tensor's memory, which no copy has
+        return OrderedDict, ()  # they view memory that no copy has
 
 
-def notes_on(tensor: torch.Tensor) -> dict[Any, Any]:
-    """What was built over a tensor, since a graph hands its operator no more than that. A weak
-    dictionary would stop torch from swapping the tensor in a load."""
-    notes = vars(tensor).get("_pyembed")
+def notes_on(owner: object) -> dict[Any, Any]:
+    """What was built over a tensor, or for a module or an optimiser. A graph hands its operator no
+    more than a tensor, and a weak dictionary would stop torch from swapping that in a load."""
+    notes = vars(owner).get("_pyembed")
     if type(notes) is not _Notes:
-        notes = vars(tensor)["_pyembed"] = _Notes()
+        notes = vars(owner)["_pyembed"] = _Notes()
     return notes
+
+
+def kept(notes: dict[Any, Any], key: Any, tensors: Sequence[Any], build: Callable[[], Any]) -> Any:
+    """What `build` makes over the memory of `tensors`. It is made anew when one has moved."""
+    anchor, built = notes.get(key, (None, None))
+    if anchor is None or not anchor.holds(tensors):
+        _, built = notes[key] = Anchor(tensors), build()
+    return built
 
 
 def rows_of(tensor: torch.Tensor, row_format: Sequence[int]) -> Any:
@@ -67,10 +105,5 @@ def rows_of(tensor: torch.Tensor, row_format: Sequence[int]) -> Any:
     notes, key = notes_on(tensor), tuple(row_format)
     if "store" in notes:
         return notes["store"]
-    anchor, table = notes.get(key, (None, None))
-    if anchor is None or not anchor.holds((tensor,)):
-        anchor = Anchor([tensor])
-        # Over an array, since a Table over a tensor would check its place once more.
-        table = view_rows(as_array(anchor.tensors[0], "packed"), row_format)
-        notes[key] = anchor, table
-    return table
+    # Over an array, since a Table over a tensor would check its place once more.
+    return kept(notes, key, (tensor,), lambda: view_rows(as_array(tensor.data, "packed"), key))

@@ -206,9 +206,21 @@ def test_fused_modules_are_quantised():
     assert_same(convert(theirs, "fp16")(IDS, OFFSETS), theirs(IDS, OFFSETS), atol=0.01, rtol=0)
 
 
-def test_no_graph_is_traced_that_would_not_learn():
-    module, features = convert(fused_collection()), make_features()
-    for trace in torchrec.fx.symbolic_trace, torch.jit.script:
-        with pytest.raises(ValueError, match="cannot learn in a traced graph"):
-            trace(module.train())
-        assert_same(trace(module.eval())(features), module(features))
+@pytest.mark.parametrize("trace", [torchrec.fx.symbolic_trace, torch.jit.script])
+@pytest.mark.parametrize("is_collection", [False, True])
+def test_no_graph_is_traced_that_would_not_learn(is_collection, trace):
+    module = convert(fused_collection() if is_collection else training_module())
+    inputs = (make_features(),) if is_collection else (IDS, OFFSETS)
+    with pytest.raises(ValueError, match="cannot learn in a traced graph"):
+        trace(module.train())
+    assert_same(trace(module.eval())(*inputs), module(*inputs))
+
+
+def test_a_graph_gives_no_gradient_to_the_weights_of_a_feature_that_asks_for_none():
+    module, found = convert(training_module(), trainable=False), []
+    for each in module, torch.jit.script(module):
+        weights = torch.arange(6.0, requires_grad=True)
+        result = each(IDS, torch.tensor([0, 2, 4, 6]), weights, torch.tensor([1, 0, 1]).int())
+        found += torch.autograd.grad(loss_of(result), weights)
+    assert_same(*found)
+    assert found[1].bool().tolist() == [True, True, False, False, True, True]

@@ -153,6 +153,36 @@ def test_a_loaded_state_is_not_shared_and_a_cleared_one_is_fresh():
     assert second.state[module.weight]["sum"][1, 0] == 1
 
 
+def test_hooks_on_a_load_see_the_state():
+    module, seen = bag().half(), []
+    step(module, first := Optimizer(module.parameters(), "adagrad", 1))
+    second, state = Optimizer(module.parameters(), "adagrad"), first.state_dict()
+
+    def scaled(_, given):
+        return given | {"state": {0: {"step": 1, "sum": given["state"][0]["sum"] * 4097}}}
+
+    second.register_load_state_dict_pre_hook(scaled)
+    second.register_load_state_dict_post_hook(lambda o: seen.append(o.state[module.weight]["sum"]))
+    second.load_state_dict(state)
+    assert (seen[0][1, 0].item(), state["state"][0]["sum"][1, 0].item()) == (4097, 1)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_two_parameters_on_one_storage_each_take_a_step(sparse):
+    def train(make):
+        rows = torch.tensor(W)
+        modules = [nn.Embedding.from_pretrained(rows, False, sparse=sparse) for _ in range(2)]
+        optimizer = make([each.weight for each in modules])
+        for used in modules, modules[1:], modules:
+            optimizer.zero_grad()
+            sum(each(ONE).sum() * (n + 1) for n, each in enumerate(used)).backward()
+            optimizer.step()
+        return rows
+
+    ours = train(lambda given: Optimizer(given, "adagrad", 1))
+    torch.testing.assert_close(ours, train(lambda given: torch.optim.Adagrad(given, 1)))
+
+
 def test_a_graph_that_saved_a_table_sees_the_step():
     module = bag()
     loss = module.weight.square().sum()

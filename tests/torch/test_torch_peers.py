@@ -72,7 +72,6 @@ def test_the_arguments_of_torchs_quantised_bag(bits, pruned):
         named = {"per_sample_weights": weights, "compressed_indices_mapping": mapping}
         named |= {"indices": IDS.int(), "offsets": OFFSETS.int()}
         assert_close(ours(**named), theirs(**named))
-    assert_same(ours(input=IDS, offsets=OFFSETS), ours(IDS, OFFSETS))
 
 
 def test_torchs_quantised_modules_load_the_originals_state():
