@@ -8,6 +8,7 @@ To move or rename something that pickles name, add a row to `NAMES`. To change w
 
 import functools
 import importlib
+import json
 import os
 import re
 import sys
@@ -140,8 +141,6 @@ def _torch_table(state: State) -> State:
 
 def _first_plan(state: State, tables: State) -> State:
     """Version 1 saved the arguments of a TableBatch in place of a plan, and no configs."""
-    import json
-
     settings, names, keys = state.pop("_settings"), list(tables), state.get("_inputs", [])
     features, pooling = settings["feature_table_map"], settings["pooling"]
     numbers = list(map(names.index, features.values())) if isinstance(features, dict) else features
@@ -191,6 +190,8 @@ def _torch_tables(state: State) -> State:
             count.fill_(resumed.pop("step"))
             table._keep(**{f"optimizer_{name}": each for name, each in resumed.items()})
             table._keep(optimizer_step=count)
+    if "_names" in state:  # FBGEMM's inference module
+        state.setdefault("feature_table_map", json.loads(state["_plan"])["feature_tables"])
     if "_weighted" in state:
         state["_is_weighted"] = state.pop("_weighted")
     gone = "_is_trainable", "_modes", "_cached", "_starts"
@@ -235,7 +236,7 @@ UPGRADES: dict[str, Callable[[Any], Any]] = {
 }
 
 # For a class, its methods that must first take in what an earlier version has left, and how.
-WRAPPERS = {"pyembed.torch:Optimizer": ("step state_dict load_state_dict __getstate__", _resuming)}
+WRAPPERS = {"pyembed.torch:Optimizer": ("_step state_dict load_state_dict __getstate__", _resuming)}
 
 
 def _find(path: str) -> Any:

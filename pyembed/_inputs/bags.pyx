@@ -401,8 +401,8 @@ cpdef Bags read_bags(
     if type(input) is Column and is_plain(<Column>input):  # of an Arrow table
         input = (<Column>input).values
     elif not cnp.PyArray_CheckExact(input) and type(input) is not list:
-        if (dense := from_dense_tensor(input, name)) is not None:  # spares it the search below
-            input = dense
+        if (dense := from_dense_tensor(input, name)) is not None and dense.size:
+            input = dense  # which spares it the search through all other forms
     if lengths is None and mask is None and take_as_they_are(
         bags, input, offsets, weights, include_last_offset, may_be_flat
     ):

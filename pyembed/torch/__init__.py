@@ -5,7 +5,7 @@ from typing import Any as _Any
 from .. import _public, _stored
 from ._batched import TableBatchedEmbeddingBags
 from ._convert import convert, tables
-from ._fused import SplitTableBatchedEmbeddingBags
+from ._fused import SplitTableBatchedEmbeddingBags, detach_features
 from ._interaction import InteractionArch
 from ._modules import Embedding, EmbeddingBag, QuantizedEmbedding, QuantizedEmbeddingBag
 from ._optimizer import Optimizer
@@ -18,6 +18,7 @@ _public.publish(__name__, convert, restore, tables, Embedding, EmbeddingBag, Opt
 # Users make none of these, nor the collections, but saved models name them here.
 _public.publish(__name__, SplitTableBatchedEmbeddingBags, InteractionArch, Store, StoreParameter)
 _public.publish(__name__, QuantizedEmbedding, QuantizedEmbeddingBag, TableBatchedEmbeddingBags)
+_public.publish(__name__, detach_features)
 
 
 def __getattr__(name: str) -> _Any:

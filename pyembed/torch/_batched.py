@@ -64,14 +64,14 @@ class ManyTables(torch.nn.Module):
             tensors: list[Tensor] = list(map(getitem, homes, names))
         except KeyError:  # a weight is no Parameter, as under a parametrization
             tensors = [holder._rows() for holder in holders]
-        return self._lookup_in(tensors), tensors
+        return self._lookup_in(tensors, notes), tensors
 
-    def _lookup_in(self, tensors: Sequence[Tensor]) -> Any:
+    def _lookup_in(self, tensors: Sequence[Tensor], notes: dict[Any, Any]) -> Any:
         def build() -> BatchedLookup:
             formats = [n for each in self._holders().values() for n in each._row_format or [0] * 5]
             return BatchedLookup(tensors, formats, self._plan)
 
-        return kept(notes_on(self), "lookup", tensors, build)
+        return kept(notes, "lookup", tensors, build)
 
     def _call(self, lookup: BatchedLookup, tensors: list[Tensor], *bags: Any) -> Tensor:
         """An eager call, with the indices, offsets, weights and lengths."""
@@ -118,6 +118,8 @@ class ManyTables(torch.nn.Module):
         """If one table cannot be loaded, none is."""
         notes_on(self).clear()
         start, assigns = f"{prefix}{self._TABLES}.", rest[0].get("assign_to_params_buffers", False)
+        for key in [key for key in state if key.startswith(prefix + "tbes.")]:
+            del state[key]  # what TorchRec's `register_tbes` adds holds no rows
         super()._load_from_state_dict(state, prefix, *rest)
         holders = self._holders().items()
         found = [each._refusal_of_state(state, f"{start}{n}.", assigns) for n, each in holders]
@@ -130,12 +132,7 @@ class TableBatchedEmbeddingBags(ManyTables):
     """Stands for FBGEMM's `IntNBitTableBatchedEmbeddingBagsCodegen`. `convert` makes one."""
 
     # These import FBGEMM when asked, since a saved module runs without it.
-    __jit_unused_properties__ = (
-        "embedding_specs",
-        "feature_table_map",
-        "output_dtype",
-        "pooling_mode",
-    )
+    __jit_unused_properties__ = "embedding_specs", "output_dtype", "pooling_mode"
 
     def __init__(self, module: Any) -> None:
         holders = {str(n): Embedding(each) for n, each in enumerate(_peers.tables_of_tbe(module))}
@@ -144,15 +141,12 @@ class TableBatchedEmbeddingBags(ManyTables):
             holders[str(number)]._keep(index_remapping=remapping.detach())
         super().__init__(holders, _peers.plan_of_tbe(module)._replace(remapped=list(remappings)))
         self._names = tuple(spec[0] for spec in module.embedding_specs)
+        self.feature_table_map = list(module.feature_table_map)
 
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         return self._run(indices, offsets, per_sample_weights)
-
-    @property
-    def feature_table_map(self) -> list[int]:
-        return Plan.from_json(self._plan).feature_tables
 
     @property
     def embedding_specs(self) -> list[tuple[str, int, int, Any, Any]]:

@@ -181,6 +181,7 @@ class _Conversion:
             for name, child in list(old._modules.items()) if built is None else ():
                 if self._replaced.get(child) is not None:
                     setattr(old, name, self._replaced[child])
+            vars(old).pop("_pyembed", None)  # its notes may view tables that it no longer has
             kind = None if self._is_skipped(old) else _replace.kind_of(old)[0]
             if built is not None and kind == "fused collection":
                 built._steer(map(built._handle, built._groups))

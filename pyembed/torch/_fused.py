@@ -97,6 +97,15 @@ class Fused(ManyTables):
         return [holder.optimizer_sum] if "optimizer_sum" in holder._verbatim else []
 
 
+@torch.fx.wrap  # which cannot tell what will be None
+def detach_features(weights: Tensor | None, offsets: Tensor, kept: Tensor | None) -> Tensor | None:
+    if weights is None or kept is None:
+        return weights
+    counts = offsets.diff().view(kept.shape[0], -1).sum(1)
+    is_kept = (kept != 0).repeat_interleave(counts, output_size=weights.shape[0])
+    return torch.where(is_kept, weights, weights.detach())
+
+
 class SplitTableBatchedEmbeddingBags(Fused):
     """Stands for FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`, on its memory and with its
     optimiser. `convert` makes one."""
@@ -121,13 +130,9 @@ class SplitTableBatchedEmbeddingBags(Fused):
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
         total_unique_indices: int | None = None,
     ) -> Tensor:
-        sizes, weights = batch_size_per_feature_per_rank, per_sample_weights
-        if sizes is not None and isinstance(indices, Tensor):  # torch.fx gives every argument
+        if isinstance(batch_size_per_feature_per_rank, list):
             raise ValueError("batch_size_per_feature_per_rank is not supported: give one size")
-        if feature_requires_grad is not None and isinstance(weights, Tensor) and len(offsets) > 1:
-            counts = offsets[:: (len(offsets) - 1) // len(feature_requires_grad)].diff()
-            wanted = (feature_requires_grad != 0).repeat_interleave(counts)
-            weights = torch.where(wanted, weights, weights.detach())
+        weights = detach_features(per_sample_weights, offsets, feature_requires_grad)
         return self._run(indices, offsets, weights)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:

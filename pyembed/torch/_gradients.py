@@ -16,7 +16,7 @@ from .._training import backward
 from ._lookups import BatchedLookup, Plan, even_lengths
 from ._ops import BAGS, FEATURES, ROWS, TABLES, batched, fake_one_table, one_table, register
 from ._tracers import is_eager, needs_gradient
-from ._views import rows_of, sparse_rows, to_tensor
+from ._views import notes_on, rows_of, sparse_rows, to_tensor
 
 _BAG_KEYWORDS = "per_sample_weights", "mode", "include_last_offset", "padding_idx"
 _WIDE = 256  # values in a row, from which torch adds rows into a dense gradient as fast as we do
@@ -140,6 +140,7 @@ class BatchLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, module: Any, lookup: BatchedLookup, *arguments: Any) -> Tensor:
         ctx.module, ctx.tensors, result = module, arguments[4:], lookup(*arguments[:4])
+        ctx.notes, ctx.sparse = dict(notes_on(module)), module._sparse()  # as they are now
         values = () if module._step else _values_needed(lookup.plan, ctx.tensors, arguments[2])
         ctx.save_for_backward(*_as_tensors(*arguments[:4]), *values)
         return result
@@ -147,9 +148,9 @@ class BatchLookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         module, needed, call = ctx.module, ctx.needs_input_grad, (gradient, *ctx.saved_tensors[:4])
-        lookup, step = module._lookup_in(ctx.tensors), module._step
+        lookup, step = module._lookup_in(ctx.tensors, ctx.notes), module._step
         wanted = [each and not step for each in needed[6:]] + [needed[4]]
-        *found, weights = _of_batch(lookup, ctx.tensors, wanted, module._sparse(), *call)
+        *found, weights = _of_batch(lookup, ctx.tensors, wanted, ctx.sparse, *call)
         if step:  # after the weights' gradient, which is from the rows that the lookup saw
             step(lookup.batch, *call)
         found[:0] = *[None] * 4, None if weights is None else weights.view(call[3].shape), None

@@ -75,9 +75,7 @@ class _OneTable(StoredRows):
             return Lookup.apply(input, rows, format, dtype, *bags, *style)  # type: ignore[no-any-return,no-untyped-call]
         return look_up(input, rows_of(rows, format), dtype, *bags)
 
-    def _run_in_torch(
-        self, input: Any, offsets: Any, weights: Any, mode: str, closed: bool
-    ) -> Tensor:
+    def _run_in_torch(self, input: Any, offsets: Any, weights: Any, mode: str, closed: bool) -> Any:
         """For torch.func, which cannot see through our gradients."""
         style = None, 2, self.scale_grad_by_freq, mode, self.sparse, weights, closed
         pooled = functional.embedding_bag(input, self.weight, offsets, *style, self.padding_idx)

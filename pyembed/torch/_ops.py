@@ -65,12 +65,16 @@ def _fake_pool_features(tensors: list[Tensor], formats: list[int], plan: str, *r
 
 
 def register(name: str, schema: str, real: Any, fake: Any, is_differentiable: bool = False) -> None:
+    def shaped(*arguments: Any) -> Any:
+        result = fake(*arguments)  # unfilled memory, if an argument is on meta and the table is not
+        return result.to("meta") if type(result) is Tensor else result
+
     name = f"pyembed::{name}"
     torch.library.define(name, schema if "->" in schema else f"({schema}) -> Tensor")
     torch.library.impl(name, "cpu", real)
     if not is_differentiable:  # even if the table is a Parameter that asks for a gradient
         torch.library.impl(name, "Autograd", torch.library.fallthrough_kernel)
-    torch.library.register_fake(name, fake)
+    torch.library.register_fake(name, shaped)
 
 
 ROWS = "Tensor input, Tensor weight, int[] row_format, ScalarType dtype"

@@ -1,6 +1,6 @@
 """A torch optimiser over the update kernel."""
 
-import functools
+import copy
 import itertools
 import math
 from collections import defaultdict
@@ -19,6 +19,7 @@ from .._training import optimizer
 from .._training.settings import STATE_NAMES, Settings
 from .._training.state import TableState
 from ._stores import StoreParameter, in_tensors, kernel_in
+from ._tracers import is_compiling, uncompiled
 from ._views import kept, notes_on, to_tensor
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
@@ -42,9 +43,9 @@ def kernel_over(owner: Any, key: Any, tables: Mapping[Any, Any], method: str) ->
     """`pyembed.Optimizer` in place on pairs of a Parameter and its state, which may be empty."""
     names, tensors = STATE_NAMES[method], list[Any]()
     for name, (table, state) in tables.items():
-        if names and names[0] not in state:
-            zeros = TableState(name, _as_matrix(table), method).arrays()
-            state.update(zip(names, map(to_tensor, zeros.values()), strict=True))
+        if not all(map(state.__contains__, names)):
+            for each, zeros in TableState(name, _as_matrix(table), method).arrays().items():
+                state.setdefault(each, to_tensor(zeros))
         tensors += table, *map(state.get, names)
 
     def build() -> optimizer.Optimizer:
@@ -54,7 +55,7 @@ def kernel_over(owner: Any, key: Any, tables: Mapping[Any, Any], method: str) ->
             kernel._adopt_state(name, {each: as_array(state[each], each) for each in names})
         return kernel
 
-    return kept(notes_on(owner), (key, method), tensors, build)
+    return kept(notes_on(owner), key, tensors, build, (method, *tables))
 
 
 def _lanes(parameters: Iterable[Any]) -> dict[int, list[Any]]:
@@ -147,25 +148,29 @@ class Optimizer(torch.optim.Optimizer):
 
     def _passes(self, key: Any, lane: list[Any], settings: Settings, sums: list[Any]) -> Any:
         """Yields one for each count of steps in the lane. What torch is to add goes to `sums`."""
-        by_count, is_store = defaultdict(list), type(lane[0]) is StoreParameter
+        by_count, method = defaultdict(list), settings.method
+        of_store = kernel_in(self.state, lane, method) if type(lane[0]) is StoreParameter else None
         for place, each in enumerate(lane):
             if (gradient := each.grad) is None or not each.numel():
                 continue
             if gradient.is_sparse and not gradient._nnz():
                 gradient = gradient.clone()  # a NumPy view would stop it from growing
-            owner = 0 if is_store else place
-            count = self.state[lane[owner]].setdefault("step", 0)
+            count = int(self.state[each].setdefault("step", 0))
             if _adds_quickly(each, gradient, settings):
                 sums.append((each, gradient, -settings.learning_rate))
             else:
-                by_count[count].append((owner, *_touched(gradient, settings)))
+                by_count[count].append((0 if of_store else place, *_touched(gradient, settings)))
         learnt = {at: (each, own) for at, each in enumerate(lane) if (own := self.state.get(each))}
-        make = kernel_in if is_store else functools.partial(kernel_over, self, key)
-        for count, parts in by_count.items():
-            yield make(learnt, settings.method), settings, count, parts, lane
+        for parts in by_count.values():
+            kernel = of_store or kernel_over(self, key, learnt, method)
+            yield kernel, settings, parts, [learnt[place][1] for place, *_ in parts]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
+        (uncompiled(self._step) if is_compiling() else self._step)()
+        return loss
+
+    def _step(self) -> None:
         sums, passes = list[Any](), []
         for number, group in enumerate(self.param_groups):
             for key, lane in _lanes(group["params"]).items():
@@ -173,18 +178,17 @@ class Optimizer(torch.optim.Optimizer):
         touched = (values for *_, parts, _ in passes for _, values, _ in parts)
         if len(passes) > 1 and not all(np.isfinite(values).all() for values in touched):
             raise ValueError("a gradient is not finite; nothing was changed")
-        for kernel, settings, count, parts, lane in passes:
+        for kernel, settings, parts, states in passes:
+            count = int(states[0]["step"])
             kernel._step_as(settings, count, itertools.starmap(kernel._call_for, parts))
-            for place, *_ in parts:
-                self.state[lane[place]]["step"] = count + 1
+            for state in states:
+                state["step"] = count + 1
         for each, gradient, rate in sums:
             each.detach().add_(gradient, alpha=rate)
             self.state[each]["step"] += 1
-        return loss
 
-    def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(in_tensors, prepend=True):
-            return super().state_dict()
+    def state_dict(self) -> Any:
+        return in_tensors(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         first = self.register_load_state_dict_post_hook(_unwrap_states, prepend=True)
@@ -192,16 +196,14 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
 
-def _wrap_states(_: Any, saved: dict[str, Any]) -> None:
+def _wrap_states(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
     """torch would round them to the types of their Parameters, and keep the caller's tensors."""
     if any("method" not in group for group in saved["param_groups"]):
         raise ValueError("state_dict is that of another kind of optimiser")
-    saved["state"] = {
-        key: SimpleNamespace(**{n: int(x) if n == "step" else x.clone() for n, x in state.items()})
-        for key, state in saved["state"].items()
-    }
+    states = copy.deepcopy(saved["state"])
+    return saved | {"state": {key: SimpleNamespace(held=each) for key, each in states.items()}}
 
 
 def _unwrap_states(loaded: Any) -> None:
     notes_on(loaded).clear()
-    loaded.state.update({each: vars(state) for each, state in loaded.state.items()})
+    loaded.state.update({each: wrapped.held for each, wrapped in loaded.state.items()})

@@ -126,6 +126,8 @@ def _collection(module: Any, made: dict[Any, Any]) -> Any:
         new = torchrec.EmbeddingBagCollection(configs, module.is_weighted(), meta)
     else:
         new = torchrec.EmbeddingCollection(configs, meta, module.need_indices())
+        keys = iter(module._keys)  # a quantised collection names them in its own way
+        new._embedding_names_by_table = [[next(keys) for _ in c.feature_names] for c in configs]
     new._device = module.device
     members_of(new).update({name: _original(t, made) for name, t in module._holders().items()})
     return take_over(new, module, _OURS)
@@ -177,7 +179,7 @@ def restore(model: nn.Module) -> nn.Module:
             raise ValueError(f"cannot restore {f'model.{path}'.rstrip('.')}: {error}") from None
     for old, new in made.items():
         if hasattr(old, "fused_optimizer") and old._learns():
-            old._steer(lookups._emb_module for lookups in new._emb_modules)
+            new._optim = old._steer(lookups._emb_module for lookups in new._emb_modules)
     for parent in list(model.modules()):
         for name, child in parent._modules.items() if parent not in made else ():
             parent._modules[name] = made.get(child, child)

@@ -211,10 +211,8 @@ class StoredRows(torch.nn.Module):
             return f"cannot load {prefix}{'packed' if self._row_format else 'weight'}: {error}"
         return None
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-    ) -> None:
-        _, missing, _, errors = rest
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        metadata, _, missing, _, errors = rest
         assigns, names = metadata.get("assign_to_params_buffers", False), self._saved_names()
         if refusal := self._refusal_of_state(state, prefix, assigns):
             errors.append(refusal)
@@ -232,7 +230,7 @@ class StoredRows(torch.nn.Module):
             new = _repointed(self.weight, state[prefix + "weight"], assigns)
             state[prefix + "weight"] = self._buffers["weight"] = new
         resumed = _stored.take_optimizer_state(state, prefix)
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        super()._load_from_state_dict(state, prefix, *rest)
         vars(self._rows()).update(resumed)
 
     def _take_format(self, saved: tuple[int, ...]) -> None:

@@ -5,6 +5,7 @@ has the ids for indices, so a row that moves or is evicted passes its gradient t
 """
 
 import functools
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -108,30 +109,54 @@ def _watch_optimizers() -> None:
     optimizers.register_optimizer_step_post_hook(_after_step)
 
 
-def kernel_in(tables: Mapping[int, Any], method: str) -> Optimizer:
-    """The state of a table that changes must follow its rows, so its first Parameter's state holds
-    an `Optimizer`. That takes over the tensors which a state dict has brought."""
-    parameter, state = tables[0]
-    if "kernel" not in state or state["kernel"].method != method:
-        kernel = Optimizer(TableBatch([parameter.store]), method)
-        given: Any = {name: state[name].numpy() for name in state.keys() - {"step", "kernel"}}
-        if "keys" in given:
-            given["keys"] = state_of_keys(listed(given["keys"]))
-        if given:
-            kernel._adopt_state(0, given)
-        for name in given:
-            del state[name]
-        state["kernel"] = kernel
-    return state["kernel"]  # type: ignore[no-any-return]
+class _RowStates:
+    """A changing table's entry in a torch optimiser's state. That must follow the rows, so it is
+    kept in an `Optimizer` for each method. A copy is its state dict."""
+
+    def __init__(self, store: Any, saved: Mapping[str, Any]) -> None:
+        self._store = store
+        self.load_state_dict(saved)
+
+    def kernel(self, method: str) -> Optimizer:
+        if method not in self._kernels:
+            self._kernels[method] = Optimizer(TableBatch([self._store]), method)
+        return self._kernels[method]
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of each method's state, with the keys that it goes by."""
+        saved = {}
+        for method, kernel in self._kernels.items():
+            held = kernel.__getstate__()["state"][0].items()
+            saved[method] = {n: torch.tensor(x["words"] if n == "keys" else x) for n, x in held}
+        return saved
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._kernels: dict[str, Optimizer] = {}
+        for method, tensors in saved.items():
+            given: Any = {name: tensor.numpy() for name, tensor in tensors.items()}
+            if "keys" in given:
+                given["keys"] = state_of_keys(listed(given["keys"]))
+            self.kernel(method)._adopt_state(0, given)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.state_dict().items())
 
 
-def in_tensors(_: Any, state_dict: dict[str, Any]) -> None:
-    """Replaces each of those with a copy of its state, and of the keys that this goes by."""
-    for key, state in state_dict["state"].items():
-        if "kernel" in state:
-            held = state["kernel"].__getstate__()["state"][0].items()
-            own = {name: torch.tensor(x["words"] if name == "keys" else x) for name, x in held}
-            state_dict["state"][key] = {"step": state["step"], **own}
+def kernel_in(states: Any, parameters: list[StoreParameter], method: str) -> Optimizer:
+    """For the Parameters of one table, which then have one entry in an optimiser's `states`."""
+    state = max((states[each] for each in parameters), key=len)  # a frozen one's may not be saved
+    if not isinstance(state.get("rows"), _RowStates):
+        state["rows"] = _RowStates(parameters[0].store, state.get("rows", {}))
+    state.setdefault("step", 0)
+    states.update(dict.fromkeys(parameters, state))
+    return state["rows"].kernel(method)  # type: ignore[no-any-return]
+
+
+def in_tensors(saved: Any) -> Any:
+    """An optimiser's state dict, with tensors in place of the states of changing tables."""
+    if isinstance(saved, _RowStates):
+        return saved.state_dict()
+    return {key: in_tensors(x) for key, x in saved.items()} if type(saved) is dict else saved
 
 
 class _RawIds:

@@ -172,24 +172,25 @@ class FusedEmbeddingBagCollection(Fused, EmbeddingBagCollection, fused.FusedEmbe
             get_learning_rate=lambda: group["lr"],
             set_learning_rate=lambda lr: self._update(group, lr=lr),
             split_embedding_weights=lambda: [holder._rows().detach() for holder in holders],
-            split_optimizer_states=lambda: [self._sums_of(holder) for holder in holders],
+            split_optimizer_states=lambda: list(filter(None, map(self._sums_of, holders))),
         )
 
-    def _steer(self, modules: Iterable[Any]) -> None:
-        """Makes the optimiser that the user may hold, and its scheduler, set the rate of these."""
-        for (_, optimizer), module in zip(self.fused_optimizer().optimizers, modules, strict=True):
-            optimizer._emb_module = module
+    def _optimizers(self, modules: Iterable[Any]) -> list[Any]:
+        configs = {config.name: config for config in vars(self)[self._CONFIGS]}
+        own = ([configs[name] for name in group["tables"]] for group in self._groups)
+        return list(map(fused.EmbeddingFusedOptimizer, own, modules))
+
+    def _steer(self, modules: Iterable[Any]) -> Any:
+        """Points the optimiser that the user may hold, and so its scheduler, at these modules."""
+        whole = self.fused_optimizer()
+        for (_, held), new in zip(whole.optimizers, self._optimizers(modules), strict=True):
+            held.param_groups[0]["params"] = new.param_groups[0]["params"]
+            held._emb_module, held.params, held.state = new._emb_module, new.params, new.state
+        return whole
 
     def fused_optimizer(self) -> Any:
         if self._optim is None:
-            configs = {config.name: config for config in vars(self)[self._CONFIGS]}
-            parts = [([configs[n] for n in each["tables"]], each) for each in self._groups]
-            self._optim: Any = CombinedOptimizer(
-                [
-                    ("", fused.EmbeddingFusedOptimizer(own, self._handle(group)))
-                    for own, group in parts
-                ]
-            )
+            self._optim: Any = CombinedOptimizer(self._optimizers(map(self._handle, self._groups)))
         return self._optim
 
     def __getstate__(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ A `row_format` is empty for a float matrix. For packed rows it holds what `descr
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -55,15 +55,8 @@ def view_rows(stored: torch.Tensor | Array, row_format: Sequence[int], method: s
     if not row_format:
         return as_array(stored, "weight")
     dim, format, layout, bits, bias = row_format
-    return Table.from_packed(
-        stored,
-        FORMATS[format],
-        dim=dim,
-        layout=LAYOUTS[layout],
-        exponent_bits=bits,
-        exponent_bias=bias,
-        method=method,
-    )
+    options: Any = {"layout": LAYOUTS[layout], "exponent_bits": bits, "exponent_bias": bias}
+    return Table.from_packed(stored, FORMATS[format], dim=dim, method=method, **options)
 
 
 def address_of(tensor: torch.Tensor) -> int | None:
@@ -90,11 +83,11 @@ def notes_on(owner: object) -> dict[Any, Any]:
     return notes
 
 
-def kept(notes: dict[Any, Any], key: Any, tensors: Sequence[Any], build: Callable[[], Any]) -> Any:
-    """What `build` makes over the memory of `tensors`. It is made anew when one has moved."""
-    anchor, built = notes.get(key, (None, None))
-    if anchor is None or not anchor.holds(tensors):
-        _, built = notes[key] = Anchor(tensors), build()
+def kept(notes: dict[Any, Any], key: Any, tensors: Any, build: Any, settings: Any = None) -> Any:
+    """What `build` makes over `tensors`. It is made anew when they move, or `settings` change."""
+    anchor, built, former = notes.get(key, (None, None, None))
+    if anchor is None or former != settings or not anchor.holds(tensors):
+        _, built, _ = notes[key] = Anchor(tensors), build(), settings
     return built
 
 

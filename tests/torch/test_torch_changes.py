@@ -1,11 +1,13 @@
 """What is done to a converted model either takes effect, or is refused."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from torch import nn
-from torch_models import assert_same, bag_collection, make_features
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch_models import assert_same, bag_collection, loss_of, make_features
 
 from pyembed.torch import Optimizer, convert
 
@@ -38,6 +40,28 @@ def test_a_collection_loads_fp8_rows_of_another_bias():
     model(features := make_features())
     model.load_state_dict(source.state_dict())
     assert_same(model(features), source(features), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", ["quantise", "assign"])
+def test_tables_that_are_replaced_before_backward_get_their_gradients_and_are_freed(change):
+    theirs, features = bag_collection(), make_features()
+    model = convert(copy.deepcopy(theirs))
+    old, losses = list(model.parameters()), [loss_of(each(features)) for each in (model, theirs)]
+    if change == "quantise":
+        convert(model, "int8")
+    else:
+        model.load_state_dict(bag_collection().state_dict(), assign=True)
+    sum(losses).backward()
+    assert_same([each.grad for each in old], [each.grad for each in theirs.parameters()])
+    memory = StorageWeakRef(old[0].untyped_storage())
+    del old, losses
+    gc.collect()
+    assert memory.expired()
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_ids_on_meta_give_no_numbers(format):
+    assert convert(nn.EmbeddingBag(20, 64), format)(torch.ones(2, 3).long().to("meta")).is_meta
 
 
 def test_a_hook_on_one_table_of_a_collection_is_refused():

@@ -216,11 +216,23 @@ def test_no_graph_is_traced_that_would_not_learn(is_collection, trace):
     assert_same(trace(module.eval())(*inputs), module(*inputs))
 
 
-def test_a_graph_gives_no_gradient_to_the_weights_of_a_feature_that_asks_for_none():
-    module, found = convert(training_module(), trainable=False), []
-    for each in module, torch.jit.script(module):
+GRAPHS = {
+    "script": lambda module, _: torch.jit.script(module),
+    "trace": torch.jit.trace,
+    "fx": lambda module, _: opened(saved(torch.fx.symbolic_trace(module))),
+    "export": lambda module, inputs: torch.export.export(
+        module, inputs, dynamic_shapes=[*[[torch.export.Dim.DYNAMIC]] * 3, None]
+    ).module(),
+}
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_a_graph_gives_no_gradient_to_the_weights_of_a_feature_that_asks_for_none(graph):
+    module, wanted = convert(training_module(), trainable=False), torch.tensor([1, 0, 1]).int()
+    example, found = (torch.arange(9), torch.arange(10), torch.ones(9), wanted), []
+    for each in module, GRAPHS[graph](module, example):
         weights = torch.arange(6.0, requires_grad=True)
-        result = each(IDS, torch.tensor([0, 2, 4, 6]), weights, torch.tensor([1, 0, 1]).int())
+        result = each(IDS, torch.tensor([0, 2, 2, 3, 4, 4, 6]), weights, wanted)
         found += torch.autograd.grad(loss_of(result), weights)
     assert_same(*found)
     assert found[1].bool().tolist() == [True, True, False, False, True, True]

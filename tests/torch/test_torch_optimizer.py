@@ -1,6 +1,7 @@
 """`pyembed.torch.Optimizer`, against torch's optimisers and `pyembed.Optimizer`."""
 
 import copy
+import gc
 import io
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 from helpers import W
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch_models import loss_of, opened, saved
 
 import pyembed as pe
@@ -181,6 +183,67 @@ def test_two_parameters_on_one_storage_each_take_a_step(sparse):
 
     ours = train(lambda given: Optimizer(given, "adagrad", 1))
     torch.testing.assert_close(ours, train(lambda given: torch.optim.Adagrad(given, 1)))
+
+
+def ones(count):
+    return [nn.Parameter(torch.ones(2, 1)) for _ in range(count)]
+
+
+def step_on(optimizer, *parameters):
+    optimizer.zero_grad()
+    sum(each.square().sum() for each in parameters).backward()
+    optimizer.step()
+
+
+def shortened(make):
+    first, second, third = ones(3)
+    step_on(optimizer := make([first, second, third]), second, third)
+    del optimizer.param_groups[0]["params"][0]
+    step_on(optimizer, third)
+    return second, third
+
+
+def listed_twice(make):
+    with pytest.warns(UserWarning, match="duplicate"):
+        optimizer = make(parameters := ones(1) * 2)
+    for _ in range(3):
+        step_on(optimizer, *parameters)
+    return parameters
+
+
+def compiled(make):
+    optimizer = make(parameters := ones(1))
+    parameters[0].sum().backward()
+    torch.compile(lambda: optimizer.step(), backend="eager")()
+    return parameters
+
+
+@pytest.mark.parametrize("loop", [shortened, listed_twice, compiled])
+def test_unusual_loops(loop):
+    ours = loop(lambda given: Optimizer(given, "adam", 0.1))
+    torch.testing.assert_close(
+        ours, loop(lambda given: torch.optim.Adam(given, 0.1, foreach=False))
+    )
+
+
+def test_a_hook_may_give_the_same_state_to_two_loads():
+    step_on(optimizer := Optimizer(parameters := ones(1), "adagrad"), *parameters)
+    state = copy.deepcopy(optimizer.state_dict())
+    optimizer.register_load_state_dict_pre_hook(lambda *_: state)
+    for _ in range(2):
+        step_on(optimizer, *parameters)
+        optimizer.load_state_dict({})
+    torch.testing.assert_close(optimizer.state_dict()["state"], state["state"])
+
+
+def test_the_state_of_another_method_is_freed_with_its_entry():
+    step_on(optimizer := Optimizer(parameters := ones(1), "adam"), *parameters)
+    memory = StorageWeakRef(optimizer.state[parameters[0]]["exp_avg"].untyped_storage())
+    optimizer.param_groups[0]["method"] = "adagrad"
+    optimizer.state.clear()
+    step_on(optimizer, *parameters)
+    gc.collect()
+    assert memory.expired()
 
 
 def test_a_graph_that_saved_a_table_sees_the_step():

@@ -28,7 +28,10 @@ from torch_models import (
 )
 from torchrec.distributed import DistributedModelParallel
 from torchrec.models.dlrm import DLRM
-from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_split_scale_bias
+from torchrec.quant.embedding_modules import (
+    quant_prep_enable_quant_state_dict_split_scale_bias,
+    quant_prep_enable_register_tbes,
+)
 
 from pyembed.torch import convert, tables
 
@@ -224,12 +227,14 @@ def test_a_collection_with_an_unusual_table_is_converted_table_by_table():
 
 @pytest.mark.parametrize("build", COLLECTIONS)
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
-@pytest.mark.parametrize("split", [False, True])
-def test_a_collection_loads_the_originals_state(build, dtype, split):
+@pytest.mark.parametrize("option", [None, "split", "register_tbes"])
+def test_a_collection_loads_the_originals_state(build, dtype, option):
     def make():
         collection = build()
-        if split:
+        if option == "split":
             quant_prep_enable_quant_state_dict_split_scale_bias(collection)
+        elif option:
+            quant_prep_enable_register_tbes(collection, [type(collection)])
         return quantized_collection(collection, dtype)
 
     theirs, ours, features = make(), convert(make()), make_features()

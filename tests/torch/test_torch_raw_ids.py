@@ -8,8 +8,10 @@ import pytest
 import torch
 from helpers import ROOT, W
 from torch import nn
+from torch.distributed.checkpoint import state_dict as checkpoints
 from torch.utils.checkpoint import checkpoint
 from torch_models import assert_same, loss_of, opened, saved
+from torchrec.optim.keyed import KeyedOptimizerWrapper
 
 import pyembed as pe
 from pyembed.torch import Embedding, EmbeddingBag, Optimizer, restore
@@ -204,6 +206,62 @@ def test_resuming(by_key, resume):
     assert first[0].table is not second[0].table and b"pyembed.torch._" not in saved(second)
     assert_same(*(each[0](torch.arange(4)[:, None]) for each in (first, second)))
     assert not by_key or second[0].table.column("bias", [1]) == 0.5
+
+
+def by_torchrec(old, new):
+    wrappers = [
+        KeyedOptimizerWrapper(dict(model.named_parameters()), lambda _, own=own: own)
+        for model, own in (old, new)
+    ]
+    wrappers[1].load_state_dict(opened(saved(wrappers[0].state_dict())))
+
+
+def by_checkpoint(old, new, **options):
+    options = {"options": checkpoints.StateDictOptions(**options)}
+    state = checkpoints.get_optimizer_state_dict(*old, **options)
+    checkpoints.set_optimizer_state_dict(*new, opened(saved(state)), **options)
+
+
+HELPERS = {
+    "torchrec": by_torchrec,
+    "checkpoint": by_checkpoint,
+    "flat checkpoint": lambda *both: by_checkpoint(*both, flatten_optimizer_state_dict=True),
+}
+
+
+@pytest.mark.parametrize("helper", HELPERS)
+@pytest.mark.parametrize("first_learns", [False, True])
+@pytest.mark.parametrize("table", [lambda: pe.Collection(8), lambda: pe.LiveTable(W)])
+def test_other_libraries_resume_two_modules_on_one_table(table, first_learns, helper):
+    def start(rows):
+        model = nn.ModuleList([Embedding(rows).requires_grad_(first_learns), Embedding(rows)])
+        return model, Optimizer(model.parameters(), "adagrad", 1)
+
+    old, new = start(table()), start(table())
+    for keys, (model, optimizer) in ((1, 1, 2), old), ((3,), new):
+        step(model[1], optimizer, *keys)
+    new[0].load_state_dict(old[0].state_dict())
+    HELPERS[helper](old, new)
+    for model, optimizer in old, new:
+        step(model[1], optimizer, 1, 3)
+    assert_same(*(model[1](ids(1, 2, 3)) for model, _ in (old, new)))
+
+
+def test_a_compiled_function_may_take_the_step():
+    bag = EmbeddingBag(items := pe.Collection(1), mode="sum", std=0)
+    optimizer = Optimizer(bag.parameters(), "adagrad", 1)
+    bag(ids(1)).sum().backward()
+    torch.compile(lambda: optimizer.step(), backend="eager")()
+    assert first_column(items, 1) == [-1]
+
+
+def test_a_method_finds_its_state_again():
+    bag = EmbeddingBag(items := pe.Collection(1), mode="sum", std=0)
+    optimizer = Optimizer(bag.parameters(), "adagrad", 1)
+    for method in "adagrad", "sgd", "adagrad":
+        optimizer.param_groups[0]["method"] = method
+        step(bag, optimizer, 1)
+    assert first_column(items, 1) == [-2 - 0.5**0.5]
 
 
 def test_a_load_that_does_not_fit_changes_nothing():

@@ -22,6 +22,7 @@ from torch_models import (
 )
 from torchrec.models.dlrm import DLRM
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
+from torchrec.quant.embedding_modules import EmbeddingCollection as QuantizedCollection
 
 import pyembed as pe
 from pyembed.torch import EmbeddingBag, convert, restore
@@ -85,6 +86,16 @@ def test_the_same_outputs_without_pyembed(kind):
         assert_same(opened(saved(model))(*inputs), expected, atol=2e-3, rtol=2e-3)
 
 
+def test_a_collection_of_mixed_formats_keeps_the_keys_of_its_result():
+    kinds = {"x": torchrec.DataType.INT8, "y": torchrec.DataType.FP16}
+    configs = [
+        torchrec.EmbeddingConfig(10, 16, name, kind, ["a", "b" if name == "x" else "c"])
+        for name, kind in kinds.items()
+    ]
+    theirs, inputs = QuantizedCollection(configs, torch.device("cpu")), features()
+    assert list(restore(convert(theirs))(*inputs)) == list(theirs(*inputs)) == ["a", "b", "c"]
+
+
 def test_parameters_ties_and_attachments_are_kept():
     model = tied_model()
     weight, model[0].scale = model[0].weight, 3
@@ -137,10 +148,11 @@ def row_after_a_step(model):
     return model(features).values()[0, 0].item()
 
 
-def test_a_fused_optimizer_from_before_still_sets_the_rate():
+@pytest.mark.parametrize("again", [lambda model: model, convert], ids=["once", "converted again"])
+def test_a_fused_optimizer_from_before_still_sets_the_rate(again):
     model = fused_ones()
     optimizer = model[0].fused_optimizer()
-    restore(convert(model))
+    again(restore(convert(model)))
     optimizer.param_groups[0]["lr"] = 0.5
     optimizer.step()
     assert row_after_a_step(model) == 0.5
