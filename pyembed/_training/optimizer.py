@@ -195,6 +195,11 @@ class Optimizer:
         self._settings, self._workspace.steps = settings, steps
         self._step_together(calls)
 
+    def _check_as(self, settings: Settings, calls: Iterable[Sequence[Any]]) -> None:
+        """Raises what `_step_as` would, and takes no step."""
+        self._settings = settings
+        in_turn([self._turns], lambda: self._prepare(calls))
+
     def _call_for(self, name: Name, sums: Array, rows: Array) -> tuple[Any, ...]:
         """The call that a sparse gradient stands for. It passes over keys that are gone."""
         return self._unpooled[name], sums, rows, np.array([0, len(rows)])

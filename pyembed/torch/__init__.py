@@ -5,12 +5,13 @@ from typing import Any as _Any
 from .. import _public, _stored
 from ._batched import TableBatchedEmbeddingBags
 from ._convert import convert, tables
-from ._fused import SplitTableBatchedEmbeddingBags, detach_features
+from ._fused import SplitTableBatchedEmbeddingBags, weights_for
 from ._interaction import InteractionArch
 from ._modules import Embedding, EmbeddingBag, QuantizedEmbedding, QuantizedEmbeddingBag
 from ._optimizer import Optimizer
 from ._restore import restore
-from ._stores import Store, StoreParameter
+from ._store_steps import RowStates, StoreParameter
+from ._stores import Store
 
 __all__ = ["Embedding", "EmbeddingBag", "Optimizer", "convert", "restore", "tables"]
 
@@ -18,7 +19,7 @@ _public.publish(__name__, convert, restore, tables, Embedding, EmbeddingBag, Opt
 # Users make none of these, nor the collections, but saved models name them here.
 _public.publish(__name__, SplitTableBatchedEmbeddingBags, InteractionArch, Store, StoreParameter)
 _public.publish(__name__, QuantizedEmbedding, QuantizedEmbeddingBag, TableBatchedEmbeddingBags)
-_public.publish(__name__, detach_features)
+_public.publish(__name__, RowStates, weights_for)
 
 
 def __getattr__(name: str) -> _Any:

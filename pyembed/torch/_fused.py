@@ -89,21 +89,22 @@ class Fused(ManyTables):
             refuse_tracer(self)
         return self
 
-    def _update(self, group: dict[str, Any], **options: Any) -> None:
-        _settings(group | options)
-        group.update(options)
-
     def _sums_of(self, holder: StoredRows) -> list[Tensor]:
         return [holder.optimizer_sum] if "optimizer_sum" in holder._verbatim else []
 
 
 @torch.fx.wrap  # which cannot tell what will be None
-def detach_features(weights: Tensor | None, offsets: Tensor, kept: Tensor | None) -> Tensor | None:
-    if weights is None or kept is None:
+def weights_for(
+    weights: Tensor | None, offsets: Tensor, learns: Tensor | None, sizes: list[list[int]] | None
+) -> Tensor | None:
+    """Detaches those of the features that do not learn. The offsets are not checked yet."""
+    if sizes is not None:
+        raise ValueError("batch_size_per_feature_per_rank is not supported: give one size")
+    if weights is None or learns is None:
         return weights
-    counts = offsets.diff().view(kept.shape[0], -1).sum(1)
-    is_kept = (kept != 0).repeat_interleave(counts, output_size=weights.shape[0])
-    return torch.where(is_kept, weights, weights.detach())
+    ends = offsets.diff().view(learns.shape[0], -1).sum(1).cumsum(0)
+    features = torch.bucketize(torch.arange(weights.shape[0]), ends[:-1], right=True)
+    return torch.where(learns[features] != 0, weights, weights.detach())
 
 
 class SplitTableBatchedEmbeddingBags(Fused):
@@ -130,10 +131,8 @@ class SplitTableBatchedEmbeddingBags(Fused):
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
         total_unique_indices: int | None = None,
     ) -> Tensor:
-        if isinstance(batch_size_per_feature_per_rank, list):
-            raise ValueError("batch_size_per_feature_per_rank is not supported: give one size")
-        weights = detach_features(per_sample_weights, offsets, feature_requires_grad)
-        return self._run(indices, offsets, weights)
+        options = feature_requires_grad, batch_size_per_feature_per_rank
+        return self._run(indices, offsets, weights_for(per_sample_weights, offsets, *options))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """It takes FBGEMM's too, which has all the tables in one flat tensor."""
@@ -167,7 +166,7 @@ class SplitTableBatchedEmbeddingBags(Fused):
         return float(self._groups[0]["lr"])
 
     def set_learning_rate(self, lr: float) -> None:
-        self._update(self._groups[0], lr=lr)
+        self.update_hyper_parameters({"lr": lr})
 
     def set_optimizer_step(self, step: int) -> None:
         for holder in self._holders().values():
@@ -176,7 +175,8 @@ class SplitTableBatchedEmbeddingBags(Fused):
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
         for name in params_dict.keys() - {"lr", "eps", "weight_decay", "beta1", "beta2"}:
             raise NotImplementedError(f"the hyper-parameter {name!r} cannot be set")
-        self._update(self._groups[0], **params_dict)
+        _settings(self._groups[0] | params_dict)
+        self._groups[0].update(params_dict)
 
     def flush(self) -> None:
         """There is no cache to flush."""

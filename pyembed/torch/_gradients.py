@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.library import register_autograd
 
 from .._inputs.arrays import Array, as_array
@@ -95,7 +96,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         style = len(weight), -1 if padding is None else padding, scales, sparse
         found[1] = torch.ops.aten.embedding_backward(gradient, input.long(), *style)
         return tuple(found)
-    ops, is_direct = torch.ops.pyembed, is_eager(gradient)
+    ops, is_direct = torch.ops.pyembed, is_eager(gradient) and not is_legacy_batchedtensor(gradient)
     if ctx.needs_input_grad[1]:
         found[1] = (_table_gradient if is_direct else ops.table_gradient)(
             gradient, input, weight, offsets, weights, *ctx.settings

@@ -1,6 +1,5 @@
 """A torch optimiser over the update kernel."""
 
-import copy
 import itertools
 import math
 from collections import defaultdict
@@ -18,7 +17,7 @@ from .._inputs.arrays import Array, as_array
 from .._training import optimizer
 from .._training.settings import STATE_NAMES, Settings
 from .._training.state import TableState
-from ._stores import StoreParameter, in_tensors, kernel_in
+from ._store_steps import StoreParameter, in_tensors, kernel_in, state_for
 from ._tracers import is_compiling, uncompiled
 from ._views import kept, notes_on, to_tensor
 
@@ -163,7 +162,8 @@ class Optimizer(torch.optim.Optimizer):
         learnt = {at: (each, own) for at, each in enumerate(lane) if (own := self.state.get(each))}
         for parts in by_count.values():
             kernel = of_store or kernel_over(self, key, learnt, method)
-            yield kernel, settings, parts, [learnt[place][1] for place, *_ in parts]
+            calls = [kernel._call_for(*part) for part in parts]
+            yield kernel, settings, calls, [learnt[place][1] for place, *_ in parts]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
@@ -175,20 +175,20 @@ class Optimizer(torch.optim.Optimizer):
         for number, group in enumerate(self.param_groups):
             for key, lane in _lanes(group["params"]).items():
                 passes += self._passes((number, key), lane, _settings_of(group), sums)
-        touched = (values for *_, parts, _ in passes for _, values, _ in parts)
-        if len(passes) > 1 and not all(np.isfinite(values).all() for values in touched):
-            raise ValueError("a gradient is not finite; nothing was changed")
-        for kernel, settings, parts, states in passes:
-            count = int(states[0]["step"])
-            kernel._step_as(settings, count, itertools.starmap(kernel._call_for, parts))
+        for kernel, settings, calls, _ in passes[1:]:  # so that a refusal changes nothing
+            kernel._check_as(settings, calls)
+        for kernel, settings, calls, states in passes:
+            kernel._step_as(settings, count := int(states[0]["step"]), calls)
             for state in states:
                 state["step"] = count + 1
         for each, gradient, rate in sums:
             each.detach().add_(gradient, alpha=rate)
             self.state[each]["step"] += 1
 
-    def state_dict(self) -> Any:
-        return in_tensors(super().state_dict())
+    def state_dict(self) -> dict[str, Any]:
+        if "_hook" not in vars(self):  # which a copy lacks
+            self._hook = self.register_state_dict_post_hook(in_tensors, prepend=True)
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         first = self.register_load_state_dict_post_hook(_unwrap_states, prepend=True)
@@ -196,14 +196,18 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
 
-def _wrap_states(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+def _wrap_states(loading: Any, saved: dict[str, Any]) -> dict[str, Any]:
     """torch would round them to the types of their Parameters, and keep the caller's tensors."""
-    if any("method" not in group for group in saved["param_groups"]):
-        raise ValueError("state_dict is that of another kind of optimiser")
-    states = copy.deepcopy(saved["state"])
-    return saved | {"state": {key: SimpleNamespace(held=each) for key, each in states.items()}}
+    states = dict(saved["state"])
+    for theirs, group in zip(saved["param_groups"], loading.param_groups, strict=False):
+        if "method" not in theirs:
+            raise ValueError("state_dict is that of another kind of optimiser")
+        for key, each in zip(theirs["params"], group["params"], strict=False):
+            if key in saved["state"]:
+                states[key] = SimpleNamespace(**state_for(each, saved["state"][key], theirs))
+    return saved | {"state": states}
 
 
 def _unwrap_states(loaded: Any) -> None:
     notes_on(loaded).clear()
-    loaded.state.update({each: wrapped.held for each, wrapped in loaded.state.items()})
+    loaded.state.update({p: vars(x) for p, x in loaded.state.items() if type(x) is SimpleNamespace})

@@ -49,21 +49,16 @@ def kind_of(module: torch.nn.Module) -> tuple[str | None, Any]:
 
 def members_of(collection: Any) -> Any:
     """The ModuleDict of a collection's tables."""
-    return collection.embedding_bags if _pools(collection) else collection.embeddings
-
-
-def _pools(collection: Any) -> bool:
-    return hasattr(collection, "embedding_bags")
+    return collection._modules.get("embedding_bags", collection._modules.get("embeddings"))
 
 
 def check_replaceable(module: Any, warn: Callable[[str], None]) -> None:
     kind, base = kind_of(module)
     if kind == "sharded":
         raise ValueError("its tables are sharded by TorchRec")
-    if type(module).forward is not base.forward or "forward" in vars(module):
-        raise ValueError(f"{type(module).__name__} has a forward of its own")
-    if type(module).__call__ is not base.__call__:
-        raise ValueError(f"{type(module).__name__} has a __call__ of its own")
+    for name in "forward", "__call__":
+        if getattr(type(module), name) is not getattr(base, name) or name in vars(module):
+            raise ValueError(f"{type(module).__name__} has a {name} of its own")
     if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
         raise ValueError("it has forward hooks, which would be lost")
     if getattr(module, "max_norm", None) is not None:
@@ -124,19 +119,21 @@ def from_torch_ao(module: Any) -> Any:
     return with_settings(kind(_peers.table_of_quantized_weight(module.weight())), module)
 
 
+def _collection(module: Any, *arguments: Any) -> Any:
+    from . import _torchrec  # each stand-in has the name of its original
+
+    return getattr(_torchrec, kind_of(module)[1].__name__)(module, *arguments)
+
+
 def from_collection(module: Any, tables: dict[str, Any]) -> Any:
     """None unless one lookup in `tables` gives what the float collection gets from each in turn."""
-    from ._torchrec import EmbeddingBagCollection, EmbeddingCollection
-
     for table in tables.values():
-        is_plain = type(table) is EmbeddingBag and table.include_last_offset
-        fits = (
-            is_plain and table.padding_idx is None if _pools(module) else type(table) is Embedding
-        )
+        is_bag = type(table) is EmbeddingBag and table.include_last_offset
+        is_plain_bag = is_bag and table.padding_idx is None
+        fits = is_plain_bag if hasattr(module, "embedding_bags") else type(table) is Embedding
         if not fits or "store" in table._modules:
             return None
-    kind = EmbeddingBagCollection if _pools(module) else EmbeddingCollection
-    return take_over(kind(module, tables), module) if tables else None
+    return take_over(_collection(module, tables), module) if tables else None
 
 
 def _table_for(config: Any, rows: Any) -> StoredRows:
@@ -146,21 +143,16 @@ def _table_for(config: Any, rows: Any) -> StoredRows:
 
 
 def from_quantized_collection(module: Any) -> Any:
-    from ._torchrec import EmbeddingBagCollection, EmbeddingCollection
-
     configs = [config for group in module._key_to_tables.values() for config in group]
     if any(getattr(config, "use_virtual_table", False) for config in configs):
         raise ValueError("use_virtual_table keeps its rows in a store that pyembed cannot read")
     stored = [table for tbe in module._emb_modules for table in _peers.tables_of_tbe(tbe)]
     tables = {each.name: _table_for(each, rows) for each, rows in zip(configs, stored, strict=True)}
-    kind = EmbeddingBagCollection if _pools(module) else EmbeddingCollection
-    return kind(module, tables, _peers.plan_of_tbe(module._emb_modules[0]))
+    return _collection(module, tables, _peers.plan_of_tbe(module._emb_modules[0]))
 
 
 def from_fused_collection(module: Any) -> Any:
     """It has one of FBGEMM's modules for each kind of pooling, and their results in that order."""
-    from ._torchrec import FusedEmbeddingBagCollection
-
     tables, groups = dict[str, Any](), []
     for configs, lookups in zip(module._key_to_tables.values(), module._emb_modules, strict=True):
         inner, names = lookups._emb_module, [config.name for config in configs]
@@ -173,7 +165,7 @@ def from_fused_collection(module: Any) -> Any:
             # TorchRec has these in the state dict of `fused_optimizer()`.
             table._non_persistent_buffers_set |= {"optimizer_sum", "optimizer_step"}
         share_state([tables[name] for name in names], inner)
-    new = FusedEmbeddingBagCollection(module, tables, _peers.plan_of_tbe(inner))
+    new = _collection(module, tables, _peers.plan_of_tbe(inner))
     new._groups, new._widths = groups, module._length_per_key
     return take_over(new, module, ["_emb_modules", "_key_to_tables"])
 

@@ -69,7 +69,7 @@ def _torch_ao(module: Any) -> Any:
     return with_settings(new, module)
 
 
-def _fbgemm(module: Any) -> Any:
+def _fbgemm(module: Any, made: dict[Any, Any]) -> Any:
     training = _peers.fbgemm("training")
     holders, ignores = module._holders().values(), Plan.from_json(module._plan).on_bad_index
     options = {
@@ -84,9 +84,9 @@ def _fbgemm(module: Any) -> Any:
         for name in "optimizer", "weights_precision", "table_names":
             options[name] = getattr(module, name)
         decay = training.WeightDecayMode[module._groups[0]["decay"]]
-        return training.SplitTableBatchedEmbeddingBagsCodegen(
-            module.embedding_specs, weight_decay_mode=decay, **options
-        )
+        kind = training.SplitTableBatchedEmbeddingBagsCodegen
+        new = kind(module.embedding_specs, weight_decay_mode=decay, **options)
+        return _filled(new, module, module._groups[0], made)
     for table in (holder.table for holder in holders if holder.table.format == "fp8"):
         options |= {f"fp8_{n}": getattr(table, n) for n in ("exponent_bits", "exponent_bias")}
     remappings = [vars(holder).get("index_remapping") for holder in holders]
@@ -100,13 +100,14 @@ def _fbgemm(module: Any) -> Any:
     return new
 
 
-def _fill(inner: Any, module: Any, group: dict[str, Any], made: dict[Any, Any]) -> None:
+def _filled(inner: Any, module: Any, group: dict[str, Any], made: dict[Any, Any]) -> Any:
     """Copies a group's tables and state into FBGEMM's training module."""
     inner.set_learning_rate(group["lr"] * module._learns())  # FBGEMM has no other way to freeze
     for number, holder in enumerate(module._members(group)):
         inner.split_embedding_weights()[number].copy_(_weight(holder, made).detach())
         for state in module._sums_of(holder):
             inner.split_optimizer_states()[number][0].copy_(state)
+    return inner
 
 
 def _collection(module: Any, made: dict[Any, Any]) -> Any:
@@ -118,8 +119,8 @@ def _collection(module: Any, made: dict[Any, Any]) -> Any:
         settings = module.optimizer_type(), module.optimizer_kwargs(), module.is_weighted()
         new = FusedEmbeddingBagCollection(configs, *settings)
         for lookups, group in zip(new._emb_modules, module._groups, strict=True):
-            _fill(lookups._emb_module, module, group, made)
-            lookups._optim.param_groups[0]["lr"] = group["lr"] * module._learns()
+            inner = _filled(lookups._emb_module, module, group, made)
+            lookups._optim.param_groups[0]["lr"] = inner.get_learning_rate()
         return new
     configs = sorted(configs, key=lambda config: list(module._holders()).index(config.name))
     if isinstance(module, torchrec.EmbeddingBagCollection):
@@ -144,10 +145,8 @@ def _original(module: Any, made: dict[Any, Any]) -> Any:
         new = _torch_ao(module)
     elif isinstance(module, StoredRows):
         new = _float_table(module, _weight(module, made))
-    elif isinstance(module, TableBatchedEmbeddingBags):
-        new = _fbgemm(module)
-    elif isinstance(module, SplitTableBatchedEmbeddingBags):
-        _fill(new := _fbgemm(module), module, module._groups[0], made)
+    elif isinstance(module, TableBatchedEmbeddingBags | SplitTableBatchedEmbeddingBags):
+        new = _fbgemm(module, made)
     else:
         new = _collection(module, made)
     return made.setdefault(module, new.train(module.training))

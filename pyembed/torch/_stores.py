@@ -1,30 +1,23 @@
-"""Tables that change outside torch: a LiveTable by row, and a Collection by raw id.
-
-No tensor holds their rows. Their Parameter is a sparse tensor without entries, and its gradient
-has the ids for indices, so a row that moves or is evicted passes its gradient to no other.
-"""
+"""The part of a module that holds a changing table: a Collection by raw id, or a LiveTable."""
 
 import functools
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import optimizer as optimizers
 
 from .._batched.batch import TableBatch
 from .._inputs.arrays import Array, as_array, as_integers
 from .._ops.lookup import embedding, embedding_bag
 from .._store.collection import Collection
-from .._store.keys import listed, state_of_keys
 from .._store.live import ChangingTable, LiveTable
 from .._table.formats import FORMAT_OF_DTYPE
-from .._training.optimizer import Optimizer
 from ._gradients import Lookup
+from ._store_steps import StoreParameter, settle_states_of, sparse_by_id, was_written
 from ._tracers import is_compiling_only, needs_gradient, refuse_tracer
-from ._views import describe, notes_on, sparse_rows, to_tensor, view_rows
+from ._views import describe, notes_on, to_tensor, view_rows
 
 _COLUMN = "column_"  # before its name, in a state dict
 _ONE_ROW = np.zeros((1, 1), np.float32)
@@ -47,116 +40,6 @@ def takes_raw_ids(weight: Any, admission: Mapping[str, Any]) -> bool:
     if allowed:
         Collection(1).admit([], **admission)
     return bool(allowed)
-
-
-def _sparse_rows(ids: Array, rows: Tensor) -> Tensor:
-    """As tall as torch allows, so that making it dense fails before an id is used as a row."""
-    return sparse_rows(ids, rows, ((2**63 - 1) // rows.shape[1], rows.shape[1]))
-
-
-class StoreParameter(torch.nn.Parameter):
-    """Stands for the rows of its `store` in autograd and in optimisers."""
-
-    store: Any
-    known_version: int  # any other shows a write in place, such as an average of weights
-
-    def __new__(cls, store: Any, requires_grad: bool = True) -> "StoreParameter":
-        _watch_optimizers()
-        with torch.inference_mode(False):
-            empty = _sparse_rows(np.arange(0), torch.empty(0, store.shape[1], dtype=torch.float))
-            parameter = Tensor._make_subclass(cls, empty, requires_grad)
-        parameter.store, parameter.known_version = store, parameter._version
-        return parameter
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return StoreParameter, (self.store, self.requires_grad)
-
-    __deepcopy__ = None  # type: ignore[assignment]  # so that a copy is made as a pickle is
-
-
-def _was_written(parameter: Tensor) -> bool:
-    return type(parameter) is StoreParameter and parameter._version != parameter.known_version
-
-
-def _before_step(optimizer: Any, *_: Any) -> None:
-    """torch's SGD only adds to a Parameter, unless it decays it. Others need the rows."""
-    for group in () if getattr(optimizer, "_takes_stores", False) else optimizer.param_groups:
-        adds = type(optimizer) is torch.optim.SGD and not (group["weight_decay"] or group["fused"])
-        for parameter in () if adds else group["params"]:
-            if type(parameter) is StoreParameter and parameter.grad is not None:
-                raise TypeError(
-                    f"this {type(optimizer).__name__} cannot train a "
-                    f"{type(parameter.store).__name__}; use pyembed.torch.Optimizer, or freeze it"
-                )
-
-
-def _after_step(optimizer: Any, *_: Any) -> None:
-    """Passes on what SGD has added."""
-    for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD else ():
-        for parameter in group["params"]:
-            if type(parameter) is StoreParameter and parameter.grad is not None:
-                ids, change = parameter._indices()[0].clone(), -parameter.detach()._values()
-                with torch.no_grad():
-                    parameter.zero_()
-                parameter.known_version = parameter._version
-                adder = Optimizer(TableBatch([parameter.store]), "sgd", 1, seed=parameter._version)
-                adder._step_together([adder._call_for(0, change.numpy(), ids.numpy())])
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    optimizers.register_optimizer_step_pre_hook(_before_step)
-    optimizers.register_optimizer_step_post_hook(_after_step)
-
-
-class _RowStates:
-    """A changing table's entry in a torch optimiser's state. That must follow the rows, so it is
-    kept in an `Optimizer` for each method. A copy is its state dict."""
-
-    def __init__(self, store: Any, saved: Mapping[str, Any]) -> None:
-        self._store = store
-        self.load_state_dict(saved)
-
-    def kernel(self, method: str) -> Optimizer:
-        if method not in self._kernels:
-            self._kernels[method] = Optimizer(TableBatch([self._store]), method)
-        return self._kernels[method]
-
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of each method's state, with the keys that it goes by."""
-        saved = {}
-        for method, kernel in self._kernels.items():
-            held = kernel.__getstate__()["state"][0].items()
-            saved[method] = {n: torch.tensor(x["words"] if n == "keys" else x) for n, x in held}
-        return saved
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._kernels: dict[str, Optimizer] = {}
-        for method, tensors in saved.items():
-            given: Any = {name: tensor.numpy() for name, tensor in tensors.items()}
-            if "keys" in given:
-                given["keys"] = state_of_keys(listed(given["keys"]))
-            self.kernel(method)._adopt_state(0, given)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, (), None, None, iter(self.state_dict().items())
-
-
-def kernel_in(states: Any, parameters: list[StoreParameter], method: str) -> Optimizer:
-    """For the Parameters of one table, which then have one entry in an optimiser's `states`."""
-    state = max((states[each] for each in parameters), key=len)  # a frozen one's may not be saved
-    if not isinstance(state.get("rows"), _RowStates):
-        state["rows"] = _RowStates(parameters[0].store, state.get("rows", {}))
-    state.setdefault("step", 0)
-    states.update(dict.fromkeys(parameters, state))
-    return state["rows"].kernel(method)  # type: ignore[no-any-return]
-
-
-def in_tensors(saved: Any) -> Any:
-    """An optimiser's state dict, with tensors in place of the states of changing tables."""
-    if isinstance(saved, _RowStates):
-        return saved.state_dict()
-    return {key: in_tensors(x) for key, x in saved.items()} if type(saved) is dict else saved
 
 
 class _RawIds:
@@ -202,7 +85,7 @@ class _Learn(torch.autograd.Function):
             gradient = gradient.index_select(0, to_tensor(ctx.sources))
         if ctx.factors is not None:
             gradient = gradient * to_tensor(ctx.factors)[:, None]
-        return _sparse_rows(ctx.ids, gradient.contiguous()), None, None, None, None
+        return sparse_by_id(ctx.ids, gradient.contiguous()), None, None, None, None
 
 
 def _rows(parameter: Any, table: Any, ids: Array, is_known: Any, counts: Any) -> Tensor:
@@ -277,7 +160,7 @@ class Store(torch.nn.Module):
         (mode, closed, padding), parameter = settings, self._parameters["rows"]
         admits = self.by_key and self.training
         has_gradient = torch.is_grad_enabled() and (self._learns() or needs_gradient(weights))
-        if parameter is not None and (parameter._nnz() or _was_written(parameter)):
+        if parameter is not None and was_written(parameter):
             raise RuntimeError("only an optimiser's step can change this table's Parameter")
         if not (admits or has_gradient):
             return None
@@ -349,6 +232,7 @@ class Store(torch.nn.Module):
             rows, count = view_rows(given["packed"], describe(table)), len(table)
             table.update(np.arange(count), rows[:count])
             table.append(rows[count:])
+        settle_states_of(table)
 
     def for_a_copy(self, state: dict[str, Any]) -> dict[str, Any]:
         """Of the module around it. Nothing would change a copied LiveTable that cannot learn."""

@@ -1,7 +1,9 @@
 """Stand-ins for TorchRec's collections. Only a model that has one imports this, and TorchRec."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -166,13 +168,13 @@ class FusedEmbeddingBagCollection(Fused, EmbeddingBagCollection, fused.FusedEmbe
     """Stands for TorchRec's, on its memory and with its optimiser. `convert` makes one."""
 
     def _handle(self, group: dict[str, Any]) -> Any:
-        """What TorchRec's optimiser needs of FBGEMM's module."""
+        """What TorchRec's optimiser needs of FBGEMM's module. A copy steers the module's copy."""
         holders = self._members(group)
         return SimpleNamespace(
-            get_learning_rate=lambda: group["lr"],
-            set_learning_rate=lambda lr: self._update(group, lr=lr),
-            split_embedding_weights=lambda: [holder._rows().detach() for holder in holders],
-            split_optimizer_states=lambda: list(filter(None, map(self._sums_of, holders))),
+            get_learning_rate=partial(operator.getitem, group, "lr"),
+            set_learning_rate=partial(operator.setitem, group, "lr"),
+            split_embedding_weights=partial(list, [each._rows().detach() for each in holders]),
+            split_optimizer_states=partial(list, list(filter(None, map(self._sums_of, holders)))),
         )
 
     def _optimizers(self, modules: Iterable[Any]) -> list[Any]:

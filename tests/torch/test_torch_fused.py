@@ -196,6 +196,27 @@ def test_a_fused_collection_and_its_optimiser_load_the_originals_state():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda both: opened(saved(both))])
+def test_a_copied_optimiser_steers_the_copied_collection(copied):
+    original, features, stayed = convert(fused_collection()), make_features(), []
+    module, optimizer = copied((original, original.fused_optimizer()))
+    for group in optimizer.param_groups:
+        group["lr"] = 0
+    optimizer.step()
+    for each in original, module:
+        loss_of(before := each(features)).backward()
+        stayed.append(torch.equal(each(features).values(), before.values()))
+    assert stayed == [False, True]
+
+
+def test_bad_calls_in_fbgemms_form():
+    module, wanted = convert(training_module()), torch.tensor([1, 0, 1]).int()
+    with pytest.raises(ValueError, match="offsets"):
+        module(IDS, torch.tensor([0, 10**7, 4, 6]), torch.ones(6), wanted)
+    with pytest.raises(ValueError, match="batch_size_per_feature_per_rank is not supported"):
+        module(IDS, OFFSETS, batch_size_per_feature_per_rank=((1,), (1,), (1,)))
+
+
 def test_fused_modules_are_quantised():
     theirs, features = fused_collection(), make_features()
     ours = convert(fused_collection(), "int8")

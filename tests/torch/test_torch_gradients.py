@@ -203,6 +203,16 @@ def test_a_forward_derivative_is_right_or_refused(derivative):
             derivative(convert(module), inputs)
 
 
+def test_a_vectorised_jacobian():
+    def jacobian(module):
+        def call(weight):
+            return torch.func.functional_call(module, {"weight": weight}, (IDS[None],))
+
+        return torch.autograd.functional.jacobian(call, torch.ones(10, 3), vectorize=True)
+
+    assert_same(jacobian(convert(nn.EmbeddingBag(10, 3))), jacobian(nn.EmbeddingBag(10, 3)))
+
+
 def test_functional_gradients():
     for module, inputs in (Model(), (IDS, OFFSETS)), (sequence_collection(), (make_features(),)):
         functions = [as_function(model, *inputs) for model in pair(module)]

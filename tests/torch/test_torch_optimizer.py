@@ -226,6 +226,22 @@ def test_unusual_loops(loop):
     )
 
 
+def test_an_overflow_in_a_later_group_changes_nothing():
+    first, second = ones(2)
+    (first + 1e30 * second).sum().backward()
+    with pytest.raises(ValueError, match=r"too large.*nothing was changed"):
+        Optimizer([{"params": first}, {"params": second}], "adagrad").step()
+    assert (first == 1).all()
+
+
+def test_each_parameter_gets_its_own_copy_of_a_loaded_view():
+    optimizer = Optimizer(parameters := ones(2), "adagrad", 1)
+    state = {"step": torch.tensor(1.0), "sum": torch.full((2, 9), 12.0, requires_grad=True)[:, :1]}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: state, 1: state}})
+    step_on(optimizer, *parameters)
+    assert (torch.cat(parameters).unique().tolist(), state["step"]) == ([0.5], 1)
+
+
 def test_a_hook_may_give_the_same_state_to_two_loads():
     step_on(optimizer := Optimizer(parameters := ones(1), "adagrad"), *parameters)
     state = copy.deepcopy(optimizer.state_dict())

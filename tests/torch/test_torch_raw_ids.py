@@ -255,6 +255,76 @@ def test_a_compiled_function_may_take_the_step():
     assert first_column(items, 1) == [-1]
 
 
+def model_first(bag, optimizer):
+    new = EmbeddingBag(pe.Collection(1, capacity=2), mode="sum", std=0)
+    pairs = (new, bag), (Optimizer(new.parameters(), "adagrad"), optimizer)
+    for each, old in pairs:
+        each.load_state_dict(old.state_dict())
+    return new, pairs[1][0]
+
+
+def optimizer_first(bag, optimizer):
+    new = EmbeddingBag(pe.Collection(1, capacity=2), mode="sum", std=0)
+    (loading := Optimizer(new.parameters(), "adagrad")).load_state_dict(optimizer.state_dict())
+    new.load_state_dict(bag.state_dict())
+    return new, loading
+
+
+@pytest.mark.parametrize("is_evicted", [False, True])
+@pytest.mark.parametrize(
+    "resume",
+    [model_first, optimizer_first, lambda *both: copy.deepcopy(both)],
+    ids=["model first", "optimiser first", "deepcopy"],
+)
+def test_a_resumed_id_keeps_its_state_until_it_is_evicted(resume, is_evicted):
+    bag = EmbeddingBag(pe.Collection(1, capacity=2), mode="sum", std=0)
+    step(bag, optimizer := Optimizer(bag.parameters(), "adagrad", 1), 1)
+    bag, optimizer = resume(bag, optimizer)
+    for key in [2, 3] * is_evicted:
+        bag(ids(key))
+    step(bag, optimizer, 1)
+    assert first_column(bag.table, 1) == [-1 if is_evicted else -1 - 0.5**0.5]
+
+
+TABLES = {
+    "plain": lambda: nn.Parameter(torch.tensor(W)),
+    "live": lambda: pe.LiveTable(W),
+    "by key": lambda: pe.Collection.from_table(W, range(4)),
+}
+
+
+@pytest.mark.parametrize("source", TABLES)
+@pytest.mark.parametrize("target", TABLES)
+def test_state_passes_between_tables_that_go_by_row(source, target):
+    old, new = (EmbeddingBag(TABLES[kind](), mode="sum") for kind in (source, target))
+    step(old, trained := Optimizer(old.parameters(), "adagrad", 1), 1)
+    optimizer = Optimizer(new.parameters(), "adagrad", 1)
+    if (source == "by key") != (target == "by key"):
+        with pytest.raises(ValueError, match="goes by key"):
+            optimizer.load_state_dict(trained.state_dict())
+        assert not optimizer.state
+    else:
+        optimizer.load_state_dict(trained.state_dict())
+        step(new, optimizer, 1)
+        assert first_column(new.table, 1) == [10 - 0.5**0.5]
+
+
+def test_a_table_has_its_state_saved_once_and_only_if_it_has_learnt():
+    frozen, live = Embedding(pe.LiveTable(W)).requires_grad_(False), pe.LiveTable(W)
+    model, seen = nn.ModuleList([frozen, Embedding(live), Embedding(live)]), []
+    step(model[1], optimizer := Optimizer(model.parameters(), "adagrad"), 1)
+    optimizer.register_state_dict_post_hook(lambda _, given: seen.append(given["state"]))
+    optimizer.state_dict()
+    sums = {key: state["rows"]["adagrad"]["sum"] for key, state in seen[0].items()}
+    assert list(sums) == [1, 2] and sums[1] is sums[2]
+
+
+def test_a_closure_does_not_hide_a_step_from_the_refusal():
+    module = Embedding(pe.LiveTable(W))
+    with pytest.raises(TypeError, match="cannot train a LiveTable"):
+        torch.optim.SGD(module.parameters(), weight_decay=0.5).step(module(ids(1)).sum().backward)
+
+
 def test_a_method_finds_its_state_again():
     bag = EmbeddingBag(items := pe.Collection(1), mode="sum", std=0)
     optimizer = Optimizer(bag.parameters(), "adagrad", 1)
