@@ -173,7 +173,7 @@ class FusedEmbeddingBagCollection(Fused, EmbeddingBagCollection, fused.FusedEmbe
         return SimpleNamespace(
             get_learning_rate=partial(operator.getitem, group, "lr"),
             set_learning_rate=partial(operator.setitem, group, "lr"),
-            split_embedding_weights=partial(list, [each._rows().detach() for each in holders]),
+            split_embedding_weights=partial(list, [each._rows() for each in holders]),
             split_optimizer_states=partial(list, list(filter(None, map(self._sums_of, holders)))),
         )
 
