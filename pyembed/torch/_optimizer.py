@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
@@ -24,11 +25,12 @@ from ._views import kept, notes_on, to_tensor
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
 _FEW_VALUES = 1 << 14
 _OPTIONS = ["lr" if name == "learning_rate" else name for name in Settings._fields]
+_OTHER_OPTIONS = operator.itemgetter(*_OPTIONS[2:])
 
 
 def _settings_of(group: Mapping[str, Any]) -> Settings:
-    as_amount(group["lr"], "lr")
-    return Settings(*(group[name] for name in _OPTIONS)).checked()
+    """With only the rate checked, which is all that a step by torch needs."""
+    return Settings(group["method"], as_amount(group["lr"], "lr"), *_OTHER_OPTIONS(group))
 
 
 def _as_matrix(tensor: Tensor) -> Array:
@@ -133,7 +135,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, {name: given[name] for name in _OPTIONS})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        _settings_of(self.defaults | param_group)
+        _settings_of(self.defaults | param_group).checked()
         if lacking := [n for n in ("momentum", "maximize", "amsgrad") if param_group.get(n)]:
             raise ValueError(f"a parameter group has {lacking[0]}, which this optimiser lacks")
         super().add_param_group(param_group)
@@ -159,6 +161,9 @@ class Optimizer(torch.optim.Optimizer):
                 sums.append((each, gradient, -settings.learning_rate))
             else:
                 by_count[count].append((0 if of_store else place, *_touched(gradient, settings)))
+        if not by_count:
+            return
+        settings = settings.checked()
         learnt = {at: (each, own) for at, each in enumerate(lane) if (own := self.state.get(each))}
         for parts in by_count.values():
             kernel = of_store or kernel_over(self, key, learnt, method)
