@@ -29,7 +29,7 @@ _KINDS = [
     ("torchrec.distributed.types", "ShardedModule", "sharded"),
     ("torchrec.models.dlrm", "InteractionArch", "interaction"),
 ]
-_SETTINGS = "norm_type scale_grad_by_freq sparse mode include_last_offset pruned_weights"
+_SETTINGS = "norm_type", "scale_grad_by_freq", "sparse", "pruned_weights"
 _OTHER_HOOKS = (
     *("_state_dict_hooks", "_state_dict_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
@@ -90,9 +90,11 @@ def take_over(new: Any, old: Any, without: Iterable[str] = ()) -> Any:
     return new
 
 
-def with_settings(new: Any, old: Any) -> Any:
-    """From one module of a single table to another."""
-    vars(new).update({name: getattr(old, name) for name in _SETTINGS.split() if hasattr(old, name)})
+def made_like(old: Any, kind: Any, *arguments: Any, **named: Any) -> Any:
+    """A module of one table, with the settings of another. Its class checks how it pools."""
+    pooling = ("mode", "include_last_offset") if kind.__name__.endswith("Bag") else ()
+    new = kind(*arguments, **named, **{name: getattr(old, name) for name in pooling})
+    vars(new).update({name: getattr(old, name) for name in _SETTINGS if hasattr(old, name)})
     return new
 
 
@@ -101,8 +103,8 @@ def from_float(module: Any, rows: Any) -> Any:
     asked = module._asked_dtype() if isinstance(module, StoredRows) else None
     dtype = asked or (None if isinstance(rows, torch.Tensor) else module.weight.dtype)
     kind = Embedding if isinstance(module, torch.nn.Embedding) else EmbeddingBag
-    new = kind(rows, padding_idx=module.padding_idx, dtype=dtype)
-    return take_over(with_settings(new, module), module)
+    new = made_like(module, kind, rows, padding_idx=module.padding_idx, dtype=dtype)
+    return take_over(new, module)
 
 
 def from_interaction(module: Any, base: Any) -> torch.nn.Module | None:
@@ -116,7 +118,7 @@ def from_interaction(module: Any, base: Any) -> torch.nn.Module | None:
 
 def from_torch_ao(module: Any) -> Any:
     kind = QuantizedEmbeddingBag if hasattr(module, "mode") else QuantizedEmbedding
-    return with_settings(kind(_peers.table_of_quantized_weight(module.weight())), module)
+    return made_like(module, kind, _peers.table_of_quantized_weight(module.weight()))
 
 
 def _collection(module: Any, *arguments: Any) -> Any:
@@ -170,7 +172,7 @@ def from_fused_collection(module: Any) -> Any:
     return take_over(new, module, ["_emb_modules", "_key_to_tables"])
 
 
-# For the kinds that no `format` changes before they are built.
+# For the kinds whose stand-ins need only the original.
 BUILDERS: dict[str, Callable[[Any], Any]] = {
     "torch.ao": from_torch_ao,
     "fbgemm": TableBatchedEmbeddingBags,

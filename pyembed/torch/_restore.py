@@ -16,7 +16,7 @@ from ._interaction import InteractionArch
 from ._lookups import Plan
 from ._modules import QuantizedEmbedding, QuantizedEmbeddingBag
 from ._patterns import Tree
-from ._replace import check_replaceable, members_of, take_over, with_settings
+from ._replace import check_replaceable, made_like, members_of, take_over
 from ._rows import StoredRows
 from ._transformers import restore_ties
 from ._views import identity_of
@@ -48,9 +48,9 @@ def _weight(module: StoredRows, made: dict[Any, Any]) -> Any:
 
 def _float_table(module: Any, weight: Any) -> Any:
     kind: Any = nn.EmbeddingBag if isinstance(module, nn.EmbeddingBag) else nn.Embedding
-    new = kind(*weight.shape, padding_idx=module.padding_idx, device="meta")
+    new = made_like(module, kind, *weight.shape, padding_idx=module.padding_idx, device="meta")
     new.weight = weight
-    return take_over(with_settings(new, module), module, _OURS)
+    return take_over(new, module, _OURS)
 
 
 def _torch_ao(module: Any) -> Any:
@@ -64,9 +64,9 @@ def _torch_ao(module: Any) -> Any:
     scale, bias = torch.from_numpy(ends.copy().view(kind)).float().T
     values, scale = torch.from_numpy(table.dequantize()), torch.where(scale == 0, 1, scale)
     original: Any = quantized.EmbeddingBag if is_bag else quantized.Embedding
-    new = original(*table.shape, dtype=dtype)
+    new = made_like(module, original, *table.shape, dtype=dtype)
     new.set_weight(torch.quantize_per_channel(values, scale, -bias / scale, 0, dtype))
-    return with_settings(new, module)
+    return new
 
 
 def _fbgemm(module: Any, made: dict[Any, Any]) -> Any:

@@ -80,6 +80,12 @@ def test_an_attribute_that_would_be_ignored_is_refused(name):
         setattr(convert(nn.Embedding(20, 64), "int8"), name, nn.Parameter(torch.ones(20, 64)))
 
 
+def test_how_a_bag_pools_is_checked():
+    with pytest.raises(ValueError, match="mode must be one of"):
+        convert(nn.EmbeddingBag(4, 4, mode="median"))
+    assert convert(nn.EmbeddingBag(4, 4, include_last_offset=1)).include_last_offset is True
+
+
 def test_a_subclass_with_its_own_call_is_refused():
     class Scaled(nn.Embedding):
         def __call__(self, input):
