@@ -8,7 +8,6 @@ To move or rename something that pickles name, add a row to `NAMES`. To change w
 
 import functools
 import importlib
-import json
 import os
 import re
 import sys
@@ -141,6 +140,8 @@ def _torch_table(state: State) -> State:
 
 def _first_plan(state: State, tables: State) -> State:
     """Version 1 saved the arguments of a TableBatch in place of a plan, and no configs."""
+    import json
+
     settings, names, keys = state.pop("_settings"), list(tables), state.get("_inputs", [])
     features, pooling = settings["feature_table_map"], settings["pooling"]
     numbers = list(map(names.index, features.values())) if isinstance(features, dict) else features
@@ -191,6 +192,8 @@ def _torch_tables(state: State) -> State:
             table._keep(**{f"optimizer_{name}": each for name, each in resumed.items()})
             table._keep(optimizer_step=count)
     if "_names" in state:  # FBGEMM's inference module
+        import json
+
         state.setdefault("feature_table_map", json.loads(state["_plan"])["feature_tables"])
     if "_weighted" in state:
         state["_is_weighted"] = state.pop("_weighted")
