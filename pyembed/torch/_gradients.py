@@ -47,9 +47,8 @@ def _as_tensors(*given: Any) -> list[Any]:
 
 def _as_gradient(rows: Array, sums: Array, table: Tensor, sparse: bool) -> Tensor:
     if sparse:
-        return sparse_rows(
-            rows, to_tensor(sums).to(dtype=table.dtype), table.shape, is_coalesced=True
-        )
+        values = to_tensor(sums).to(dtype=table.dtype)
+        return sparse_rows(rows, values, table.shape, is_coalesced=True)
     dense = table.new_zeros(table.shape)
     with np.errstate(over="ignore"):  # loss scaling looks for infinities
         as_array(dense, "gradient")[rows] = sums

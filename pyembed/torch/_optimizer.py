@@ -178,8 +178,9 @@ class Optimizer(torch.optim.Optimizer):
     def _step(self) -> None:
         sums, passes = list[Any](), []
         for number, group in enumerate(self.param_groups):
+            settings = _settings_of(group)
             for key, lane in _lanes(group["params"]).items():
-                passes += self._passes((number, key), lane, _settings_of(group), sums)
+                passes += self._passes((number, key), lane, settings, sums)
         for kernel, settings, calls, _ in passes[1:]:  # so that a refusal changes nothing
             kernel._check_as(settings, calls)
         for kernel, settings, calls, states in passes:

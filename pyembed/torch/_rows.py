@@ -175,10 +175,8 @@ class StoredRows(torch.nn.Module):
         _stored.unpack_position_table(self, state, prefix)
 
     def _check_state(self, state: dict[str, Any], prefix: str, assigns: bool) -> None:
-        rows, row_format = (
-            "packed" if self._row_format else "weight",
-            state.get(prefix + "row_format"),
-        )
+        rows = "packed" if self._row_format else "weight"
+        row_format = state.get(prefix + "row_format")
         given = {n: state[prefix + n] for n in (rows, *self._saved_names()) if prefix + n in state}
         for name, tensor in given.items():
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:

@@ -58,12 +58,12 @@ def was_written(parameter: Tensor) -> bool:
 
 def _before_step(optimizer: Any, arguments: Any, named: Any) -> None:
     """torch's SGD only adds to a Parameter, unless it decays it. Others need the rows."""
-    has_closure = any(map(callable, (*arguments[1:], *named.values())))  # which may give gradients
     for group in () if getattr(optimizer, "_takes_stores", False) else optimizer.param_groups:
         adds = type(optimizer) is torch.optim.SGD and not (group["weight_decay"] or group["fused"])
         for parameter in () if adds else group["params"]:
             if type(parameter) is not StoreParameter:
                 continue
+            has_closure = any(map(callable, (*arguments[1:], *named.values())))  # may run backward
             if parameter.grad is not None or (has_closure and parameter.requires_grad):
                 raise TypeError(
                     f"this {type(optimizer).__name__} cannot train a "
